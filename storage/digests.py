@@ -1,0 +1,54 @@
+"""Checksums of bytes, files and folders."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+import xxhash
+
+digest_bytes = xxhash.xxh3_64_hexdigest
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Checksum(NamedTuple):
+    size: int
+    digest: str
+
+
+def digest_value(value: Any) -> str:
+    """The digest of anything that JSON can hold, whatever the order of its keys."""
+    return digest_bytes(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))
+
+
+def checksum(path: Path) -> Checksum:
+    """Size and digest of a file, or of a folder's names and contents."""
+    if path.is_dir():
+        files = sorted(file for file in path.rglob("*") if file.is_file())
+        sums = {file.relative_to(path).as_posix(): checksum(file) for file in files}
+        digests = {name: found.digest for name, found in sums.items()}
+        return Checksum(sum(found.size for found in sums.values()), digest_value(digests))
+    hasher, size = xxhash.xxh3_64(), 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            hasher.update(chunk)
+            size += len(chunk)
+    return Checksum(size, hasher.hexdigest())
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    return digest_value([checksum(path).digest for path in paths])
+
+
+def stamp_files(paths: Iterable[Path]) -> str:
+    """Sizes and times, which screen files so that only the touched ones are read again."""
+    stamps = []
+    for path in paths:
+        status = path.stat()
+        if isinstance(path, Path):
+            # ctime sees an edit that was copied in with its old mtime.
+            stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        else:
+            stamps.append(path.fs.ukey(path.path))
+    return digest_value(stamps)

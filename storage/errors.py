@@ -1,0 +1,56 @@
+"""The errors that users see. Each message names the thing, the cause and the way out."""
+
+import errno
+import importlib.util
+
+
+class BatchmillError(Exception):
+    """Base of every error that is shown as one line, without a traceback."""
+
+
+class InputError(BatchmillError):
+    """An option or a file cannot be used as it is. Raised for one record, it fails that record."""
+
+
+class JobError(BatchmillError):
+    """Going on would be wrong for every record, so the job halts and no record is charged."""
+
+
+class WorkerFault(BatchmillError):
+    """This worker cannot do the job right now. Another may, so no record is charged."""
+
+
+_MACHINE_ERRNOS = {
+    errno.EDQUOT,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOSPC,
+    errno.ENOTCONN,
+    errno.EROFS,
+    errno.ESTALE,
+}
+
+
+def blames_the_machine(error: BaseException) -> bool:
+    """Whether the same error would have met any other record here."""
+    if isinstance(error, OSError):
+        return error.errno in _MACHINE_ERRNOS
+    return isinstance(error, WorkerFault | ImportError)
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error. Ours are written for people; others need their type."""
+    message = " ".join(str(error).split())
+    if isinstance(error, BatchmillError):
+        return message
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def require_extra(extra: str, *modules: str, needed_for: str) -> None:
+    """Check that an optional part is installed, without importing it."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise InputError(
+                f"{needed_for} needs {module}, which is not installed. "
+                f'In your batchmill checkout, run: pip install ".[{extra}]"'
+            )

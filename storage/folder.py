@@ -1,0 +1,198 @@
+"""Artifacts in a folder: staged inside it, synced, and renamed into place."""
+
+import contextlib
+import dataclasses
+import errno
+import itertools
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import platformdirs
+import xxhash
+
+from . import processes, syscalls
+from .digests import Checksum, checksum, digest_value
+from .errors import InputError
+from .output import Output, Staged, Staging, Withdrawn, Writer
+from .parallel import fan_out
+from .paths import STAGING_FOLDER
+
+_WRITER_FILE = "writer.json"
+_WITHDRAWN = ".withdrawn"
+_SILENT_SECONDS = 120
+# These are the fault of one artifact's name, not of the disk.
+_BAD_NAME = {errno.EEXIST, errno.EILSEQ, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOTDIR}
+
+
+class FolderOutput(Output):
+    @property
+    def _hidden(self) -> Path:
+        return self.root / STAGING_FOLDER
+
+    def create(self) -> None:
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"Cannot make the output folder {self.root}: {error.strerror}. Choose another."
+            ) from error
+
+    def is_reachable(self) -> bool:
+        return self.root.is_dir()
+
+    def names(self, folder: str) -> Iterator[str]:
+        with (
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(self.root / folder) as entries,
+        ):
+            yield from (entry.name for entry in entries)
+
+    def free_bytes(self) -> int:
+        existing = next(path for path in (self.root, *self.root.parents) if path.exists())
+        return shutil.disk_usage(existing).free
+
+    def stage(self, token: str, writer: Writer) -> Staging:
+        folder = self._hidden / token
+        while True:
+            # Never the root: where that is missing, a mount is missing.
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self._hidden)
+            # Another attempt, on its way out, may just have removed the hidden folder.
+            with contextlib.suppress(FileNotFoundError):
+                folder.mkdir()
+                break
+        staging = FolderStaging(self.root, folder)
+        staging.sign(writer)
+        return staging
+
+    def withdraw(self, token: str) -> None:
+        # Deleting in place would race with a worker that is renaming files out of the folder.
+        withdrawn = self._hidden / (token + _WITHDRAWN)
+        shutil.rmtree(withdrawn, ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):
+            (self._hidden / token).rename(withdrawn)
+        _remove(withdrawn)
+
+    def stagings(self) -> dict[str, Writer | None]:
+        tokens = {name.removesuffix(_WITHDRAWN) for name in self.names(STAGING_FOLDER)}
+        if not tokens:
+            with contextlib.suppress(OSError):
+                self._hidden.rmdir()
+        return {token: self._live_writer(token) for token in tokens}
+
+    def _live_writer(self, token: str) -> Writer | None:
+        folder = self._hidden / token
+        try:
+            if time.time() - folder.stat().st_mtime > _SILENT_SECONDS:
+                return None
+            writer = Writer(**json.loads((folder / _WRITER_FILE).read_bytes()))
+        except (OSError, ValueError):
+            return None
+        return None if processes.died_here(writer.process) else writer
+
+    def touch(self, token: str) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._hidden / token)
+
+    def retire(self, path: str) -> str:
+        try:
+            return self._move(path, Path(f"{self.root}.outdated"))
+        except OSError:  # The folder above the output may be closed to us.
+            state = platformdirs.user_state_path("batchmill")
+            return self._move(path, state / "outdated" / digest_value(str(self.root)))
+
+    def _move(self, path: str, folder: Path) -> str:
+        target = folder / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir():
+            shutil.rmtree(target)
+        return str(shutil.move(self.root / path, target))
+
+
+class FolderStaging(Staging):
+    def __init__(self, root: Path, folder: Path) -> None:
+        self._root = root
+        self._folder = folder
+        self._numbers = itertools.count()
+
+    def sign(self, writer: Writer) -> None:
+        with self._fenced():
+            (self._folder / _WRITER_FILE).write_text(json.dumps(dataclasses.asdict(writer)))
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> Staged:
+        location = f"{self._folder}/{next(self._numbers)}"
+        hasher, size = xxhash.xxh3_64(), 0
+        try:
+            descriptor = os.open(location, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        except FileNotFoundError as error:
+            raise Withdrawn from error
+        try:
+            for chunk in chunks:
+                hasher.update(chunk)
+                size += len(chunk)
+                written = os.write(descriptor, chunk)
+                while written < len(chunk):
+                    written += os.write(descriptor, memoryview(chunk)[written:])
+        finally:
+            os.close(descriptor)
+        return Staged(path, location, Checksum(size, hasher.hexdigest()))
+
+    def build_folder(self, path: str, build: Callable[[Path], object]) -> Staged:
+        location = self._folder / f"{next(self._numbers)}.folder"
+        with self._fenced():
+            location.mkdir()
+            build(location)
+            return Staged(path, str(location), checksum(location))
+
+    def make_durable(self) -> None:
+        with self._fenced():
+            syscalls.sync_tree(self._folder, files=next(self._numbers))
+
+    def publish(self, artifacts: Sequence[Staged]) -> dict[str, str]:
+        with self._fenced():
+            outcomes = zip(artifacts, fan_out(self._rename, artifacts), strict=True)
+            refused = {artifact.path: why for artifact, why in outcomes if why}
+            parents = {a.path.rpartition("/")[0] for a in artifacts if a.path not in refused}
+            folders = {above for parent in parents for above in Path(parent, "x").parents}
+            fan_out(syscalls.fsync, [self._root / folder for folder in folders])
+        return refused
+
+    def _rename(self, artifact: Staged) -> str | None:
+        final = f"{self._root}/{artifact.path}"
+        try:
+            if artifact.location.endswith(".folder") and os.path.isdir(final):
+                syscalls.exchange(artifact.location, final)
+                return None
+            try:
+                os.rename(artifact.location, final)
+            except FileNotFoundError:
+                os.stat(artifact.location)
+                os.makedirs(os.path.dirname(final), exist_ok=True)
+                os.rename(artifact.location, final)
+        except OSError as error:
+            if error.errno not in _BAD_NAME:
+                raise
+            return error.strerror
+        return None
+
+    def discard(self) -> None:
+        _remove(self._folder)
+
+    @contextlib.contextmanager
+    def _fenced(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._folder.exists():
+                raise Withdrawn from error
+            raise
+
+
+def _remove(staging: Path) -> None:
+    shutil.rmtree(staging, ignore_errors=True)
+    with contextlib.suppress(OSError):  # It stays while other attempts use it.
+        staging.parent.rmdir()

@@ -1,0 +1,93 @@
+"""What the engine needs from a place that holds artifacts, be it a folder or a bucket."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from .digests import Checksum
+
+
+class Staged(NamedTuple):
+    """An artifact that is written but not yet visible."""
+
+    path: str
+    location: str
+    checksum: Checksum
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Who stages an attempt, for the users of other ledgers, who cannot ask ours."""
+
+    process: str
+    target: str
+    recipe: str
+
+
+class Withdrawn(Exception):
+    """The attempt lost its right to publish while it was at work."""
+
+
+class Staging(ABC):
+    """One attempt's hidden workspace. Once it is withdrawn, nothing in it can be published."""
+
+    @abstractmethod
+    def write(self, path: str, chunks: Iterable[bytes]) -> Staged: ...
+
+    @abstractmethod
+    def build_folder(self, path: str, build: Callable[[Path], object]) -> Staged: ...
+
+    @abstractmethod
+    def make_durable(self) -> None: ...
+
+    @abstractmethod
+    def publish(self, artifacts: Sequence[Staged]) -> dict[str, str]:
+        """Give each artifact its final name, durably. Returns the refused paths, with why."""
+
+    @abstractmethod
+    def discard(self) -> None: ...
+
+
+class Output(ABC):
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @abstractmethod
+    def create(self) -> None: ...
+
+    @abstractmethod
+    def is_reachable(self) -> bool: ...
+
+    @abstractmethod
+    def names(self, folder: str) -> Iterator[str]:
+        """The names directly in a folder below the root; none if it is absent."""
+
+    @abstractmethod
+    def free_bytes(self) -> int | None: ...
+
+    @abstractmethod
+    def stage(self, token: str, writer: Writer) -> Staging: ...
+
+    @abstractmethod
+    def withdraw(self, token: str) -> None:
+        """Take an attempt's staging away, so that it cannot publish if it wakes late."""
+
+    @abstractmethod
+    def stagings(self) -> dict[str, Writer | None]:
+        """The token of each staging here, with its writer if that shows signs of life."""
+
+    @abstractmethod
+    def touch(self, token: str) -> None:
+        """Show a sign of life to the users of other ledgers."""
+
+    @abstractmethod
+    def retire(self, path: str) -> str:
+        """Move an outdated artifact out of the output, and say where it went."""
+
+
+def open_output(root: Path) -> Output:
+    from .folder import FolderOutput
+
+    return FolderOutput(root)

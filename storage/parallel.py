@@ -1,0 +1,33 @@
+"""File operations in bulk: in turn on a local disk, side by side where each one waits."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_LANES = 64
+_SLOW_SECONDS = 0.0005
+_PROBES = 2
+_threads = ThreadPoolExecutor(4 * _LANES, thread_name_prefix="file")
+
+
+def fan_out(operation: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Map in order. The first calls show whether threads would gain more than they cost."""
+    results: list[Result] = []
+    for item in items[:_PROBES]:
+        started = time.perf_counter()
+        results.append(operation(item))
+        if time.perf_counter() - started < _SLOW_SECONDS:
+            return results + [operation(item) for item in items[len(results) :]]
+
+    def work_through(share: Sequence[Item]) -> list[Result]:
+        return [operation(item) for item in share]
+
+    rest = items[_PROBES:]
+    step = -(-len(rest) // _LANES) or 1
+    lanes = [_threads.submit(work_through, rest[i : i + step]) for i in range(0, len(rest), step)]
+    wait(lanes)  # Even after an error, no operation may outlive this call.
+    return results + [result for lane in lanes for result in lane.result()]

@@ -1,0 +1,54 @@
+"""Names for processes, by which another process can tell that one has died."""
+
+import contextlib
+import functools
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+# Start times are derived from the boot time, which moves a little with the clock.
+_START_TIME_SLACK = 5
+
+
+@functools.cache
+def machine() -> str:
+    """Equal for exactly those processes that see the same process ids."""
+    boot = namespace = ""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+        namespace = str(os.stat("/proc/self/ns/pid").st_ino)
+    return f"{socket.gethostname()}:{boot}:{namespace}"
+
+
+def identify(pid: int | None = None) -> str:
+    process = psutil.Process(pid)
+    return f"{machine()}/{process.pid}/{process.create_time():.0f}"
+
+
+def pid_of(identity: str) -> int:
+    return int(identity.rsplit("/", 2)[1])
+
+
+def is_local(identity: str) -> bool:
+    return identity.startswith(machine() + "/")
+
+
+def find(identity: str) -> psutil.Process | None:
+    """The process, if it is on this machine and has not ended."""
+    if not is_local(identity):
+        return None
+    _, pid, started = identity.rsplit("/", 2)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(pid))
+        same = abs(process.create_time() - float(started)) < _START_TIME_SLACK
+        # A killed process shows as a zombie while its last threads are still leaving.
+        if same and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
+            return process
+    return None
+
+
+def died_here(identity: str) -> bool:
+    """Certain death. Of a process on another machine, only its lease can tell."""
+    return is_local(identity) and find(identity) is None

@@ -1,0 +1,44 @@
+"""The task contract, and the built-in tasks, which use nothing else."""
+
+from ..storage.columns import Column, Row
+from ..storage.errors import InputError, JobError, WorkerFault
+from ..storage.tables import read_lines, read_table
+from ..storage.text import read_text
+from .contract import Task
+from .hardware import thread_count, torch_device
+from .options import Device, Encoding, Model, ModelFiles, Preprocessor, Revision, Tuning
+from .outcomes import Artifact, Folder, Note, Outcome, Part, Rejection, Table, Verdict
+from .records import Member, Record, Skipped, Source
+
+__all__ = [
+    "Artifact",
+    "Column",
+    "Device",
+    "Encoding",
+    "Folder",
+    "InputError",
+    "JobError",
+    "Member",
+    "Model",
+    "ModelFiles",
+    "Note",
+    "Outcome",
+    "Part",
+    "Preprocessor",
+    "Record",
+    "Rejection",
+    "Revision",
+    "Row",
+    "Skipped",
+    "Source",
+    "Table",
+    "Task",
+    "Tuning",
+    "Verdict",
+    "WorkerFault",
+    "read_lines",
+    "read_table",
+    "read_text",
+    "thread_count",
+    "torch_device",
+]

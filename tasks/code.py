@@ -1,0 +1,71 @@
+"""Noticing that a user has edited a task."""
+
+import ast
+import functools
+import inspect
+import sys
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from ..storage.digests import digest_value
+from .contract import Task
+
+
+@functools.cache
+def code_digest(task: type[Task]) -> str:
+    """Changes with the code of a user's task, but not with comments, docstrings or layout.
+
+    Built-in tasks give none: they raise their `version` when their results change.
+    """
+    classes = [base for base in task.__mro__ if issubclass(base, Task) and not _is_built_in(base)]
+    return digest_value([_code_of(base) for base in classes]) if classes else ""
+
+
+def _is_built_in(task: type) -> bool:
+    return task.__module__.startswith(f"{__package__}.")
+
+
+def _code_of(task: type) -> Any:
+    file = getattr(sys.modules.get(task.__module__), "__file__", None)
+    if file and Path(file).suffix == ".py" and Path(file).is_file():
+        return _definitions(ast.parse(Path(file).read_bytes()), task.__name__)
+    methods = [member for member in vars(task).values() if inspect.isfunction(member)]
+    return [_bytecode(method.__code__) for method in methods]  # A notebook has no file.
+
+
+def _definitions(module: ast.Module, name: str) -> list[str]:
+    """The class, and the functions and constants of its file that it uses, however indirectly."""
+    for node in ast.walk(module):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            node.body = [line for line in node.body if not _is_docstring(line)]
+    defined: dict[str, list[ast.AST]] = {}
+    for statement in module.body:
+        nodes = [statement] if hasattr(statement, "name") else ast.walk(statement)
+        for node in nodes:
+            if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                defined.setdefault(node.name, []).append(node)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+                    defined.setdefault(node.id, []).append(statement)
+    if name not in defined:
+        defined[name] = [n for n in ast.walk(module) if getattr(n, "name", None) == name]
+    used, wanted = [], [name]
+    while wanted:
+        for definition in defined.pop(wanted.pop(), []):
+            used.append(ast.unparse(definition))
+            wanted += [node.id for node in ast.walk(definition) if isinstance(node, ast.Name)]
+    return sorted(used)
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _bytecode(code: CodeType) -> Any:
+    def constant(value: Any) -> Any:
+        if isinstance(value, frozenset):
+            return sorted(map(repr, value))
+        return _bytecode(value) if isinstance(value, CodeType) else repr(value)
+
+    return [code.co_code.hex(), code.co_names, [constant(value) for value in code.co_consts]]

@@ -1,0 +1,163 @@
+"""The base class of every task."""
+
+import inspect
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+from ..storage.errors import InputError
+from ..storage.models import is_folder_name
+from ..storage.paths import is_url, to_path
+from .options import ModelFiles, Tuning
+from .outcomes import Outcome
+from .records import Member, Record, Skipped, Source
+
+
+class Task(BaseModel):
+    """Lists records, loads a model, and turns batches into artifacts.
+
+    The fields are the options: they give the flags, the help and the stored job. A task defines
+    `records` or `sources`, and `process`; everything else has a default.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        validate_default=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+    name: ClassVar[str]
+    """The name in commands. By default, MyTask is my-task."""
+    version: ClassVar[int] = 1
+    """Raise it when the same input would now give another result."""
+    queue: ClassVar[str] = "gpu"
+    """`gpu` gets a child per GPU, or one with all cores. `cpu` gets a child per core."""
+    batch_size: ClassVar[int] = 256
+    """The most records in a batch. Slow work gets fewer, so that a kill costs seconds."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "name" not in cls.__dict__:
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+
+    def records(self) -> Iterable[Record | Skipped]:
+        """List the records, in the same order each time. Runs without the model."""
+        raise InputError(f"The task {self.name} lists no records. Define records() or sources().")
+
+    def sources(self) -> Iterable[Source]:
+        """Define this in place of `records` for input files, several outputs or a gathered file."""
+        return [Source("records", self.records)]
+
+    def output_folder(self) -> Path:
+        """Where artifacts go: the option `output`, or else a folder beside the first input."""
+        if output := getattr(self, "output", None):
+            return to_path(output)
+        for path in self.paths():
+            return path.with_name(f"{path.stem}-{self.name}")
+        raise InputError(f"The task {self.name} has no output. Give it a field `output: Path`.")
+
+    def load(self) -> Any:
+        """Load the model, once per worker child. Import heavy libraries here."""
+        return None
+
+    def load_key(self) -> Any:
+        """What `load` depends on, as JSON. Jobs with equal keys share one resident model."""
+        return self.options()
+
+    def prepare(self, model: Any, batch: list[Record], /) -> Any:
+        """Read or tokenize a batch for `process`, on a thread, while the last one computes."""
+        return batch
+
+    def process(self, model: Any, batch: Any, /) -> Iterable[Outcome]:
+        """Yield the outcomes of a batch. If this raises, the records are tried apart."""
+        raise NotImplementedError(f"The task {self.name} must define process().")
+
+    def gather(self, path: str, members: Iterator[Member], /) -> Iterator[bytes]:
+        """The content of a gathered file, from its members in order."""
+        return (member.part or b"" for member in members)
+
+    def fits(self, model: Any, record: Record, file: Path, /) -> bool:
+        """Whether a file from another program could be this record's. `--adopt` needs this."""
+        return False
+
+    def agrees(self, theirs: bytes, ours: bytes, /) -> bool:
+        """Whether a file to adopt matches a recomputed one."""
+        return theirs == ours
+
+    def expected_bytes(self, record: Record, /) -> int | None:
+        """Roughly what a record's artifacts will take, for `plan`. Runs without the model."""
+        return None
+
+    @classmethod
+    def summary(cls) -> str:
+        return inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
+
+    @classmethod
+    def path_options(cls) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if _holds_path(field.annotation)]
+
+    @classmethod
+    def tuning_options(cls) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if Tuning in field.metadata]
+
+    @classmethod
+    def model_options(cls) -> dict[str, ModelFiles]:
+        """The options that name a model: the marked ones, and a plain `model: str`."""
+        found = {}
+        for name, field in cls.model_fields.items():
+            marks = [mark for mark in field.metadata if isinstance(mark, ModelFiles)]
+            if marks or (name == "model" and field.annotation is str and not field.metadata):
+                found[name] = marks[0] if marks else ModelFiles()
+        return found
+
+    def paths(self) -> list[Path]:
+        values = [getattr(self, name) for name in self.path_options()]
+        return [path for value in values for path in _as_list(value)]
+
+    def options(self) -> dict[str, Any]:
+        """The options as JSON."""
+        paths = self.path_options()
+        options = self.model_dump(mode="json", exclude=set(paths))
+        return options | {name: map_paths(str, getattr(self, name)) for name in paths}
+
+    def with_models(self, folders: Mapping[str, Path]) -> "Task":
+        return self.model_copy(update={name: str(path) for name, path in folders.items()})
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _locate(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
+        """Make paths absolute, so that a command means the same from any folder."""
+        if info.field_name in cls.path_options():
+            # Pydantic would fold the // of a URL, so it checks only the shape of the value.
+            shaped = validate(map_paths(str, value))
+            located = map_paths(_absolute, value)
+            return tuple(located) if isinstance(shaped, tuple) else located
+        value = validate(os.fspath(value) if isinstance(value, Path) else value)
+        if info.field_name in cls.model_options() and value and is_folder_name(value):
+            return str(_absolute(value))
+        return value
+
+
+def map_paths(function: Any, value: Any) -> Any:
+    """Apply a function to a path option, which may hold one path, several or none."""
+    if isinstance(value, list | tuple):
+        return [function(item) for item in value]
+    return None if value is None else function(value)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _holds_path(annotation: Any) -> bool:
+    return annotation is Path or any(map(_holds_path, get_args(annotation)))
+
+
+def _absolute(location: Any) -> Path:
+    return to_path(location) if is_url(location) else Path(location).expanduser().resolve()

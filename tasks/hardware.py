@@ -1,0 +1,58 @@
+"""The cores and GPUs that this process may use, found without importing an ML library."""
+
+import contextlib
+import math
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Literal
+
+from ..storage.errors import WorkerFault
+
+
+def allotted_cores() -> int:
+    """The cores that Slurm, taskset or a container leaves us."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def thread_count() -> int:
+    """This worker child's share of the cores. Pass it to runtimes that ignore OMP_NUM_THREADS."""
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(share)) if share.isdigit() else allotted_cores()
+
+
+def visible_gpus() -> list[str]:
+    """What CUDA_VISIBLE_DEVICES must hold to select each GPU."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in named.replace(" ", "").split(",") if gpu not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    with contextlib.suppress(subprocess.SubprocessError):
+        return subprocess.check_output(query, text=True, timeout=30).split()
+    return []
+
+
+def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
+    if wanted == "cuda" and not visible_gpus():
+        raise WorkerFault("--device cuda was given, but no GPU is visible. Pass --device cpu.")
+    return "cuda" if wanted != "cpu" and visible_gpus() else "cpu"
+
+
+def torch_device(wanted: str = "auto") -> str:
+    """A device for torch. A visible GPU that does not work is a fault, not a slow CPU run."""
+    import torch
+
+    device = choose_device(wanted)
+    if device == "cuda" and not torch.cuda.is_available():
+        raise WorkerFault(
+            f"A GPU is visible, but torch {torch.__version__} cannot use it. "
+            "Install a CUDA build that suits the driver, or pass --device cpu."
+        )
+    return device

@@ -1,0 +1,35 @@
+"""Annotations that tell the engine what an option means for the results."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+
+class Tuning:
+    """Marks an option that changes how results are reached, but not the results."""
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Marks a hub name or a folder. Its files are pinned, and workers see a local folder."""
+
+    weights: bool = True
+
+
+Model = Annotated[str, ModelFiles()]
+Preprocessor = Annotated[str, ModelFiles(weights=False)]
+Revision = Annotated[
+    str | None,
+    Tuning,
+    Field(description="Branch, tag or commit of the hub model. Without it, a job keeps its pin."),
+]
+Device = Annotated[
+    Literal["auto", "cpu", "cuda"],
+    Tuning,
+    Field(description="Where to compute. auto takes a GPU if one is visible."),
+]
+Encoding = Annotated[
+    str | None,
+    Field(description="Text encoding of the input, where it cannot be detected."),
+]

@@ -1,0 +1,74 @@
+"""What a task yields for the records of a batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict
+
+from .records import Record
+
+
+@dataclass(slots=True)
+class Artifact:
+    """A file, at a path relative to the output folder.
+
+    The content is bytes or text, or an iterator of bytes for a file larger than memory, or a
+    function that returns bytes. That function runs on another thread, beside the next batch.
+    """
+
+    record: Record
+    path: str
+    content: bytes | str | Iterator[bytes] | Callable[[], bytes]
+
+
+@dataclass(slots=True)
+class Folder:
+    """A folder that is published whole. `build` is given an empty one to fill."""
+
+    record: Record
+    path: str
+    build: Callable[[Path], object]
+
+
+@dataclass(slots=True)
+class Part:
+    """A record's share of a gathered file."""
+
+    record: Record
+    content: bytes
+
+
+class Table(TypedDict):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(slots=True)
+class Verdict:
+    """A finding to show. One that differs is finished and not retried, but the job exits 1."""
+
+    record: Record
+    summary: str
+    differs: bool = False
+    tables: Sequence[Table] = ()
+
+
+@dataclass(slots=True)
+class Note:
+    """Something that the summary should count, such as a correction and the flag to undo it."""
+
+    record: Record
+    text: str
+    count: int = 1
+
+
+@dataclass(slots=True)
+class Rejection:
+    """The record cannot be computed, and trying again would not help."""
+
+    record: Record
+    reason: str
+
+
+Outcome = Artifact | Folder | Part | Verdict | Note | Rejection

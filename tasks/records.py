@@ -1,0 +1,68 @@
+"""What a task lists: records, and the sources that they come from."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+
+@dataclass(slots=True)
+class Record:
+    """One unit of work. It is computed again when its `data` or its `files` change."""
+
+    key: str
+    """Names the record within its job, such as an id or a relative path."""
+    data: Any = None
+    """A small input, which the ledger stores. Anything that JSON can hold."""
+    outputs: Sequence[str] | None = None
+    """The paths of its artifacts, if known in advance. `plan` and `--adopt` need them."""
+    weight: int = 0
+    """Its cost, such as a text's length. Records of like weight share a batch."""
+    line: int | None = None
+    """Where it stands in its source, for messages."""
+    files: Sequence[Path] = ()
+    """Large inputs, which stay where they are."""
+    problem: str | None = None
+    """Why it cannot be computed. It then fails alone, with this reason."""
+
+    @classmethod
+    def of_file(
+        cls,
+        path: Path,
+        key: str | None = None,
+        *,
+        data: Any = None,
+        outputs: Sequence[str] | None = None,
+    ) -> Self:
+        return cls(key or path.name, data, outputs, files=(path,))
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
+
+
+class Skipped(NamedTuple):
+    """Listed in place of a record for something that is not one. The summary counts these."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Source:
+    """A run of records, such as one table. `--start` and `--end` slice each source."""
+
+    name: str
+    read: Callable[[], Iterable[Record | Skipped]]
+    file: Path | None = None
+    """The one file that decides the records. While it is unchanged, it is not read again."""
+    output: Path | None = None
+    """The folder for its artifacts, if not the task's."""
+    gathered_into: str | None = None
+    """The artifact that `Task.gather` makes from the parts of all its records."""
+
+
+class Member(NamedTuple):
+    """A record of a gathered file. It lacks a part if it failed or was not selected."""
+
+    key: str
+    part: bytes | None
