@@ -69,7 +69,7 @@ def _parse(
     lines: Iterable[str], separator: str, spaced: bool, line: int, path: Path
 ) -> Iterator[tuple[int, list[str]]]:
     """Rows with the line on which each starts."""
-    raw = ""
+    raw: str = ""
 
     def remember(lines: Iterable[str]) -> Iterator[str]:
         nonlocal raw
@@ -93,4 +93,4 @@ def _parse(
                     'Close the quote, and write a quote inside a cell as "".'
                 ) from error
             line += 1
-            yield line, raw.rstrip("\r\n").split("\t")
+            yield line, list(raw.rstrip("\r\n").split("\t"))

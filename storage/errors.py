@@ -12,12 +12,20 @@ class InputError(BatchmillError):
     """An option or a file cannot be used as it is. Raised for one record, it fails that record."""
 
 
+class ScanError(BatchmillError):
+    """An error in the input came to light after the job had started."""
+
+
 class JobError(BatchmillError):
     """Going on would be wrong for every record, so the job halts and no record is charged."""
 
 
 class WorkerFault(BatchmillError):
     """This worker cannot do the job right now. Another may, so no record is charged."""
+
+
+class MissingExtra(InputError, WorkerFault):
+    """An optional part is not installed on this machine."""
 
 
 _MACHINE_ERRNOS = {
@@ -50,7 +58,10 @@ def require_extra(extra: str, *modules: str, needed_for: str) -> None:
     """Check that an optional part is installed, without importing it."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
-            raise InputError(
-                f"{needed_for} needs {module}, which is not installed. "
-                f'In your batchmill checkout, run: pip install ".[{extra}]"'
+            raise MissingExtra(
+                f"{needed_for} needs {module}, which is not installed. {install_hint(extra)}"
             )
+
+
+def install_hint(extra: str) -> str:
+    return f'In your batchmill checkout, run: pip install ".[{extra}]"'

@@ -17,13 +17,11 @@ import xxhash
 from . import processes, syscalls
 from .digests import Checksum, checksum, digest_value
 from .errors import InputError
-from .output import Output, Staged, Staging, Withdrawn, Writer
+from .output import SILENT_SECONDS, WRITER_FILE, Output, Staged, Staging, Withdrawn, Writer
 from .parallel import fan_out
 from .paths import STAGING_FOLDER
 
-_WRITER_FILE = "writer.json"
 _WITHDRAWN = ".withdrawn"
-_SILENT_SECONDS = 120
 # These are the fault of one artifact's name, not of the disk.
 _BAD_NAME = {errno.EEXIST, errno.EILSEQ, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOTDIR}
 
@@ -50,6 +48,10 @@ class FolderOutput(Output):
             os.scandir(self.root / folder) as entries,
         ):
             yield from (entry.name for entry in entries)
+
+    def holding(self, paths: Sequence[str]) -> set[str]:
+        found = fan_out(os.path.exists, [f"{self.root}/{path}" for path in paths])
+        return set(itertools.compress(paths, found))
 
     def free_bytes(self) -> int:
         existing = next(path for path in (self.root, *self.root.parents) if path.exists())
@@ -87,9 +89,9 @@ class FolderOutput(Output):
     def _live_writer(self, token: str) -> Writer | None:
         folder = self._hidden / token
         try:
-            if time.time() - folder.stat().st_mtime > _SILENT_SECONDS:
+            if time.time() - folder.stat().st_mtime > SILENT_SECONDS:
                 return None
-            writer = Writer(**json.loads((folder / _WRITER_FILE).read_bytes()))
+            writer = Writer(**json.loads((folder / WRITER_FILE).read_bytes()))
         except (OSError, ValueError):
             return None
         return None if processes.died_here(writer.process) else writer
@@ -97,20 +99,6 @@ class FolderOutput(Output):
     def touch(self, token: str) -> None:
         with contextlib.suppress(OSError):
             os.utime(self._hidden / token)
-
-    def retire(self, path: str) -> str:
-        try:
-            return self._move(path, Path(f"{self.root}.outdated"))
-        except OSError:  # The folder above the output may be closed to us.
-            state = platformdirs.user_state_path("batchmill")
-            return self._move(path, state / "outdated" / digest_value(str(self.root)))
-
-    def _move(self, path: str, folder: Path) -> str:
-        target = folder / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.is_dir():
-            shutil.rmtree(target)
-        return str(shutil.move(self.root / path, target))
 
 
 class FolderStaging(Staging):
@@ -121,7 +109,7 @@ class FolderStaging(Staging):
 
     def sign(self, writer: Writer) -> None:
         with self._fenced():
-            (self._folder / _WRITER_FILE).write_text(json.dumps(dataclasses.asdict(writer)))
+            (self._folder / WRITER_FILE).write_text(json.dumps(dataclasses.asdict(writer)))
 
     def write(self, path: str, chunks: Iterable[bytes]) -> Staged:
         location = f"{self._folder}/{next(self._numbers)}"
@@ -142,13 +130,17 @@ class FolderStaging(Staging):
         return Staged(path, location, Checksum(size, hasher.hexdigest()))
 
     def build_folder(self, path: str, build: Callable[[Path], object]) -> Staged:
-        location = self._folder / f"{next(self._numbers)}.folder"
+        location = self._folder / str(next(self._numbers))
         with self._fenced():
             location.mkdir()
             build(location)
-            return Staged(path, str(location), checksum(location))
+            return Staged(path, str(location), checksum(location), is_folder=True)
 
-    def make_durable(self) -> None:
+    def read(self, artifact: Staged) -> bytes:
+        with self._fenced():
+            return Path(artifact.location).read_bytes()
+
+    def prepare(self, paths: Sequence[str]) -> None:
         with self._fenced():
             syscalls.sync_tree(self._folder, files=next(self._numbers))
 
@@ -164,7 +156,7 @@ class FolderStaging(Staging):
     def _rename(self, artifact: Staged) -> str | None:
         final = f"{self._root}/{artifact.path}"
         try:
-            if artifact.location.endswith(".folder") and os.path.isdir(final):
+            if artifact.is_folder and os.path.isdir(final):
                 syscalls.exchange(artifact.location, final)
                 return None
             try:
@@ -179,6 +171,19 @@ class FolderStaging(Staging):
             return error.strerror
         return None
 
+    def retire(self, path: str) -> str | None:
+        # By way of the staging folder, so that a withdrawn attempt cannot take a newer artifact.
+        aside = self._folder / f"{next(self._numbers)}.outdated"
+        with self._fenced():
+            if not os.path.lexists(self._root / path):
+                return None
+            os.rename(self._root / path, aside)
+            try:
+                return _move(aside, Path(f"{self._root}.outdated", path))
+            except OSError:  # The folder above the output may be closed to us.
+                state = platformdirs.user_state_path("batchmill")
+                return _move(aside, state / "outdated" / digest_value(str(self._root)) / path)
+
     def discard(self) -> None:
         _remove(self._folder)
 
@@ -190,6 +195,13 @@ class FolderStaging(Staging):
             if not self._folder.exists():
                 raise Withdrawn from error
             raise
+
+
+def _move(source: Path, target: Path) -> str:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.is_dir():
+        shutil.rmtree(target)
+    return str(shutil.move(source, target))
 
 
 def _remove(staging: Path) -> None:

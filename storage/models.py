@@ -2,11 +2,12 @@
 
 import contextlib
 import fnmatch
+import json
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import platformdirs
 
@@ -37,6 +38,16 @@ class Pin(TypedDict):
     size: int
 
 
+def read_settings(file: Path) -> Any:
+    """One of a model's JSON files; empty if it is absent."""
+    try:
+        return json.loads(file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except ValueError as error:
+        raise InputError(f"{file} is not valid JSON ({error}). Fetch the model again.") from error
+
+
 def is_folder_name(name: str) -> bool:
     return os.path.isdir(name) or not _HUB_NAME.fullmatch(name)
 
@@ -49,6 +60,9 @@ def pin_model(name: str, revision: str | None, *, weights: bool, download: bool)
             raise InputError(f"The model folder {name} does not exist. Check the path.")
     else:
         folder = _cached_snapshot(name, revision)
+        if folder and revision and folder.name != revision and download:
+            with contextlib.suppress(InputError):  # The branch may have moved, if we can ask.
+                folder = _download(name, revision, weights)
         if folder is None or not _is_complete(folder, weights):
             if not download:
                 return None
@@ -67,21 +81,32 @@ def pin_model(name: str, revision: str | None, *, weights: bool, download: bool)
     )
 
 
-def locate(pin: Pin) -> Path:
-    """The pinned model's folder on this machine, fetched if need be, and checked."""
+def revision_of(pin: Pin) -> str:
+    """The hub's commit, or for a folder the digest of its files."""
+    return pin["commit"] or f"xxh3:{digest_value(pin['files'])}"
+
+
+def folder_of(pin: Pin) -> Path:
+    """Where a pinned model lies on this machine, or will once it is fetched."""
     if pin["commit"] is None:
-        folder = remap(pin["name"])
-    else:
-        folder = _cached_snapshot(pin["name"], pin["commit"])
-        if folder is None or not all((folder / file).is_file() for file in pin["files"]):
-            folder = _fetch(pin["name"], pin["commit"], list(pin["files"]))
+        return remap(pin["name"])
+    return _repository(pin["name"]) / "snapshots" / pin["commit"]
+
+
+def make_available(pin: Pin) -> None:
+    """Fetch a pinned model if need be, and check it."""
+    folder = folder_of(pin)
+    if pin["commit"] and not all((folder / file).is_file() for file in pin["files"]):
+        try:
+            _fetch(pin["name"], pin["commit"], list(pin["files"]))
+        except InputError as error:
+            raise WorkerFault(str(error)) from error
     for file, digest in pin["files"].items():
         if not (folder / file).is_file() or _digest(folder / file) != digest:
             raise WorkerFault(
                 f"{folder / file} is missing or differs from the model that the job began with. "
                 "Restore it, or give the job's command again to take the model as it is now."
             )
-    return folder
 
 
 def _matching(files: Iterable[str], patterns: Iterable[str]) -> list[str]:
@@ -118,10 +143,14 @@ def _is_complete(folder: Path, weights: bool) -> bool:
     return config.is_file() and (not sees_images or bool(_matching(files, ["*processor*"])))
 
 
-def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+def _repository(name: str) -> Path:
     from huggingface_hub import constants
 
-    repository = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    return Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    repository = _repository(name)
     commit = revision or "main"
     with contextlib.suppress(OSError):
         commit = (repository / "refs" / commit).read_text().strip()

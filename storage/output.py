@@ -1,5 +1,6 @@
 """What the engine needs from a place that holds artifacts, be it a folder or a bucket."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .digests import Checksum
+from .parallel import fan_out
+from .paths import is_url
+
+WRITER_FILE = "writer.json"
+SILENT_SECONDS = 120
 
 
 class Staged(NamedTuple):
@@ -15,6 +21,7 @@ class Staged(NamedTuple):
     path: str
     location: str
     checksum: Checksum
+    is_folder: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,11 +47,19 @@ class Staging(ABC):
     def build_folder(self, path: str, build: Callable[[Path], object]) -> Staged: ...
 
     @abstractmethod
-    def make_durable(self) -> None: ...
+    def read(self, artifact: Staged) -> bytes: ...
+
+    @abstractmethod
+    def prepare(self, paths: Sequence[str]) -> None:
+        """Make what is staged durable, and get ready to change these paths."""
 
     @abstractmethod
     def publish(self, artifacts: Sequence[Staged]) -> dict[str, str]:
         """Give each artifact its final name, durably. Returns the refused paths, with why."""
+
+    @abstractmethod
+    def retire(self, path: str) -> str | None:
+        """Move an outdated artifact out of the output. Says where it went, if it was there."""
 
     @abstractmethod
     def discard(self) -> None: ...
@@ -64,6 +79,11 @@ class Output(ABC):
     def names(self, folder: str) -> Iterator[str]:
         """The names directly in a folder below the root; none if it is absent."""
 
+    def holding(self, paths: Sequence[str]) -> set[str]:
+        """Those of the paths at which something lies right now."""
+        found = fan_out(lambda path: (self.root / path).exists(), paths)
+        return set(itertools.compress(paths, found))
+
     @abstractmethod
     def free_bytes(self) -> int | None: ...
 
@@ -82,12 +102,9 @@ class Output(ABC):
     def touch(self, token: str) -> None:
         """Show a sign of life to the users of other ledgers."""
 
-    @abstractmethod
-    def retire(self, path: str) -> str:
-        """Move an outdated artifact out of the output, and say where it went."""
-
 
 def open_output(root: Path) -> Output:
+    from .bucket import BucketOutput
     from .folder import FolderOutput
 
-    return FolderOutput(root)
+    return BucketOutput(root) if is_url(root) else FolderOutput(root)

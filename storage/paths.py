@@ -30,7 +30,7 @@ def to_path(location: str | os.PathLike[str]) -> Path:
     from upath import UPath
 
     try:
-        path = UPath(str(location).rstrip("/"))
+        path = UPath(str(location).rstrip("/"), use_listings_cache=False)
         path.fs  # noqa: B018 - fails now if no library serves this kind of URL
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {location}: {error}") from error

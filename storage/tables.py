@@ -66,7 +66,7 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None = Non
             return _read_xlsx(path, columns)
         case "fasta":
             return _read_fasta(path, columns, encoding)
-        case "lines" if not has_header(path, columns, encoding):
+        case "lines" if not _has_header(path, columns, encoding):
             return (
                 Row(line, (text, line)[: len(columns)], (columns[0].name,), (text,))
                 for line, text in enumerate(read_lines(path, encoding), 1)
@@ -88,7 +88,13 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
                 yield line.rstrip("\r\n")
 
 
-def has_header(path: Path, columns: Sequence[Column], encoding: str | None) -> bool:
+def is_table(path: Path, columns: Sequence[Column], encoding: str | None) -> bool:
+    """Whether a file has named columns, unlike plain lines and FASTA."""
+    kind = format_of(path)
+    return _has_header(path, columns, encoding) if kind == "lines" else kind != "fasta"
+
+
+def _has_header(path: Path, columns: Sequence[Column], encoding: str | None) -> bool:
     """Whether a file of no known type is a table, as Excel's "Unicode text" is."""
     lines = itertools.islice(read_lines(path, encoding), HEADER_SEARCH_ROWS)
     return any(
@@ -164,7 +170,9 @@ def _read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
                 raise missing_column(path, columns, header)
             indexes = [find_column(column, header, path) for column in columns]
             for batch in table.iter_batches(batch_size=4096):
-                wanted = [[None] * len(batch) if i is None else batch[i].to_pylist() for i in indexes]
+                wanted = [
+                    [None] * len(batch) if i is None else batch[i].to_pylist() for i in indexes
+                ]
                 for index, values in enumerate(zip(*wanted, strict=True)):
                     yield Row(None, values, header, whole_row(batch, index))
         except pyarrow.ArrowException as error:

@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import IO, Any, TextIO, cast
 
 from isal import igzip, isal_zlib
 
@@ -16,6 +16,7 @@ from .errors import InputError
 MAX_RECORD_CHARS = 64 << 20
 
 _CHUNK_BYTES = 1 << 20
+_GZIP_ERRORS: Any = (EOFError, zlib.error, isal_zlib.error, igzip.BadGzipFile)
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -42,7 +43,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             gzipped = file.read(2) == b"\x1f\x8b"
             file.seek(0)
             yield cast(IO[bytes], igzip.open(file) if gzipped else file)
-    except (EOFError, zlib.error, isal_zlib.error, igzip.BadGzipFile) as error:
+    except _GZIP_ERRORS as error:
         raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from error
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -6,7 +6,7 @@ from ..storage.tables import read_lines, read_table
 from ..storage.text import read_text
 from .contract import Task
 from .hardware import thread_count, torch_device
-from .options import Device, Encoding, Model, ModelFiles, Preprocessor, Revision, Tuning
+from .options import Device, Encoding, Input, Model, ModelFiles, Preprocessor, Revision, Tuning
 from .outcomes import Artifact, Folder, Note, Outcome, Part, Rejection, Table, Verdict
 from .records import Member, Record, Skipped, Source
 
@@ -16,6 +16,7 @@ __all__ = [
     "Device",
     "Encoding",
     "Folder",
+    "Input",
     "InputError",
     "JobError",
     "Member",

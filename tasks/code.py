@@ -42,12 +42,12 @@ def _definitions(module: ast.Module, name: str) -> list[str]:
     defined: dict[str, list[ast.AST]] = {}
     for statement in module.body:
         nodes = [statement] if hasattr(statement, "name") else ast.walk(statement)
+        assigns = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
         for node in nodes:
             if isinstance(node, ast.ClassDef | ast.FunctionDef):
                 defined.setdefault(node.name, []).append(node)
-            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-                    defined.setdefault(node.id, []).append(statement)
+            elif assigns and isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                defined.setdefault(node.id, []).append(statement)
     if name not in defined:
         defined[name] = [n for n in ast.walk(module) if getattr(n, "name", None) == name]
     used, wanted = [], [name]

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 from ..storage.errors import InputError
 from ..storage.models import is_folder_name
 from ..storage.paths import is_url, to_path
-from .options import ModelFiles, Tuning
+from .options import ModelFiles
 from .outcomes import Outcome
 from .records import Member, Record, Skipped, Source
 
@@ -43,6 +43,11 @@ class Task(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if taken := {"name", "version", "queue", "batch_size"} & set(cls.model_fields):
+            raise InputError(
+                f"{cls.__name__}.{min(taken)} has a meaning of its own, so it cannot be an option. "
+                "Rename the field, or set it without a type annotation."
+            )
         if "name" not in cls.__dict__:
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
 
@@ -82,6 +87,10 @@ class Task(BaseModel):
         """The content of a gathered file, from its members in order."""
         return (member.part or b"" for member in members)
 
+    def ungather(self, shard: Path, /) -> Iterable[Member]:
+        """The members of a published shard. With these, rewriting it recomputes only the edits."""
+        return ()
+
     def fits(self, model: Any, record: Record, file: Path, /) -> bool:
         """Whether a file from another program could be this record's. `--adopt` needs this."""
         return False
@@ -103,8 +112,8 @@ class Task(BaseModel):
         return [name for name, field in cls.model_fields.items() if _holds_path(field.annotation)]
 
     @classmethod
-    def tuning_options(cls) -> list[str]:
-        return [name for name, field in cls.model_fields.items() if Tuning in field.metadata]
+    def options_marked(cls, mark: type) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if mark in field.metadata]
 
     @classmethod
     def model_options(cls) -> dict[str, ModelFiles]:

@@ -11,10 +11,14 @@ from typing import Literal
 from ..storage.errors import WorkerFault
 
 
+def core_set() -> list[int]:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return sorted(affinity(0) if affinity else range(os.cpu_count() or 1))
+
+
 def allotted_cores() -> int:
     """The cores that Slurm, taskset or a container leaves us."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    cores = len(core_set())
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))

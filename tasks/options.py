@@ -10,6 +10,10 @@ class Tuning:
     """Marks an option that changes how results are reached, but not the results."""
 
 
+class Input:
+    """Marks an option that decides which records there are, as paths do, but not their results."""
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     """Marks a hub name or a folder. Its files are pinned, and workers see a local folder."""
@@ -31,5 +35,6 @@ Device = Annotated[
 ]
 Encoding = Annotated[
     str | None,
+    Input,
     Field(description="Text encoding of the input, where it cannot be detected."),
 ]

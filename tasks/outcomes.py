@@ -32,10 +32,10 @@ class Folder:
 
 @dataclass(slots=True)
 class Part:
-    """A record's share of a gathered file."""
+    """A record's share of a gathered file. A function runs on another thread, as above."""
 
     record: Record
-    content: bytes
+    content: bytes | Callable[[], bytes]
 
 
 class Table(TypedDict):

@@ -58,7 +58,14 @@ class Source:
     output: Path | None = None
     """The folder for its artifacts, if not the task's."""
     gathered_into: str | None = None
-    """The artifact that `Task.gather` makes from the parts of all its records."""
+    """The artifact that `Task.gather` makes from the parts of all its records, in their order.
+
+    Records with equal data share one part, so a part must not depend on its record's key.
+    """
+    shard_size: int | None = None
+    """Gather this many records to a file. `gathered_into` then has {} for each shard's name."""
+    on_clash: str = "Give one of them another id"
+    """The advice for a record whose key is taken."""
 
 
 class Member(NamedTuple):

@@ -13,6 +13,7 @@ from types import ModuleType
 
 from ..storage.digests import digest_bytes
 from ..storage.errors import InputError, describe
+from .code import code_digest
 from .contract import Task
 
 _ENTRY_POINTS = "batchmill.tasks"
@@ -69,6 +70,7 @@ def load_task(reference: str) -> type[Task]:
     task = getattr(module, class_name, None)
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise InputError(f"{location} has no subclass of batchmill.tasks.Task named {class_name}.")
+    code_digest(task)  # Of the file as it was imported, whatever is saved over it later.
     return task
 
 

@@ -1,0 +1,144 @@
+"""A handle on a job in a ledger."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterator
+
+from ..db import Ledger, Scope
+from ..db import jobs as job_rows
+from ..db.jobs import JobRow
+from ..scheduler import audit, controls, results
+from ..scheduler.recovery import release
+from ..scheduler.status import Status, status_of
+from ..storage.errors import InputError
+from ..storage.periodic import Periodic
+
+LedgerLike = str | os.PathLike[str] | Ledger | None
+OnProgress = Callable[[Status], object]
+
+_POLL_SECONDS = (0.02, 0.25)
+
+
+def open_ledger(ledger: LedgerLike, *, create: bool = True) -> Ledger:
+    return ledger if isinstance(ledger, Ledger) else Ledger(ledger, create=create)
+
+
+class Job:
+    """Its counts cover the selection with which it was run or enqueued."""
+
+    def __init__(self, ledger: Ledger, row: JobRow) -> None:
+        self.id: int = row.id
+        self.ledger = ledger
+        self.scope = Scope()
+        self.own_scan: str | None = None
+        self.count_computed: Callable[[Status], int] = lambda status: status.computed
+
+    def __repr__(self) -> str:
+        status = self.status()
+        counts = f"{status.done:,} of {status.total:,} done, {status.failed:,} failed"
+        return f"<Job {self.id} {status.task}: {status.state}, {counts}>"
+
+    def row(self) -> JobRow:
+        return _find(self.ledger, self.id)
+
+    def status(self) -> Status:
+        status = self.ledger.read(status_of, self.id, self.scope, self.own_scan)
+        return dataclasses.replace(status, computed=self.count_computed(status))
+
+    def wait(self, timeout: float | None = None, on_progress: OnProgress | None = None) -> Status:
+        """Follow the job until it is at rest. Raises TimeoutError after `timeout` seconds."""
+        started = time.monotonic()
+        while True:
+            asked = time.monotonic()
+            status = self.status()
+            if status.is_at_rest and not self.scope.is_whole:
+                release(self.ledger, self.id)  # A gathered file may just have become due.
+                status = self.status()
+            cost = time.monotonic() - asked
+            if on_progress:
+                on_progress(status)
+            if status.is_at_rest:
+                return status
+            if timeout is not None and asked - started > timeout:
+                raise TimeoutError(f"Job {self.id} is still {status.state}. {status.why or ''}")
+            shortest, longest = _POLL_SECONDS
+            near_the_end = (status.seconds_left or 0) < 1 and status.state == "running"
+            time.sleep(max(shortest if near_the_end else longest, 10 * cost))
+
+    def count_from_now(self) -> None:
+        """Have `computed` count what is done from here on."""
+        before = self.row().computed
+        self.count_computed = lambda status: status.computed - before
+
+    def failures(self) -> Iterator[results.Failure]:
+        return results.failures_of(self.ledger, self.id)
+
+    def results(self) -> results.Results:
+        return results.results_of(self.ledger, self.id)
+
+    def manifest(self) -> Iterator[audit.ManifestRow]:
+        return audit.manifest(self.ledger, self.row())
+
+    def verify(
+        self, *, repair: bool = False, on_progress: Callable[[int], object] = lambda checked: None
+    ) -> audit.Audit:
+        """Hash the artifacts. With `repair`, damaged ones become pending; `resume` does them."""
+        return audit.verify(self.ledger, self.row(), repair=repair, on_progress=on_progress)
+
+    def retry(self) -> int:
+        """Make failed records pending, and give their number. `resume` does them."""
+        return controls.retry(self.ledger, self.id)
+
+    def pause(self) -> None:
+        """Let running batches finish, and start no more."""
+        self.ledger.write(job_rows.pause, self.id)
+
+    def resume(self, *, workers: int | None = None, on_progress: OnProgress | None = None) -> None:
+        """Go on. A job that neither has a queue nor a process at work is run here and now."""
+        from .local import resume_here
+
+        self.ledger.write(job_rows.resume, self.id)
+        if self.status().state == "stopped":
+            resume_here(self, workers, on_progress)
+
+    def cancel(self) -> None:
+        """Stop at once. Finished work stays, and the same command takes the job up again."""
+        controls.cancel(self.ledger, self.id)
+
+    def forget(self) -> None:
+        """Drop the job and its records from the ledger. Artifacts stay, and stay current."""
+        controls.forget(self.ledger, self.row())
+
+    @contextlib.contextmanager
+    def reporting(self, on_progress: OnProgress | None) -> Iterator[None]:
+        """Report progress from a thread, while this one scans."""
+        if on_progress is None:
+            yield
+            return
+        with Periodic(_POLL_SECONDS[1], lambda: on_progress(self.status())):
+            yield
+
+
+def job(job_id: int | None = None, *, ledger: LedgerLike = None) -> Job:
+    """The job with this id, or else the latest."""
+    opened = open_ledger(ledger, create=False)
+    return Job(opened, _find(opened, job_id))
+
+
+def jobs(*, ledger: LedgerLike = None, limit: int | None = None) -> list[Job]:
+    """The jobs of a ledger, latest first."""
+    opened = open_ledger(ledger, create=False)
+    return [Job(opened, row) for row in opened.read(job_rows.newest_first, limit)]
+
+
+def _find(ledger: Ledger, job_id: int | None) -> JobRow:
+    if job_id is None:
+        found = next(iter(ledger.read(job_rows.newest_first, 1)), None)
+    else:
+        found = ledger.read(job_rows.get, job_id) if 0 < job_id < 2**31 else None
+    if found is None:
+        which = "jobs" if job_id is None else f"job {job_id}"
+        raise InputError(f"The ledger {ledger.name} has no {which}. Check --ledger.")
+    return found

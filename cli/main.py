@@ -1,0 +1,49 @@
+"""The `batchmill` command. Commands import what they need as they run, so that help is instant."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from ..storage.errors import BatchmillError, InputError
+from . import job_commands, setup_commands, task_commands
+from .terminal import warn
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="batchmill", message="batchmill %(version)s")
+def batchmill() -> None:
+    """Run a model over many records: fast, killable at any moment, and nothing lost.
+
+    Exit codes: 0 all done; 1 some records failed, or a check did not hold; 2 bad usage or input,
+    and nothing started; 130 interrupted.
+    """
+
+
+for module in (task_commands, job_commands, setup_commands):
+    for command in module.COMMANDS:
+        batchmill.add_command(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        sys.exit(batchmill.main(standalone_mode=False))
+    except (click.Abort, KeyboardInterrupt):
+        warn("Interrupted. Finished work is kept: the same command goes on from here.")
+        sys.exit(130)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        warn(error.format_message() + (f" See `{context.command_path} --help`." if context else ""))
+        sys.exit(2)
+    except BatchmillError as error:
+        warn(str(error))
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _interrupt(*_: Any) -> None:
+    raise KeyboardInterrupt

@@ -1,0 +1,79 @@
+"""Prometheus metrics, read from the ledger at each scrape."""
+
+import collections
+import threading
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from .. import api
+from ..db import Ledger
+from ..scheduler.status import live_workers
+from ..storage.errors import InputError
+
+
+class _LedgerCollector(Collector):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def collect(self) -> Iterator[Metric]:
+        per_job = ["job_id", "task"]  # Prometheus keeps the label "job" for itself.
+        records = GaugeMetricFamily(
+            "batchmill_records", "Records by state.", labels=[*per_job, "state"]
+        )
+        computed = CounterMetricFamily(
+            "batchmill_computed_records", "Records computed.", labels=per_job
+        )
+        faults = GaugeMetricFamily(
+            "batchmill_faults", "Workers that cannot do a job.", labels=per_job
+        )
+        backlog = collections.Counter({"gpu": 0, "cpu": 0})
+        for job in api.jobs(ledger=self._ledger):
+            status, queue = job.status(), job.row().queue
+            labels, left = [str(job.id), status.task], status.total - status.done - status.failed
+            for state, count in {
+                "done": status.done,
+                "failed": status.failed,
+                "left": left,
+            }.items():
+                records.add_metric([*labels, state], count)
+            computed.add_metric(labels, status.computed)
+            faults.add_metric(labels, len(status.faults))
+            if queue and not status.is_at_rest and status.state != "paused":
+                backlog[queue] += max(left, 1)  # A gathered file may be all that is left.
+        children = collections.Counter(dict.fromkeys(backlog, 0))
+        for worker in self._ledger.read(live_workers):
+            children.update(dict.fromkeys(worker.queues, worker.concurrency))
+        yield from (records, computed, faults)
+        yield _per_queue("batchmill_backlog_records", "Records that wait for a queue.", backlog)
+        yield _per_queue("batchmill_worker_children", "Children that listen on a queue.", children)
+
+
+def _per_queue(name: str, description: str, counts: dict[str, int]) -> Metric:
+    gauge = GaugeMetricFamily(name, description, labels=["queue"])
+    for queue, count in counts.items():
+        gauge.add_metric([queue], count)
+    return gauge
+
+
+def _registry(ledger: Ledger) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_LedgerCollector(ledger))
+    return registry
+
+
+def exposition(ledger: Ledger) -> str:
+    return generate_latest(_registry(ledger)).decode()
+
+
+def serve(ledger: Ledger, host: str, port: int) -> None:
+    ledger.patience = 2
+    try:
+        start_http_server(port, host, _registry(ledger))
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Check --port."
+        ) from error
+    threading.Event().wait()

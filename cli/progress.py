@@ -1,0 +1,81 @@
+"""Progress on stderr: a bar on a terminal, and else a plain line now and then."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from ..api import Status
+from .terminal import duration, inert, rate, warn
+
+_LINE_SECONDS = 10
+_PATIENCE_SECONDS = 2
+
+
+@contextlib.contextmanager
+def showing_progress(*, enabled: bool = True) -> Iterator[Callable[[Status], None]]:
+    if not enabled:
+        yield lambda _: None
+    elif sys.stderr.isatty():
+        with _bar() as show:
+            yield show
+    else:
+        yield _Lines().show
+
+
+def figures(status: Status) -> str:
+    parts = [f"{status.done:,}/{status.total:,}{'+' * (status.state == 'scanning')}"]
+    if status.failed:
+        parts.append(f"{status.failed:,} failed")
+    if status.rate:
+        parts.append(rate(status.rate))
+    if status.seconds_left is not None:
+        parts.append(f"{duration(status.seconds_left)} left")
+    doings = [child["doing"] for worker in status.workers for child in worker.children]
+    if f"loading for job {status.job}" in doings and not status.rate:
+        parts.append("loading the model")
+    return " · ".join(parts)
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Callable[[Status], None]]:
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    live = Live(
+        console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
+    )
+
+    def show(status: Status) -> None:
+        row = Table.grid(padding=(0, 1))
+        bar = ProgressBar(max(status.total, 1), status.done + status.failed, width=24)
+        row.add_row(Text(inert(f"job {status.job} {status.task}")), bar, Text(figures(status)))
+        notes = [Text(inert(line), "yellow") for line in filter(None, [status.why, *status.faults])]
+        live.start()  # Not before: a model's download shows a bar of its own.
+        live.update(Group(row, *notes), refresh=True)
+
+    try:
+        yield show
+    finally:
+        live.stop()
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._started = self._shown = time.monotonic()
+        self._said: set[str] = set()
+
+    def show(self, status: Status) -> None:
+        now = time.monotonic()
+        if status.is_at_rest or now - self._started < _PATIENCE_SECONDS:
+            return
+        notes = set(filter(None, [status.why, *status.faults]))
+        for note in sorted(notes - self._said):
+            warn(f"job {status.job}: {note}")
+        self._said = notes
+        if now - self._shown >= _LINE_SECONDS:
+            self._shown = now
+            warn(f"job {status.job} {status.task}: {figures(status)}")

@@ -1,0 +1,83 @@
+"""`report`: one HTML page about a job, with no script and nothing to fetch."""
+
+import collections
+import datetime
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from ..api import Job
+from ..db import progress
+from ..scheduler.results import by_cause
+from ..storage.models import revision_of
+from .terminal import duration, inert, rate
+
+_BARS = 60
+_STAGES = ("load", "read", "compute", "write")
+_MAX_VERDICTS = 500
+
+
+class Throughput(NamedTuple):
+    rates: list[float]
+    began: float
+    ended: float
+
+
+def render(job: Job) -> str:
+    row, history = job.row(), job.ledger.read(progress.history, job.id)
+    stages = collections.Counter(dict.fromkeys(_STAGES, 0))
+    workers: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for attempt in history:
+        stages.update(attempt.seconds or {})
+        lost = attempt.seconds is None
+        workers[attempt.name or "?"].update(records=attempt.done, batches=not lost, lost=lost)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=inert,
+        trim_blocks=True,
+    )
+    environment.filters |= {
+        "duration": duration,
+        "rate": rate,
+        "moment": _moment,
+        "count": "{:,}".format,
+    }
+    results = job.results()
+    return environment.get_template("report.html").render(
+        status=job.status(),
+        throughput=_throughput(history),
+        stages=stages,
+        workers=workers,
+        causes=by_cause(job.failures(), examples=10),
+        notes=results.notes,
+        verdicts=results.verdicts[:_MAX_VERDICTS],
+        more_verdicts=len(results.verdicts) - _MAX_VERDICTS,
+        options={
+            name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for name, value in row.options.items()
+        },
+        row=row,
+        revision=revision_of,
+    )
+
+
+def _throughput(history: Sequence[Any]) -> Throughput | None:
+    """Each batch's records are spread over the time that it took."""
+    if not (useful := [attempt for attempt in history if attempt.done]):
+        return None
+    began, ended = min(attempt.started_at for attempt in useful), useful[-1].closed_at
+    step, rates = max(ended - began, 0.001) / _BARS, [0.0] * _BARS
+    for attempt in useful:
+        first, last = (min(int((t - began) / step), _BARS - 1) for t in attempt[:2])
+        for bar in range(first, last + 1):
+            rates[bar] += attempt.done / (last + 1 - first) / step
+    return Throughput(rates, began, ended)
+
+
+def _moment(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

@@ -1,0 +1,119 @@
+"""Jobs, plans and failures in words."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.filesize import decimal
+
+from ..api import Job, Plan, Results, Status
+from ..scheduler.results import Cause, by_cause
+from ..scheduler.status import WorkerStatus
+from .terminal import duration, rate, say, say_json, table
+
+_VERDICTS_SHOWN = 10
+_VERDICTS_WITH_TABLES = 3
+_FAILURES_SAMPLED = 1000
+_CAUSES_SHOWN = 5
+
+
+def conclude(job: Job, as_json: bool, *, since: float, tracebacks: bool = False) -> int:
+    """Print the closing summary, and give the exit code."""
+    status, results = job.status(), job.results()
+    lines = [
+        f"{headline(status)}; {status.computed:,} computed in {duration(time.monotonic() - since)}."
+    ]
+    lines += filter(None, [status.why])
+    lines += result_lines(results)
+    if status.failed:
+        causes = by_cause(itertools.islice(job.failures(), _FAILURES_SAMPLED))[:_CAUSES_SHOWN]
+        for failure in (cause.examples[0] for cause in causes):
+            lines.append(f"  failed: {failure.key}: {failure.error}")
+            lines += [f"    {line}" for line in failure.traceback.splitlines() if tracebacks]
+        if status.failed > len(causes):
+            lines.append(f"For all failures: batchmill failures {job.id}")
+    say(*lines, err=as_json)
+    if as_json:
+        verdicts = [verdict._asdict() for verdict in results.verdicts[:_VERDICTS_SHOWN]]
+        say_json(dataclasses.asdict(status) | {"notes": results.notes, "verdicts": verdicts})
+    return status.exit_code
+
+
+def headline(status: Status) -> str:
+    line = (
+        f"Job {status.job} ({status.task}) {status.state}: {status.done:,} of {status.total:,} done"
+    )
+    line += f", {status.failed:,} failed" * bool(status.failed)
+    return line + f", {status.differs:,} did not hold" * bool(status.differs)
+
+
+def result_lines(results: Results) -> Iterator[str]:
+    for text, count in results.notes.items():
+        yield f"  {count:,} {text}"
+    for number, verdict in enumerate(results.verdicts[:_VERDICTS_SHOWN]):
+        yield f"  {verdict.key}: {verdict.summary}"
+        for shown in verdict.tables if number < _VERDICTS_WITH_TABLES else ():
+            yield from ["", f"    {shown['title']}"]
+            yield from (f"    {line}" for line in table(shown["header"], shown["rows"]))
+        yield from [""] * (bool(verdict.tables) and number < _VERDICTS_WITH_TABLES)
+    if (more := len(results.verdicts) - _VERDICTS_SHOWN) > 0:
+        yield f"  and {more:,} more, which `batchmill report` shows"
+
+
+def status_lines(statuses: Sequence[Status], workers: Sequence[WorkerStatus]) -> list[str]:
+    lines = table(
+        ["job", "task", "state", "done", "total", "failed", "rate", "left"],
+        [
+            [
+                *(s.job, s.task, s.state + ", differs" * bool(s.differs)),
+                *(f"{s.done:,}", f"{s.total:,}", f"{s.failed:,}"),
+                *(rate(s.rate) if s.rate else "-", duration(s.seconds_left)),
+            ]
+            for s in statuses
+        ],
+    )
+    notes = [f"job {s.job}: {note}" for s in statuses for note in [s.why, *s.faults] if note]
+    lines += ["", *notes] if notes else []
+    if workers:
+        header = ["worker", "queues", "device", "models", "doing", "computed", "last seen"]
+        lines += ["", *table(header, _worker_rows(workers))]
+    return lines
+
+
+def _worker_rows(workers: Sequence[WorkerStatus]) -> Iterator[list[str]]:
+    for worker in workers:
+        for child in worker.children or [{"device": "-", "models": [], "doing": ""}]:
+            yield [
+                *(worker.name, ",".join(worker.queues), child["device"]),
+                *(", ".join(child["models"]) or "-", child["doing"] or "idle"),
+                *(f"{worker.computed:,}", f"{duration(worker.silent_seconds)} ago"),
+            ]
+
+
+def cause_lines(causes: Iterable[Cause], tracebacks: bool) -> Iterator[str]:
+    for cause in causes:
+        yield f"{cause.count:,} failed like this:"
+        for failure in cause.examples:
+            yield f"  {failure.key}: {failure.error}"
+        if tracebacks:
+            yield from (f"    {line}" for line in cause.examples[0].traceback.splitlines())
+
+
+def plan_lines(plan: Plan) -> Iterator[str]:
+    yield f"{plan.to_run:,} records to run, {plan.current:,} current."
+    for reason, count in {**plan.reasons, "bad input": plan.bad_input}.items():
+        if count:
+            yield f"  {count:,} {reason}, such as {', '.join(plan.examples[reason])}"
+    if plan.to_run:
+        size = "of unknown size" if plan.bytes is None else f"about {decimal(plan.bytes)}"
+        free = "" if plan.free_bytes is None else f"; {decimal(plan.free_bytes)} free"
+        yield f"To write: {plan.files:,} files, {size}{free}."
+    if plan.free_bytes is not None and (plan.bytes or 0) > plan.free_bytes:
+        yield "That will not fit. Free some space, or choose another output."
+    if plan.left_the_input:
+        yield (
+            f"{plan.left_the_input:,} outputs have records that left the input, such as "
+            f"{', '.join(plan.examples['left the input'])}. They are not deleted."
+        )
+    yield from filter(None, [plan.refusal])

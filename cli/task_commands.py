@@ -1,0 +1,132 @@
+"""run, enqueue and plan: the commands that take a task and its options."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..storage.errors import InputError
+from .flags import broker_flag, build, flag, flags_of, json_flag, ledger_flag, respell, workers_flag
+from .terminal import say, say_json, warn
+
+if TYPE_CHECKING:
+    from ..tasks import Task
+
+
+class _ForTask(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, respell(args, self.params))
+
+
+class _ByTask(click.Group):
+    """A command whose subcommands are the tasks."""
+
+    def __init__(self, action: Callable[..., int]) -> None:
+        self._plain = click.command()(action)
+        super().__init__(
+            self._plain.name,
+            help=f"{self._plain.help}\n\nTASK is a name from `batchmill tasks`, or file.py:Class. "
+            f"For its options, see `batchmill {self._plain.name} TASK --help`.",
+            subcommand_metavar="TASK [OPTIONS]",
+            options_metavar="",
+        )
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        from ..tasks.registry import task_names
+
+        return task_names()
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        from ..scheduler.settings import Settings
+        from ..tasks.registry import resolve_task
+
+        kind, action = resolve_task(cmd_name), self._plain.callback
+        general = [*flags_of(Settings), *self._plain.params]
+        taken = {name for option in general for name in option.opts} | {"--help"}
+        if clashes := taken & set(map(flag, kind.model_fields)):
+            raise InputError(
+                f"The task {kind.name} has an option {min(clashes)}, which batchmill uses itself. "
+                "Rename the field."
+            )
+
+        def call(**values: Any) -> int:
+            assert action
+            settings = build(Settings, values).model_dump()
+            own = {option.name: values[option.name or ""] for option in self._plain.params}
+            return action(build(kind, values), settings, **own)
+
+        return _ForTask(
+            cmd_name, params=[*flags_of(kind), *general], callback=call, help=kind.__doc__
+        )
+
+
+@_ByTask
+@workers_flag
+@click.option("--debug", is_flag=True, help="Run in this process, and open pdb at an exception.")
+@ledger_flag
+@json_flag
+def run(task: "Task", settings: Any, as_json: bool, debug: bool, **where: Any) -> int:
+    """Do a job here and now, with no services."""
+    from .. import api
+    from .progress import showing_progress
+    from .summary import conclude
+
+    started = time.monotonic()
+    with showing_progress(enabled=not debug) as show:
+        job = api.run(task, debug=debug, on_progress=show, **where, **settings)
+    return conclude(job, as_json, since=started, tracebacks=bool(settings["limit"]))
+
+
+@_ByTask
+@click.option("--wait", is_flag=True, help="Follow the job to its end.")
+@click.option("--queue", metavar="NAME", help="The Celery queue.  [default: the task's]")
+@broker_flag
+@ledger_flag
+@json_flag
+def enqueue(task: "Task", settings: Any, as_json: bool, wait: bool, **where: Any) -> int:
+    """Record a job for Celery workers, and print its id."""
+    from .. import api
+    from .progress import showing_progress
+    from .summary import conclude
+
+    started = time.monotonic()
+    with showing_progress() as show:
+        job = api.enqueue(task, on_progress=show, **where, **settings)
+        if wait:
+            job.wait(on_progress=show)
+    if wait:
+        return conclude(job, as_json, since=started, tracebacks=bool(settings["limit"]))
+    status = job.status()
+    if as_json:
+        say_json(dataclasses.asdict(status))
+    else:
+        say(str(job.id))
+    left = status.total - status.done - status.failed
+    warn(
+        f"Job {job.id} has {left:,} of {status.total:,} records to do. "
+        f"Follow it: batchmill wait {job.id}"
+    )
+    if status.why:
+        warn(status.why)
+    return 0
+
+
+@_ByTask
+@ledger_flag
+@json_flag
+def plan(task: "Task", settings: Any, as_json: bool, ledger: str | None) -> int:
+    """Show what would run, and why. Changes nothing."""
+    from .. import api
+    from .summary import plan_lines
+
+    found = api.plan(task, ledger=ledger, **settings)
+    if as_json:
+        say_json(dataclasses.asdict(found))
+    else:
+        say(*plan_lines(found))
+    return 0
+
+
+COMMANDS = [run, enqueue, plan]

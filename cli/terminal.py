@@ -1,0 +1,47 @@
+"""Printing. Users' text stays text: it cannot move the cursor, and is never read as markup."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from ..storage.secrets import redact
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: object) -> str:
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], redact(str(text)))
+
+
+def say(*lines: str, err: bool = False) -> None:
+    for line in lines:
+        click.echo(inert(line), err=err)
+
+
+def warn(line: str) -> None:
+    say(line, err=True)
+
+
+def say_json(value: Any) -> None:
+    click.echo(json.dumps(value))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    cells = [[inert(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=False)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 90:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}/s" if per_second >= 10 else f"{per_second:.2g}/s"

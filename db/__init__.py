@@ -1,0 +1,6 @@
+"""The ledger: its schema, and every change of state as a named function of a connection."""
+
+from .ledger import Ledger, LedgerAway
+from .scope import Scope
+
+__all__ = ["Ledger", "LedgerAway", "Scope"]

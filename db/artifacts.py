@@ -1,0 +1,76 @@
+"""Who owns each output, what it was made from, and its checksum."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, delete, select, update
+
+from .schema import AttemptState, artifacts, attempts, roots, sources
+from .sql import among, insert_rows
+
+ArtifactRow = Row[*tuple[Any, ...]]
+
+
+class Reservation(NamedTuple):
+    root_id: int
+    path: str
+    job_id: int
+    key: str
+    digest: str
+    recipe: str
+    size: int
+    checksum: str | None
+    attempt: str
+    adopted: bool
+    result: str | None
+
+
+def at(db: Connection, root_id: int, paths: Collection[str]) -> dict[str, ArtifactRow]:
+    """The rows of some paths. One that is `in_flight` may or may not have been renamed yet."""
+    if not paths:
+        return {}
+    states = (AttemptState.LIVE, AttemptState.REVOKED)
+    unclosed = select(attempts.c.token).where(attempts.c.state.in_(states))
+    query = select(artifacts, artifacts.c.attempt.in_(unclosed).label("in_flight"))
+    return {row.path: row for row in db.execute(query.where(*_at(db, root_id, paths)))}
+
+
+def some_sizes(db: Connection, root_id: int) -> Sequence[int]:
+    return db.scalars(select(artifacts.c.size).filter_by(root_id=root_id).limit(1000)).all()
+
+
+def lock_root(db: Connection, root_id: int) -> None:
+    """Make attempts reserve in turn. A path that has no row yet cannot be locked itself."""
+    db.execute(select(roots.c.id).filter_by(id=root_id).with_for_update())
+
+
+def reserve(db: Connection, rows: Sequence[Reservation], replaced: Collection[str]) -> None:
+    """Record artifacts before they are renamed, so that no file of ours is ever unknown."""
+    if not rows:
+        return
+    if replaced:
+        remove(db, rows[0].root_id, replaced)
+        # Other jobs may count on what is replaced, so their next scans must look closely.
+        others = update(sources).filter_by(root_id=rows[0].root_id)
+        others = others.where(sources.c.job_id != rows[0].job_id, sources.c.digest.is_not(None))
+        db.execute(others.values(digest=None))
+    insert_rows(db, artifacts, Reservation._fields, rows)
+
+
+def distrust(
+    db: Connection, root_id: int, paths: Collection[str], *, written_by: str | None = None
+) -> None:
+    if paths:
+        change = update(artifacts).where(*_at(db, root_id, paths))
+        if written_by:
+            change = change.where(artifacts.c.attempt == written_by)
+        db.execute(change.values(checksum=None))
+
+
+def remove(db: Connection, root_id: int, paths: Collection[str]) -> None:
+    if paths:
+        db.execute(delete(artifacts).where(*_at(db, root_id, paths)))
+
+
+def _at(db: Connection, root_id: int, paths: Collection[str]) -> tuple[Any, Any]:
+    return artifacts.c.root_id == root_id, among(db, artifacts.c.path, paths)

@@ -1,0 +1,105 @@
+"""Jobs, and the states that their users put them in."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, case, delete, or_, select, update
+
+from .schema import OPEN, JobState, State, attempts, faults, jobs, records, scans, sources
+from .sql import among, now, storable, upsert
+
+JobRow = Row[*tuple[Any, ...]]
+
+# A job halts when this many alarms are raised before any record is done.
+ALARM_LIMIT = 100
+_FORGET_STEP = 50_000
+
+
+def get(db: Connection, job_id: int) -> JobRow | None:
+    return db.execute(select(jobs).where(jobs.c.id == job_id)).first()
+
+
+def newest_first(db: Connection, limit: int | None = None, **equal: Any) -> Sequence[JobRow]:
+    query = select(jobs).filter_by(**equal).order_by(jobs.c.submitted_at.desc(), jobs.c.id.desc())
+    return db.execute(query.limit(limit)).all()
+
+
+def on_queues(db: Connection, queues: Sequence[str]) -> Sequence[JobRow]:
+    """The active jobs that have anything left to do."""
+    unfinished = select(records.c.id).where(
+        records.c.job_id == jobs.c.id, records.c.state.in_([*OPEN, State.HELD])
+    )
+    scanning = select(scans.c.token).where(scans.c.job_id == jobs.c.id)
+    query = select(jobs).where(jobs.c.state == JobState.ACTIVE, jobs.c.queue.in_(queues))
+    return db.execute(query.where(unfinished.exists() | scanning.exists())).all()
+
+
+def submit(db: Connection, fields: Mapping[str, Any]) -> JobRow:
+    """Record a job, or make the same one active again."""
+    fresh = {"state": JobState.ACTIVE, "halt_reason": None, "alarms": 0, "submitted_at": now()}
+    values = {**fields, **fresh, "batch_ceiling": None}
+    if values["queue"] is None:  # `run` joins the Celery workers of a job, if it has some.
+        del values["queue"]
+    same = (jobs.c.command == fields["command"], jobs.c.recipe == fields["recipe"])
+    known = db.execute(select(jobs.c.id, jobs.c.code).where(*same)).first()
+    if not known:
+        db.execute(upsert(db, jobs).values(**values, created_at=now()).on_conflict_do_nothing())
+    elif known.code != fields["code"]:  # Other code may list other records.
+        db.execute(update(sources).where(sources.c.job_id == known.id).values(digest=None))
+    job = db.execute(update(jobs).where(*same).values(values).returning(jobs)).one()
+    db.execute(delete(faults).where(faults.c.job_id == job.id))
+    return job
+
+
+def pause(db: Connection, job_id: int) -> None:
+    _set(db, job_id, jobs.c.state == JobState.ACTIVE, state=JobState.PAUSED)
+
+
+def resume(db: Connection, job_id: int) -> None:
+    _set(db, job_id, state=JobState.ACTIVE, halt_reason=None, alarms=0)
+    db.execute(delete(faults).where(faults.c.job_id == job_id))
+
+
+def cancel(db: Connection, job_id: int) -> None:
+    _set(db, job_id, state=JobState.CANCELLED)
+
+
+def halt(db: Connection, job_id: int, reason: str) -> None:
+    is_active = jobs.c.state == JobState.ACTIVE
+    _set(db, job_id, is_active, state=JobState.HALTED, halt_reason=storable(reason))
+
+
+def raise_alarms(db: Connection, job_id: int, count: int, error: str) -> None:
+    """Count errors, and halt a job that has many of them and no success."""
+    change = update(jobs).where(jobs.c.id == job_id, jobs.c.done == 0)
+    alarms = db.scalar(change.values(alarms=jobs.c.alarms + count).returning(jobs.c.alarms))
+    if (alarms or 0) >= ALARM_LIMIT:
+        halt(
+            db,
+            job_id,
+            f"Every record so far has failed, such as with: {error.rstrip('.')}. "
+            "Fix the cause, or go on with `batchmill resume`.",
+        )
+
+
+def lower_batch_ceiling(db: Connection, job_id: int, size: int) -> None:
+    ceiling = jobs.c.batch_ceiling
+    is_lower = or_(ceiling.is_(None), ceiling > size)
+    _set(db, job_id, batch_ceiling=case((is_lower, size), else_=ceiling))
+
+
+def forget_some(db: Connection, job_id: int) -> bool:
+    """Delete a part of a job, so that no lock is held long. True when all of it is gone."""
+    ids = db.scalars(select(records.c.id).filter_by(job_id=job_id).limit(_FORGET_STEP)).all()
+    db.execute(update(sources).filter_by(job_id=job_id).values(digest=None))
+    db.execute(delete(records).where(among(db, records.c.id, ids)))
+    if len(ids) == _FORGET_STEP:
+        return False
+    for table in (attempts, faults, scans, sources):
+        db.execute(delete(table).filter_by(job_id=job_id))
+    db.execute(delete(jobs).filter_by(id=job_id))
+    return True
+
+
+def _set(db: Connection, job_id: int, *guards: Any, **values: Any) -> None:
+    db.execute(update(jobs).where(jobs.c.id == job_id, *guards).values(values))

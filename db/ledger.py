@@ -1,0 +1,135 @@
+"""Opening a ledger, and running transactions that outlast a restart of the database."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+import platformdirs
+from sqlalchemy import URL, Connection, Engine, create_engine, make_url, select
+from sqlalchemy.exc import (
+    ArgumentError,
+    DBAPIError,
+    InterfaceError,
+    InternalError,
+    OperationalError,
+)
+
+from ..storage.errors import InputError, WorkerFault
+from ..storage.secrets import redact
+from ..storage.settings import lease_seconds
+from . import migrate, sqlite
+from .schema import identity
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_PATIENCE_SECONDS = 120
+_CONNECT_SECONDS = 5
+
+
+class LedgerAway(WorkerFault):
+    """The database does not answer."""
+
+
+class Ledger:
+    """A database of jobs. Transactions may run twice, so each must be safe to repeat."""
+
+    def __init__(self, url: str | os.PathLike[str] | None = None, *, create: bool = True) -> None:
+        """Without `create`, a SQLite file that is not there opens as an empty ledger."""
+        parsed = _parse(os.fspath(url or os.environ.get("BATCHMILL_LEDGER") or _default_file()))
+        self.url = parsed.render_as_string(hide_password=False)
+        self.name = redact(self.url)
+        self.patience: float = _PATIENCE_SECONDS
+        is_sqlite = parsed.get_backend_name() == "sqlite"
+        self._engine = sqlite.open_engine(parsed, create) if is_sqlite else _postgres(parsed)
+        self._writer = self._engine.execution_options(writes=True)
+        try:
+            with self._engine.begin() as db:
+                is_current = migrate.is_current(db)
+            if not is_current:
+                self.write(migrate.upgrade)
+            self.id: str = self.read(lambda db: db.execute(select(identity.c.id)).scalar_one())
+        except DBAPIError as error:
+            self.close()
+            raise InputError(
+                f"Cannot open the ledger {self.name}: {_cause(error)}. "
+                "Check --ledger or BATCHMILL_LEDGER, and that the server is up."
+            ) from error
+
+    def read(
+        self,
+        query: Callable[Concatenate[Connection, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        return self._persist(self._engine, lambda db: query(db, *args, **kwargs))
+
+    def write(
+        self,
+        change: Callable[Concatenate[Connection, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        return self._persist(self._writer, lambda db: change(db, *args, **kwargs))
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _persist(self, engine: Engine, work: Callable[[Connection], Result]) -> Result:
+        started, pause = time.monotonic(), 0.05
+        while True:
+            try:
+                with engine.begin() as db:
+                    return work(db)
+            except (OperationalError, InterfaceError, InternalError) as error:
+                if time.monotonic() - started > self.patience or sqlite.is_lasting(error):
+                    raise LedgerAway(
+                        f"The ledger {self.name} does not work: {_cause(error)}. "
+                        "Nothing is lost: once it is back, give the same command again."
+                    ) from error
+            time.sleep(pause)
+            pause = min(2 * pause, 1)
+
+
+def _default_file() -> Path:
+    return platformdirs.user_state_path("batchmill") / "ledger.sqlite"
+
+
+def _parse(location: str) -> URL:
+    try:
+        url = make_url(location) if "://" in location else URL.create("sqlite", database=location)
+    except (ArgumentError, ValueError):
+        url = None
+    if url and url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url and url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+        return url.set(database=str(Path(url.database).expanduser().resolve()))
+    raise InputError(
+        f"{redact(location)} is not a ledger. "
+        "Name one as sqlite:///file.sqlite or postgresql://user@host/database."
+    )
+
+
+def _postgres(url: URL) -> Engine:
+    # A client that freezes or is cut off inside a transaction must not keep its locks for long.
+    lease_ms = int(max(lease_seconds(), 5) * 1000)
+    settings = {
+        "lock_timeout": 2 * lease_ms,
+        "idle_in_transaction_session_timeout": lease_ms,
+        # Statistics lag far behind a queue table, and every query here has its index.
+        "enable_seqscan": "off",
+        "enable_bitmapscan": "off",
+        "jit": "off",
+    }
+    options = [*url.normalized_query.get("options", ())]
+    options += [f"-c {name}={value}" for name, value in settings.items()]
+    defaults = {"connect_timeout": _CONNECT_SECONDS, "tcp_user_timeout": lease_ms}
+    defaults |= {"keepalives_idle": 5, "keepalives_interval": 2}
+    arguments = {name: value for name, value in defaults.items() if name not in url.query}
+    return create_engine(url, pool_size=2, connect_args={**arguments, "options": " ".join(options)})
+
+
+def _cause(error: DBAPIError) -> str:
+    return redact(str(error.orig).strip().partition("\n")[0].rstrip("."))

@@ -1,0 +1,1 @@
+"""Alembic migrations, which `migrate.upgrade` runs."""

@@ -1,0 +1,95 @@
+"""Questions about a job's progress. Those that `status` asks never walk its records."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, func, select
+
+from .records import RecordRow
+from .schema import COUNTED, GATHER_BAND, State, attempts, jobs, records, workers
+from .scope import WHOLE, Scope
+from .sql import now
+
+_RATE_WINDOW_SECONDS = 60
+
+
+class Counts(NamedTuple):
+    total: int
+    done: int
+    failed: int
+    differs: int
+
+
+def counts(db: Connection, job_id: int, scope: Scope) -> Counts:
+    if scope.is_whole:
+        return Counts(*db.execute(select(*jobs.c[Counts._fields]).filter_by(id=job_id)).one())
+    query = select(records.c.state, func.count(), func.sum(records.c.differs))
+    query = query.where(records.c.job_id == job_id, records.c.state.in_(COUNTED))
+    rows = db.execute(query.where(*scope.conditions(db)).group_by(records.c.state)).all()
+    by_state = {state: count for state, count, _ in rows}
+    done, failed = by_state.get(State.DONE, 0), by_state.get(State.FAILED, 0)
+    return Counts(sum(by_state.values()), done, failed, sum(differs for *_, differs in rows))
+
+
+def count_up_to(db: Connection, job_id: int, state: State, scope: Scope, limit: int) -> int:
+    """How many records and gathered files are in a state, counting no further than a limit."""
+    found = 0
+    for conditions in ([records.c.band == GATHER_BAND], scope.conditions(db)):
+        some = select(records.c.id).filter_by(job_id=job_id, state=state).where(*conditions)
+        if found < limit:
+            counted = select(func.count()).select_from(some.limit(limit - found).subquery())
+            found += db.scalar(counted) or 0
+    return found
+
+
+def has(db: Connection, job_id: int, *states: State, scope: Scope = WHOLE) -> bool:
+    """Whether any record is in one of the states. One statement sees one moment."""
+    found = select(records.c.id).where(records.c.job_id == job_id, records.c.state.in_(states))
+    kinds = [found.where(records.c.band == GATHER_BAND), found.where(*scope.conditions(db))]
+    return bool(db.scalar(select(kinds[0].exists() | kinds[1].exists())))
+
+
+def troubled_gathers(db: Connection, job_id: int) -> Sequence[RecordRow]:
+    """The gathered files that are failed or withheld."""
+    query = select(*records.c["outputs", "state", "error"]).filter_by(job_id=job_id)
+    query = query.where(records.c.state.in_([State.FAILED, State.WITHHELD]))
+    return db.execute(query.where(records.c.band == GATHER_BAND).limit(20)).all()
+
+
+def partial_gathers(db: Connection, job_id: int) -> int:
+    query = select(func.count()).where(records.c.job_id == job_id, records.c.differs == 1)
+    return db.scalar(query.where(records.c.state == State.DONE, records.c.band == GATHER_BAND)) or 0
+
+
+def idle_seconds(db: Connection, job_id: int) -> float:
+    """The time since the job was submitted or closed an attempt."""
+    closed = db.scalar(select(func.max(attempts.c.closed_at)).filter_by(job_id=job_id)) or 0
+    clock, submitted = db.execute(
+        select(now(), jobs.c.submitted_at).where(jobs.c.id == job_id)
+    ).one()
+    return clock - max(closed, submitted)
+
+
+def rate(db: Connection, job_id: int) -> float:
+    """Records per second of late."""
+    clock = db.execute(select(now())).scalar_one()
+    columns = (func.sum(attempts.c.done), func.min(attempts.c.started_at))
+    query = select(*columns).where(attempts.c.job_id == job_id, attempts.c.done > 0)
+    done, since = db.execute(query.where(attempts.c.closed_at > clock - _RATE_WINDOW_SECONDS)).one()
+    return int(done) / max(clock - since, 0.001) if done else 0.0
+
+
+def results(db: Connection, job_id: int) -> Sequence[Row[*tuple[Any, ...]]]:
+    """Each distinct result, with a key that has it and how many do. Those that differ lead."""
+    columns = (func.min(records.c.key).label("key"), func.count().label("records"))
+    query = select(records.c.result, *columns).filter_by(job_id=job_id)
+    query = query.where(records.c.result.is_not(None)).group_by(records.c.differs, records.c.result)
+    return db.execute(query.order_by(records.c.differs.desc(), "key")).all()
+
+
+def history(db: Connection, job_id: int) -> Sequence[Row[*tuple[Any, ...]]]:
+    """The closed attempts, oldest first."""
+    query = select(*attempts.c["started_at", "closed_at", "done", "seconds"], workers.c.name)
+    query = query.join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
+    query = query.where(attempts.c.job_id == job_id, attempts.c.closed_at.is_not(None))
+    return db.execute(query.order_by(attempts.c.closed_at)).all()

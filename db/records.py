@@ -1,0 +1,162 @@
+"""The changes that a scan, a retry or a repair makes to records."""
+
+import collections
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, case, desc, func, select, tuple_, update
+from sqlalchemy.exc import IntegrityError
+
+from .schema import COUNTED, GATHER_BAND, AttemptState, Mode, State, attempts, jobs, records
+from .sql import among, insert_rows, now
+
+RecordRow = Row[*tuple[Any, ...]]
+
+PAGE_SIZE = 20_000
+_CLEAN_SLATE = {"tries": 0, "kills": 0, "max_batch": None, "not_before": None}
+_NO_RESULT = {"error": None, "result": None, "differs": 0}
+
+
+class KeyTaken(Exception):
+    """A record to insert is already there."""
+
+
+def last_id(db: Connection) -> int:
+    return db.scalar(select(func.max(records.c.id))) or 0
+
+
+def by_key(db: Connection, job_id: int, keys: Collection[str]) -> dict[str, RecordRow]:
+    query = select(records).where(records.c.job_id == job_id, among(db, records.c.key, keys))
+    return {row.key: row for row in db.execute(query)}
+
+
+def page(
+    db: Connection, job_id: int, state: str, after: tuple[int, int], columns: Sequence[str]
+) -> Sequence[RecordRow]:
+    """Records in one state, starting after a (band, id). Short reads keep SQLite's log short."""
+    band, id_ = records.c.band, records.c.id
+    query = select(band, id_, *(records.c[name] for name in columns))
+    query = query.filter_by(job_id=job_id, state=state).where(tuple_(band, id_) > after)
+    return db.execute(query.order_by(band, id_).limit(PAGE_SIZE)).all()
+
+
+def outputs_after(
+    db: Connection, job_id: int, source_ids: Collection[int], after: tuple[int, int]
+) -> tuple[str | None, tuple[int, int]] | None:
+    """The outputs of a page of done records as one text, and where the page ends."""
+    place = tuple_(records.c.band, records.c.id)
+    done = (records.c.job_id == job_id, records.c.state == State.DONE, place > after)
+    places = select(records.c.band, records.c.id).where(*done)
+    last = db.execute(places.order_by(*place.clauses).offset(PAGE_SIZE - 1).limit(1)).first()
+    last = last or db.execute(places.order_by(*map(desc, place.clauses)).limit(1)).first()
+    if last is None:
+        return None
+    query = select(func.aggregate_strings(records.c.outputs, "\n")).where(
+        *done, place <= tuple(last)
+    )
+    return db.scalar(query.where(among(db, records.c.source_id, source_ids))), (last.band, last.id)
+
+
+def add(db: Connection, job_id: int, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Insert records, and count them. A trigger counts every later change."""
+    if not rows:
+        return
+    try:
+        insert_rows(db, records, columns, rows)
+    except IntegrityError as error:
+        if "unique" not in str(error.orig).lower():
+            raise
+        raise KeyTaken from error
+    counts = collections.Counter(total=len(rows))
+    if "state" in columns:
+        fates = map(operator.itemgetter(*map(columns.index, ["band", "state", "differs"])), rows)
+        for (band, state, differs), count in collections.Counter(fates).items():
+            counts["differs"] += count * differs
+            if band == GATHER_BAND or state not in COUNTED:
+                counts["total"] -= count
+            elif state in (State.DONE, State.FAILED):
+                counts[state] += count
+    sums = {str(name): jobs.c[name] + count for name, count in counts.items()}
+    db.execute(update(jobs).filter_by(id=job_id).values(sums))
+
+
+def move(db: Connection, places: Sequence[Mapping[str, Any]]) -> None:
+    """Set what does not invalidate a record, such as its position. Each has a `record_id`."""
+    if places:
+        db.execute(update(records).where(records.c.id == bindparam("record_id")), list(places))
+
+
+def revise(db: Connection, revisions: Sequence[Mapping[str, Any]]) -> None:
+    """Give records new content or a new state, unless they are no longer as they `were`."""
+    found = _lock(db, [revision["record_id"] for revision in revisions])
+    changes = []
+    for revision in map(dict, revisions):
+        row = found.get(revision["record_id"])
+        digest, state = revision.pop("were")
+        if row and row.digest == digest and (row.state == state or digest != revision["digest"]):
+            changes.append(revision | _CLEAN_SLATE | {"attempt": row.attempt})
+    _revoke(db, {change["attempt"] for change in changes})
+    for change in changes:
+        # Only once the revoked attempt is withdrawn may another take the record.
+        if change["attempt"] and change["state"] == State.PENDING:
+            change["state"] = State.RUNNING
+        else:
+            change["attempt"] = None
+    move(db, changes)
+
+
+def set_aside(db: Connection, job_id: int, ids: Collection[int], state: State) -> None:
+    """Take records that a scan did not meet out of the job."""
+    rows = _lock(db, ids).values()
+    _revoke(db, {row.attempt for row in rows})
+    change = update(records).where(among(db, records.c.id, ids))
+    db.execute(change.values(state=state, attempt=None, **_NO_RESULT))
+    hold_gathers(db, job_id, {row.gathered_into for row in rows})
+
+
+def reopen(db: Connection, job_id: int, ids: Collection[int]) -> int:
+    """Have finished records done again."""
+    finished = (State.DONE, State.FAILED, State.WITHHELD)
+    rows = [row for row in _lock(db, ids).values() if row.state in finished]
+    change = update(records).where(among(db, records.c.id, [row.id for row in rows]))
+    state = case((records.c.band == GATHER_BAND, State.HELD), else_=State.PENDING)
+    db.execute(change.values(state=state, mode=Mode.COMPUTE, **_CLEAN_SLATE, **_NO_RESULT))
+    hold_gathers(db, job_id, {row.gathered_into for row in rows})
+    return len(rows)
+
+
+def gather_key(path: str) -> str:
+    return f"[gathered] {path}"
+
+
+def hold_gathers(db: Connection, job_id: int, paths: Collection[str | None]) -> None:
+    """A gathered file is made again whenever one of its members changes."""
+    if keys := [gather_key(path) for path in paths if path]:
+        ids = [row.id for row in by_key(db, job_id, keys).values() if row.state != State.GONE]
+        _revoke(db, {row.attempt for row in _lock(db, ids).values()})
+        mode = case((records.c.mode == Mode.REJECT, Mode.COMPUTE), else_=records.c.mode)
+        change = update(records).where(among(db, records.c.id, ids))
+        db.execute(
+            change.values(state=State.HELD, attempt=None, mode=mode, **_CLEAN_SLATE, **_NO_RESULT)
+        )
+
+
+def end_back_off(db: Connection, job_id: int) -> None:
+    change = update(records).filter_by(job_id=job_id, state=State.WAITING)
+    db.execute(change.where(records.c.not_before <= now()).values(state=State.PENDING))
+
+
+def _lock(db: Connection, ids: Collection[int]) -> dict[int, RecordRow]:
+    if not ids:
+        return {}
+    columns = records.c["id", "state", "digest", "attempt", "gathered_into"]
+    query = select(*columns).where(among(db, records.c.id, ids)).with_for_update()
+    return {row.id: row for row in db.execute(query)}
+
+
+def _revoke(db: Connection, tokens: set[str | None]) -> None:
+    if tokens := tokens - {None}:
+        change = update(attempts).where(among(db, attempts.c.token, tokens))
+        change = change.where(attempts.c.state == AttemptState.LIVE)
+        db.execute(change.values(state=AttemptState.REVOKED))

@@ -1,0 +1,259 @@
+"""The tables. Times are seconds since 1970 by the database's clock."""
+
+from enum import StrEnum
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    text,
+)
+
+# Records are indexed by band, not position, so that a slice is found quickly while the records
+# within a band keep the order in which they batch best.
+BAND_SIZE = 8192
+GATHER_BAND = -1
+
+
+class JobState(StrEnum):
+    ACTIVE = "active"
+    PAUSED = "paused"
+    CANCELLED = "cancelled"
+    HALTED = "halted"
+
+
+class State(StrEnum):
+    """Of a record. docs/architecture.md has the diagram."""
+
+    PENDING = "pending"
+    RUNNING = "running"
+    WAITING = "waiting"  # Backing off.
+    DONE = "done"
+    FAILED = "failed"
+    UNSELECTED = "unselected"
+    GONE = "gone"  # It has left the input.
+    HELD = "held"  # A gathered file whose members are not all finished.
+    WITHHELD = "withheld"  # A gathered file that would have gaps.
+
+
+class Mode(StrEnum):
+    """What a worker is to do with a pending record."""
+
+    COMPUTE = "compute"
+    OVERWRITE = "overwrite"
+    ADOPT = "adopt"
+    REJECT = "reject"  # Move its outdated artifacts away, then fail it.
+
+
+class AttemptState(StrEnum):
+    LIVE = "live"
+    REVOKED = "revoked"  # It may not publish, but its staging may still exist.
+    CLOSED = "closed"
+
+
+OPEN = (State.PENDING, State.RUNNING, State.WAITING)
+COUNTED = (*OPEN, State.DONE, State.FAILED)
+
+metadata = MetaData()
+_Id = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _one_of(column: str, values: type[StrEnum]) -> CheckConstraint:
+    # SQLite builds a table for each IN list on every row, which would double an insert's cost.
+    return CheckConstraint(" OR ".join(f"{column} = '{value}'" for value in values))
+
+
+def _counter(name: str) -> Column[int]:
+    return Column(name, BigInteger, nullable=False, server_default="0")
+
+
+def _partial_index(name: str, *columns: str, where: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
+
+
+identity = Table("identity", metadata, Column("id", Text, primary_key=True))
+
+roots = Table(
+    "roots",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("location", Text, nullable=False, unique=True),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("task", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("code", Text, nullable=False),
+    Column("reference", Text),  # How the submitter imports the task. Workers never use it.
+    Column("submitter", Text, nullable=False),
+    Column("options", JSON, nullable=False),
+    Column("pins", JSON, nullable=False),
+    Column("command", Text, nullable=False),  # Digest of the task, its inputs and its output.
+    Column("target", Text, nullable=False),  # Digest of the task and its output.
+    Column("recipe", Text, nullable=False),  # Digest of all that shapes the results.
+    Column("queue", Text),  # None: only `run` works on it.
+    Column("state", Text, nullable=False),
+    Column("halt_reason", Text),
+    Column("batch_size", Integer),
+    Column("batch_ceiling", Integer),  # Learned from running out of memory.
+    Column("timeout", Double),
+    Column("allow_partial", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("submitted_at", Double, nullable=False),
+    *map(_counter, ["total", "done", "failed", "differs"]),  # Of its records.
+    *map(_counter, ["computed", "alarms"]),
+    _one_of("state", JobState),
+    UniqueConstraint("command", "recipe"),
+    sqlite_autoincrement=True,
+)
+
+# A row stands for a scan that is not sealed.
+scans = Table(
+    "scans",
+    metadata,
+    Column("token", Text, primary_key=True),
+    Column("job_id", Integer, nullable=False),
+    Column("process", Text, nullable=False),
+    Column("selection", Text, nullable=False),
+    Column("lease_until", Double, nullable=False),
+    Column("error", Text),
+)
+
+sources = Table(
+    "sources",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("job_id", Integer, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("root_id", Integer, nullable=False),
+    Column("sharded", Boolean, nullable=False),
+    Column("stamp", Text),
+    Column("digest", Text),  # Set while the records mirror the whole file.
+    Column("skipped", JSON),
+    UniqueConstraint("job_id", "name"),
+)
+
+records = Table(
+    "records",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    Column("job_id", Integer, nullable=False),
+    Column("key", Text, nullable=False),
+    Column("source_id", Integer, nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("band", Integer, nullable=False),
+    Column("line", BigInteger),
+    Column("data", Text, nullable=False),  # JSON
+    Column("files", Text),  # JSON
+    Column("stamp", Text),
+    Column("digest", Text, nullable=False),
+    Column("outputs", Text),  # One path per line.
+    Column("gathered_into", Text),
+    Column("state", Text, nullable=False, server_default=State.PENDING),
+    Column("mode", Text, nullable=False, server_default=Mode.COMPUTE),
+    Column("attempt", Text),
+    Column("tries", Integer, nullable=False, server_default="0"),
+    Column("kills", Integer, nullable=False, server_default="0"),
+    Column("max_batch", Integer),  # Narrows down which record crashes a worker child.
+    Column("not_before", Double),
+    Column("error", Text),
+    Column("result", Text),  # JSON: the verdict and the notes.
+    Column("differs", Integer, nullable=False, server_default="0"),
+    _one_of("state", State),
+    _one_of("mode", Mode),
+    CheckConstraint("(state = 'running') = (attempt IS NOT NULL)"),
+    CheckConstraint("state <> 'failed' OR error IS NOT NULL"),
+    UniqueConstraint("job_id", "key"),
+    Index("records_by_state", "job_id", "state", "band", "id"),
+    _partial_index(
+        "records_by_gather", "job_id", "gathered_into", "state", where="gathered_into IS NOT NULL"
+    ),
+    _partial_index("records_with_result", "job_id", "differs", where="result IS NOT NULL"),
+    sqlite_autoincrement=True,
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("token", Text, primary_key=True),
+    Column("job_id", Integer, nullable=False),
+    Column("root_id", Integer, nullable=False),
+    Column("worker_id", Text, nullable=False),
+    Column("process", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("isolated", Boolean, nullable=False),  # Its child works on nothing else.
+    Column("record_ids", JSON),
+    Column("reserved", JSON),  # The paths that it may be renaming.
+    Column("lease_until", Double, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("closed_at", Double),
+    _counter("done"),
+    Column("seconds", JSON),
+    _one_of("state", AttemptState),
+    Index("attempts_by_state", "state"),
+    Index("attempts_by_time", "job_id", "closed_at"),
+)
+
+# An output has one row, whichever jobs ask for it. The row outlives its job.
+artifacts = Table(
+    "artifacts",
+    metadata,
+    Column("root_id", Integer, primary_key=True),
+    Column("path", Text, primary_key=True),
+    Column("job_id", Integer, nullable=False),
+    Column("key", Text, nullable=False),
+    Column("digest", Text, nullable=False),  # Of the record that it was made from.
+    Column("recipe", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("checksum", Text),  # None: the file is ours, but not to be trusted.
+    Column("attempt", Text, nullable=False),
+    Column("adopted", Boolean, nullable=False),
+    Column("result", Text),  # Of its record, for a job that finds the artifact current.
+    sqlite_with_rowid=False,
+)
+
+parts = Table(
+    "parts",
+    metadata,
+    Column("whole", Text, primary_key=True),  # Digest of the gathered file's place and recipe.
+    Column("slot", Text, primary_key=True),  # In a shard the key; else the digest.
+    Column("digest", Text, nullable=False),
+    Column("content", LargeBinary),  # None: it lies in the published shard.
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("process", Text, nullable=False),
+    Column("queues", JSON, nullable=False),
+    Column("cores", Text, nullable=False),  # Equal for workers that compete for the same ones.
+    Column("concurrency", Integer, nullable=False),
+    Column("children", JSON, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("lease_until", Double, nullable=False),
+    _counter("computed"),
+)
+
+faults = Table(
+    "faults",
+    metadata,
+    Column("job_id", Integer, primary_key=True),
+    Column("worker_id", Text, primary_key=True),
+    Column("message", Text, nullable=False),
+    Column("at", Double, nullable=False),
+)

@@ -1,0 +1,39 @@
+"""The records of a job that --start, --end and --limit select."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, and_, or_
+
+from .schema import BAND_SIZE, records
+from .sql import among
+
+
+@dataclass(frozen=True)
+class Scope:
+    start: int = 0
+    end: int | None = None
+    sources: tuple[int, ...] | None = None
+    """The sources that a limit takes from start to end. None for all."""
+    cut: tuple[int, int] | None = None
+    """The source in which a limit ran out, and the position at which it did."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self == Scope()
+
+    def conditions(self, db: Connection) -> list[Any]:
+        """What the selected records meet. Gathered files belong to no selection."""
+        found = [records.c.band >= self.start // BAND_SIZE]
+        if self.start:
+            found.append(records.c.position >= self.start)
+        if self.end is not None:
+            found += [records.c.band <= self.end // BAND_SIZE, records.c.position < self.end]
+        if self.sources is not None:
+            source, position = self.cut or (0, 0)
+            in_cut = and_(records.c.source_id == source, records.c.position < position)
+            found.append(or_(among(db, records.c.source_id, self.sources), in_cut))
+        return found
+
+
+WHOLE = Scope()

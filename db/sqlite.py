@@ -1,0 +1,108 @@
+"""SQLite as a ledger: its journal, its locks, and its limits on a network file system."""
+
+import contextlib
+import os
+import socket
+import sqlite3
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+from sqlalchemy import URL, Connection, Engine, StaticPool, create_engine, event
+from sqlalchemy.exc import DBAPIError
+
+from ..storage.errors import InputError
+
+_SHARED_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "afs", "panfs", "wekafs"),
+    *("fuse", "9p", "virtiofs", "fakeowner"),  # Docker Desktop's bind mounts among them.
+)
+_BUSY_SECONDS = 5
+_HOST_SILENT_SECONDS = 60
+_HOST_RENEWAL_SECONDS = 5
+
+
+def open_engine(url: URL, create: bool) -> Engine:
+    file = Path(url.database or "")
+    if not (create or file.exists()):
+        return create_engine(
+            "sqlite://", poolclass=StaticPool, connect_args={"check_same_thread": False}
+        )
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot make the ledger {file}: {error.strerror}. Choose another with --ledger."
+        ) from error
+    host = _HostClaim(file) if is_shared(file.parent) else None
+    engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None})
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: Any) -> None:
+        # WAL needs shared memory, which a network file system does not give.
+        _set_journal(connection, "delete" if host else "wal")
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA cache_size = -32768")
+        connection.execute("PRAGMA wal_autocheckpoint = 16384")
+
+    @event.listens_for(engine, "begin")
+    def begin(db: Connection) -> None:
+        writes = db.get_execution_options().get("writes")
+        if host:
+            host.renew()
+        # A transaction that reads and then writes would fail at once, whatever the timeout.
+        db.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine
+
+
+def _set_journal(connection: sqlite3.Connection, mode: str) -> None:
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.execute(f"PRAGMA journal_mode = {mode}")
+            return
+        except sqlite3.OperationalError as error:  # This change ignores the busy timeout.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def is_lasting(error: DBAPIError) -> bool:
+    """Whether trying again cannot help."""
+    code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
+
+
+def is_shared(folder: Path) -> bool:
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype.startswith(_SHARED_FILE_SYSTEMS)
+
+
+class _HostClaim:
+    """A file beside the ledger that names the one host which uses it."""
+
+    def __init__(self, ledger: Path) -> None:
+        self._ledger = ledger
+        self._file = ledger.with_name(ledger.name + "-host")
+        self._renewed = float("-inf")
+
+    def renew(self) -> None:
+        if time.monotonic() - self._renewed < _HOST_RENEWAL_SECONDS:
+            return
+        here = socket.gethostname()
+        with contextlib.suppress(OSError):
+            host = self._file.read_text()
+            if host != here and time.time() - self._file.stat().st_mtime < _HOST_SILENT_SECONDS:
+                raise InputError(
+                    f"The SQLite ledger {self._ledger} is on a network file system, and {host} "
+                    "used it within the last minute. For several hosts, pass --ledger "
+                    "postgresql://user@host/database."
+                )
+        draft = self._file.with_name(f"{self._file.name}.{here}.{os.getpid()}")
+        with contextlib.suppress(OSError):
+            draft.write_text(here)
+            draft.replace(self._file)
+        self._renewed = time.monotonic()

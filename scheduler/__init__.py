@@ -1,0 +1,1 @@
+"""Planning, dispatch, recovery and verification."""

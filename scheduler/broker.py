@@ -1,0 +1,117 @@
+"""Redis, which only carries the call to work. Losing or repeating a message costs time alone."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery
+from kombu.connection import Connection
+
+from ..db import Ledger, Scope, progress
+from ..db.jobs import JobRow
+from ..db.schema import State
+from ..storage.errors import InputError, describe
+from ..storage.secrets import redact
+from .status import live_workers
+
+TURN = "batchmill.turn"
+DEFAULT_URL = "redis://localhost:6379/0"
+
+_MIN_WINDOW = 2
+_MAX_WINDOW = 1024
+_TIMEOUT_SECONDS = 5
+
+
+def broker_url(url: str | None = None) -> str:
+    named = os.environ.get("BATCHMILL_BROKER") or os.environ.get("CELERY_BROKER_URL")
+    url = url or named or DEFAULT_URL
+    if not url.startswith(("redis://", "rediss://", "redis+socket://")):
+        raise InputError(f"{redact(url)} is not a broker. Name one as redis://host:6379/0.")
+    if url.startswith("rediss://") and "ssl_cert_reqs" not in url:
+        # Left to itself, kombu would accept any certificate.
+        url += ("&" if "?" in url else "?") + "ssl_cert_reqs=required"
+    return url
+
+
+def transport_options() -> dict[str, Any]:
+    return {
+        "socket_timeout": 3 * _TIMEOUT_SECONDS,
+        "socket_connect_timeout": _TIMEOUT_SECONDS,
+        "socket_keepalive": True,
+    }
+
+
+class Broker:
+    def __init__(self, url: str | None = None) -> None:
+        self.url = broker_url(url)
+        self.name = redact(self.url)
+        self._app = Celery("batchmill", set_as_current=False)
+        self._app.conf.update(task_ignore_result=True, task_publish_retry=False)
+        self._connection: Any = None
+        self._lock = threading.Lock()
+
+    def check(self) -> None:
+        self.waiting("gpu", "")
+
+    def eviction_policy(self) -> str:
+        memory = self._use(lambda connection: connection.default_channel.client.info("memory"))
+        return memory.get("maxmemory_policy", "noeviction")
+
+    def waiting(self, queue: str, mark: str) -> int:
+        """How many messages in a queue bear a mark."""
+        return self._use(
+            lambda connection: sum(
+                mark.encode() in message
+                for message in connection.default_channel.client.lrange(queue, 0, 8 * _MAX_WINDOW)
+            )
+        )
+
+    def top_up(self, ledger: Ledger, job: JobRow) -> None:
+        """Keep a message waiting for each worker child that could take one, and no more."""
+        listeners = [row for row in ledger.read(live_workers) if job.queue in row.queues]
+        window = min(max(sum(row.concurrency for row in listeners), _MIN_WINDOW), _MAX_WINDOW)
+        if job.batch_size == 1:
+            window *= 4
+        wanted = ledger.read(progress.count_up_to, job.id, State.PENDING, Scope(), window)
+        if wanted:
+            for _ in range(wanted - self.waiting(job.queue, _mark(ledger, job))):
+                self.send(ledger, job)
+
+    def send(self, ledger: Ledger, job: JobRow) -> None:
+        self._use(
+            lambda connection: self._app.send_task(
+                TURN,
+                kwargs={"ledger": ledger.id, "job": job.id},
+                queue=job.queue,
+                shadow=job.task,
+                headers={"batchmill": _mark(ledger, job)},
+                connection=connection,
+                retry=False,
+            )
+        )
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.collect()
+
+    def _use(self, action: Callable[[Any], Any]) -> Any:
+        with self._lock:
+            try:
+                if self._connection is None:
+                    options = transport_options() | {"max_retries": 0}
+                    self._connection = Connection(self.url, transport_options=options)
+                    self._connection.ensure_connection(max_retries=0)
+                return action(self._connection)
+            except Exception as error:
+                self.close()
+                cause = describe(error).partition(": ")[2].rstrip(".")
+                raise InputError(
+                    redact(f"Cannot reach the broker {self.url} ({cause}). ")
+                    + "Start Redis or check --broker; `batchmill run` needs no broker."
+                ) from error
+
+
+def _mark(ledger: Ledger, job: JobRow) -> str:
+    return f"<{ledger.id}/{job.id}>"

@@ -1,0 +1,216 @@
+"""Whether a record's outputs are current, and if not, why not."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from ..db import Ledger, artifacts, parts, records
+from ..db.artifacts import ArtifactRow
+from ..db.jobs import JobRow
+from ..db.records import RecordRow
+from ..db.schema import OPEN, Mode, State
+from ..storage.errors import InputError
+from ..storage.listing import Listing
+from ..storage.output import open_output
+from ..tasks import Source
+from .draft import Draft, differs_only_in_code
+from .entries import Entry
+
+
+class Reason(StrEnum):
+    NEW = "new"
+    UNFINISHED = "not finished"
+    INPUT_CHANGED = "input changed"
+    RECIPE_CHANGED = "options or model changed"
+    CODE_CHANGED = "code changed"
+    OUTPUT_MISSING = "output missing"
+    FAILED_BEFORE = "failed before"
+    UNKNOWN_FILE = "unknown file"
+
+
+class Root:
+    """An output folder, listed once for all of a survey."""
+
+    def __init__(self, path: Path, root_id: int | None) -> None:
+        self.id = root_id
+        self.location = str(path)
+        self.output = open_output(path)
+        self.listing = Listing(self.output)
+
+    @functools.cached_property
+    def was_empty(self) -> bool:
+        return self.listing.is_empty()
+
+
+@dataclass(slots=True)
+class Finding:
+    entry: Entry
+    row: RecordRow | None
+    reason: Reason | None
+    """None if the record is current."""
+    outputs: str | None
+    """Those that it declares, then those that it has from before."""
+    has_files: bool = False
+    result: str | None = None
+    awaits_gather: bool = False
+
+
+class _Sibling(NamedTuple):
+    row: RecordRow
+    recipe: str
+
+
+class Currency:
+    def __init__(self, ledger: Ledger, draft: Draft, rivals: Sequence[JobRow]) -> None:
+        self._ledger = ledger
+        self._recipe = draft.recipe
+        self._siblings = sorted(draft.siblings, key=lambda job: job.recipe != draft.recipe)
+        self._rivals = rivals
+
+    def from_siblings(self, keys: Sequence[str]) -> dict[str, _Sibling]:
+        """What other jobs on this output know of some records. A done one tells most."""
+        found: dict[str, _Sibling] = {}
+        for job in self._siblings if keys else ():
+            for key, row in self._ledger.read(records.by_key, job.id, keys).items():
+                if key not in found or (row.state == State.DONE != found[key].row.state):
+                    found[key] = _Sibling(row, job.recipe)
+        return found
+
+    def all_new(self, root: Root) -> bool:
+        """Whether records without rows need no looking at."""
+        return root.was_empty and not self._siblings
+
+    def examine(
+        self, entries: Sequence[Entry], rows: Mapping[str, RecordRow], source: Source, root: Root
+    ) -> list[Finding]:
+        self._refuse_rivals(entries)
+        members = [entry for entry in entries if entry.gathered_into]
+        others = [entry for entry in entries if not entry.gathered_into]
+        siblings = self.from_siblings([entry.key for entry in others if not entry.outputs])
+        outputs = [_outputs(e, rows.get(e.key), siblings.get(e.key)) for e in others]
+        paths = "\n".join(filter(None, outputs)).split("\n") if any(outputs) else []
+        # The listing is older than the rows, and ours get a row first: no file of ours is unknown.
+        present = set(root.listing.present(paths))
+        known = self._ledger.read(artifacts.at, root.id, paths) if root.id else {}
+        present |= root.output.holding([path for path in known if path not in present])
+        return self._examine_members(members, rows, source, root) + [
+            self._examine(
+                entry, rows.get(entry.key), siblings.get(entry.key), joined, present, known
+            )
+            for entry, joined in zip(others, outputs, strict=True)
+        ]
+
+    def _examine(
+        self,
+        entry: Entry,
+        row: RecordRow | None,
+        sibling: _Sibling | None,
+        outputs: str | None,
+        present: set[str],
+        known: Mapping[str, ArtifactRow],
+    ) -> Finding:
+        witness = row if _did(row, entry) else None
+        if not witness and sibling and sibling.recipe == self._recipe and _did(sibling.row, entry):
+            witness = sibling.row
+        expected = witness.outputs if witness else entry.outputs
+        if witness or expected:
+            made = [known.get(path) if path in present else None for path in split(expected)]
+            if all(artifact and self._is_from(artifact, entry) for artifact in made):
+                result = next(row.result for row in (witness, *made) if row)
+                return Finding(entry, row, None, expected, bool(made), result)
+
+        files = [known.get(path) for path in split(outputs) if path in present]
+        ours = [artifact for artifact in files if artifact]
+        others = [artifact.recipe for artifact in ours if artifact.recipe != self._recipe]
+        if others:
+            in_code = all(differs_only_in_code(recipe, self._recipe) for recipe in others)
+            reason = Reason.CODE_CHANGED if in_code else Reason.RECIPE_CHANGED
+        elif len(ours) < len(files):
+            reason = Reason.UNKNOWN_FILE
+        elif any(artifact.digest != entry.digest for artifact in ours):
+            reason = Reason.INPUT_CHANGED
+        elif witness or (not row and any(path in known for path in split(outputs))):
+            reason = Reason.OUTPUT_MISSING
+        else:
+            reason = _by_history(entry, row)
+        return Finding(entry, row, reason, outputs, bool(ours))
+
+    def _is_from(self, artifact: ArtifactRow, entry: Entry) -> bool:
+        is_whole = artifact.checksum is not None and not artifact.in_flight
+        return is_whole and (artifact.digest, artifact.recipe) == (entry.digest, self._recipe)
+
+    def _examine_members(
+        self, members: Sequence[Entry], rows: Mapping[str, RecordRow], source: Source, root: Root
+    ) -> list[Finding]:
+        """A member of a gathered file is current while its part exists."""
+        slots: dict[str, list[str]] = {}
+        for entry in members:
+            slot = entry.key if source.shard_size else entry.digest
+            slots.setdefault(entry.gathered_into or "", []).append(slot)
+        finished = {
+            path: self._ledger.read(
+                parts.digests, parts.whole_of(root.location, path, self._recipe), wanted
+            )
+            for path, wanted in slots.items()
+        }
+        findings = []
+        for entry in members:
+            row, absorbed = (
+                rows.get(entry.key),
+                finished[entry.gathered_into or ""].get(entry.digest),
+            )
+            reason = _by_history(entry, row) if absorbed is None else None
+            result = row.result if row and _did(row, entry) else None
+            findings.append(Finding(entry, row, reason, None, False, result, not absorbed))
+        return findings
+
+    def _refuse_rivals(self, entries: Sequence[Entry]) -> None:
+        for job in self._rivals:
+            theirs = self._ledger.read(records.by_key, job.id, [entry.key for entry in entries])
+            for entry in entries:
+                row = theirs.get(entry.key)
+                same_outputs = row and (row.outputs == entry.outputs or not entry.outputs)
+                if row and same_outputs and row.state in (*OPEN, State.HELD):
+                    raise InputError(
+                        f"Job {job.id} is still writing these outputs, with another model, options "
+                        f"or code. Wait for it, or stop it with `batchmill cancel {job.id}`."
+                    )
+
+
+def needs_consent(finding: Finding) -> bool:
+    """Whether doing this would replace work, and no earlier command has allowed that."""
+    row = finding.row
+    if row and row.mode in (Mode.OVERWRITE, Mode.ADOPT) and row.state in (*OPEN, State.HELD):
+        return False
+    return finding.reason in (Reason.RECIPE_CHANGED, Reason.CODE_CHANGED, Reason.UNKNOWN_FILE)
+
+
+def split(outputs: str | None) -> list[str]:
+    return outputs.split("\n") if outputs else []
+
+
+def _did(row: RecordRow | None, entry: Entry) -> bool:
+    return row is not None and row.state == State.DONE and row.digest == entry.digest
+
+
+def _outputs(entry: Entry, row: RecordRow | None, sibling: _Sibling | None) -> str | None:
+    before = row.outputs if row else None
+    if not sibling and before in (None, entry.outputs):
+        return entry.outputs
+    paths = split(entry.outputs) + split(before) + split(sibling.row.outputs if sibling else None)
+    return "\n".join(dict.fromkeys(paths)) or None
+
+
+def _by_history(entry: Entry, row: RecordRow | None) -> Reason:
+    if row is None or row.state in (State.GONE, State.UNSELECTED):
+        return Reason.NEW
+    if row.digest != entry.digest:
+        return Reason.INPUT_CHANGED
+    if row.state == State.DONE:
+        return Reason.OUTPUT_MISSING
+    return (
+        Reason.FAILED_BEFORE if row.state in (State.FAILED, State.WITHHELD) else Reason.UNFINISHED
+    )

@@ -1,0 +1,112 @@
+"""Which job a command means: its models pinned, and its digests worked out."""
+
+import getpass
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..db import Ledger, jobs
+from ..db.jobs import JobRow
+from ..storage.digests import digest_value
+from ..storage.models import Pin, folder_of, pin_model
+from ..tasks import Input, Task, Tuning
+from ..tasks.code import code_digest
+from ..tasks.registry import reference_to
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Draft:
+    task: Task
+    """With its models as local folders, where they are at hand."""
+    settings: Settings
+    fields: dict[str, Any]
+    job: JobRow | None
+    """The job, if this command was given before."""
+    siblings: Sequence[JobRow]
+    """The other jobs of this task on this output, newest first."""
+
+    @property
+    def recipe(self) -> str:
+        return self.fields["recipe"]
+
+
+def draft_job(
+    ledger: Ledger, task: Task, settings: Settings, queue: str | None, *, download: bool
+) -> Draft:
+    options, code = task.options(), code_digest(type(task))
+    inputs = [*task.path_options(), *task.options_marked(Input)]
+    target = digest_value([task.name, options.get("output") or str(task.output_folder())])
+    command = digest_value([target, _changed(task, inputs)])
+    related = ledger.read(jobs.newest_first, target=target)
+    pins = _pin_models(task, sorted(related, key=lambda job: job.command != command), download)
+
+    unshaping = {*inputs, *task.options_marked(Tuning), *task.model_options()}
+    shaping = _changed(task, [name for name in options if name not in unshaping])
+    models = {name: pin["files"] if pin else options[name] for name, pin in pins.items()}
+    basis = digest_value([task.name, task.version, shaping, models])
+    recipe = _recipe(basis, code, related, settings.keep)
+
+    job = next((job for job in related if (job.command, job.recipe) == (command, recipe)), None)
+    fields = {
+        "task": task.name,
+        "version": task.version,
+        "code": code,
+        "reference": reference_to(type(task)),
+        "submitter": submitter(),
+        "options": options,
+        "pins": pins,
+        "command": command,
+        "target": target,
+        "recipe": recipe,
+        "queue": queue,
+        **settings.model_dump(include={"batch_size", "timeout", "allow_partial"}),
+    }
+    located = task.with_models({name: folder_of(pin) for name, pin in pins.items() if pin})
+    return Draft(located, settings, fields, job, [other for other in related if other is not job])
+
+
+def submitter() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run as a user that has no name.
+        user = ""
+    return f"{user}@{socket.gethostname()}"
+
+
+def differs_only_in_code(recipe: str, other: str) -> bool:
+    return recipe.partition("-")[0] == other.partition("-")[0]
+
+
+def _recipe(basis: str, code: str, related: Sequence[JobRow], keep: bool) -> str:
+    """A recipe names the code that began it. --keep lets later code go on under that name."""
+    alike = [job for job in related if differs_only_in_code(job.recipe, basis)]
+    if keep:
+        alike = [job for job in alike if job.done] or alike
+    accepted = (job.recipe for job in alike if keep or job.code == code)
+    return next(accepted, f"{basis}-{code}")
+
+
+def _changed(task: Task, names: Sequence[str]) -> dict[str, Any]:
+    """Defaults are left out, so that a release which adds an option invalidates nothing."""
+    options, fields = task.options(), type(task).model_fields
+    return {name: options[name] for name in names if getattr(task, name) != fields[name].default}
+
+
+def _pin_models(task: Task, related: Sequence[JobRow], download: bool) -> dict[str, Pin | None]:
+    pins: dict[str, Pin | None] = {}
+    for option, kind in task.model_options().items():
+        if not (name := getattr(task, option)):
+            continue
+        revision = None if pins else getattr(task, "revision", None)  # It is the first model's.
+        earlier = (job.pins.get(option) for job in related)
+        kept = (
+            pin
+            for pin in earlier
+            if pin and pin["commit"] and pin["name"] == name and revision in (None, pin["revision"])
+        )
+        pins[option] = next(kept, None) or pin_model(
+            name, revision, weights=kind.weights, download=download
+        )
+    return pins

@@ -1,0 +1,114 @@
+"""A task's records in the form in which the ledger keeps them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+
+from ..db.records import gather_key
+from ..db.sql import storable
+from ..storage.digests import digest_bytes, digest_files, stamp_files
+from ..storage.errors import InputError
+from ..storage.paths import path_problem
+from ..tasks import Record, Source
+
+MAX_KEY_BYTES = 1000
+# Starts the digest of a record that cannot be computed. Trying it again would not help.
+REJECTED = "!"
+
+
+@dataclass(slots=True)
+class Entry:
+    key: str
+    position: int
+    line: int | None
+    data: str
+    digest: str
+    outputs: str | None
+    weight: int
+    problem: str | None = None
+    files: str | None = None
+    paths: Sequence[Path] = ()
+    stamp: str | None = None
+    gathered_into: str | None = None
+    selected: bool = True
+
+    @property
+    def is_gather(self) -> bool:
+        return self.position < 0
+
+    def reject(self, problem: str, source: Source) -> None:
+        self.problem = storable(f"{self.place(source.name)}: {problem}")
+        self.digest = REJECTED + digest_bytes(self.problem.encode())
+
+    def place(self, source_name: str) -> str:
+        return place(source_name, self.position, self.line, self.files)
+
+
+def place(source_name: str, position: int, line: int | None, files: str | None) -> str:
+    if files:
+        return orjson.loads(files)[0]
+    # A JSON array may lie on a single line.
+    return f"{source_name}, " + (f"line {line}" if (line or 0) > 1 else f"record {position + 1}")
+
+
+def entry_of(record: Record, position: int, source: Source) -> Entry:
+    key, problem, outputs = record.key, record.problem, record.outputs
+    if type(key) is not str:
+        key = str(key)
+    if len(key) > MAX_KEY_BYTES // 4 or not key.isprintable():
+        if len(key.encode(errors="replace")) > MAX_KEY_BYTES:
+            problem = f"its key is longer than {MAX_KEY_BYTES} bytes"
+            key = f"{key[:100]}… {digest_bytes(key.encode(errors='replace'))}"
+        key = storable(key)
+    try:
+        data = orjson.dumps(record.data)
+    except TypeError as error:
+        data, problem = b"null", problem or f"its data cannot be stored as JSON ({error})"
+    joined = None
+    if outputs:
+        for path in outputs:
+            if why := path_problem(path):
+                problem = problem or f'it cannot be saved as "{path[:100]}": {why}'
+                break
+        else:
+            joined = "\n".join(outputs)
+    # The lines of a file are known by their content, so that moving one recomputes nothing.
+    is_line = source.gathered_into and not source.shard_size
+    digest = digest_bytes(data if is_line else key.encode() + b"\0" + data)
+    entry = Entry(key, position, record.line, data.decode(), digest, joined, record.weight)
+    if record.files:
+        try:
+            entry.files = orjson.dumps([str(path) for path in record.files]).decode()
+            entry.paths = record.files
+        except TypeError:
+            problem = "the name of its file is not valid Unicode. Rename the file"
+    if problem:
+        entry.reject(problem, source)
+    return entry
+
+
+def gather_entry(path: str, source: Source) -> Entry:
+    """The record that stands for a gathered file itself."""
+    if why := path_problem(path):
+        raise InputError(f'The output cannot be named "{path}": {why}.')
+    files = (source.file,) if source.file and not source.shard_size else ()
+    return entry_of(Record(gather_key(path), outputs=[path], files=files), -1, source)
+
+
+def with_contents(digest: str, paths: Sequence[Path]) -> str:
+    """A record's digest once its files are read. The first part stays that of its data."""
+    return f"{digest.partition('+')[0]}+{digest_files(paths)}"
+
+
+def read_files(entry: Entry, known: tuple[str | None, str] | None, source: Source) -> None:
+    """Bring an entry's files into its digest, unless their known (stamp, digest) still holds."""
+    try:
+        entry.stamp = stamp_files(entry.paths)
+        if known and known[0] == entry.stamp and known[1].startswith(entry.digest):
+            entry.digest = known[1]
+        else:
+            entry.digest = with_contents(entry.digest, entry.paths)
+    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        entry.reject(f"it cannot be read ({error.strerror or 'not found'})", source)

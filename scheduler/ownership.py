@@ -1,0 +1,92 @@
+"""Which of the records that share a key has it: the one in the ledger, else the first."""
+
+import collections
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..db.records import RecordRow
+from ..db.schema import State
+from ..tasks import Record, Source
+from .entries import Entry, entry_of, place
+
+
+@dataclass
+class Contest:
+    owners: list[Entry]
+    losers: list[Entry] = field(default_factory=list)
+    """Each under a key of its own, so that it can fail alone."""
+    repeats: int = 0
+    crosses_sources: bool = False
+
+
+class Ownership:
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        source_names: Mapping[int, str],
+        was_seen: Callable[[int], bool],
+    ) -> None:
+        self._sources = sources
+        self._source_names = source_names
+        self._was_seen = was_seen
+        self._contents: dict[str, np.ndarray] = {}
+
+    def settle(
+        self, entries: list[Entry], rows: Mapping[str, RecordRow], source: Source, source_id: int
+    ) -> Contest:
+        claims = collections.Counter([entry.key for entry in entries])
+        if not rows and len(claims) == len(entries):
+            return Contest(entries)
+        contest, firsts = Contest([]), {}
+        for entry in entries:
+            row = rows.get(entry.key)
+            if owner := firsts.get(entry.key):
+                where = owner.place(source.name)
+            elif row and self._keeps_key(row, entry, source_id, claims[entry.key] > 1):
+                name = self._source_names.get(row.source_id, "the input")
+                owner, where = row, place(name, row.position, row.line, row.files)
+                contest.crosses_sources |= row.source_id != source_id
+            else:
+                firsts[entry.key] = entry
+                continue
+            if (owner.data, owner.files) == (entry.data, entry.files):
+                contest.repeats += 1
+            else:
+                contest.losers.append(_loser(entry, where, source))
+        contest.owners = list(firsts.values())
+        return contest
+
+    def _keeps_key(self, row: RecordRow, entry: Entry, source_id: int, contested: bool) -> bool:
+        """Whether a row stands for another record than this entry, which is still there."""
+        same_source = row.source_id == source_id
+        same_content = (row.data, row.files) == (entry.data, entry.files)
+        if same_source and row.position == entry.position and (same_content or not contested):
+            return False
+        if self._was_seen(row.id):
+            return True
+        if row.state == State.GONE or (same_source and same_content):
+            return False
+        source = self._sources.get(self._source_names.get(row.source_id, ""))
+        if source is None:
+            return False
+        contents, wanted = self._contents_of(source), hash((row.key, row.data, row.files))
+        return bool(contents.searchsorted(wanted, "right") > contents.searchsorted(wanted))
+
+    def _contents_of(self, source: Source) -> np.ndarray:
+        """Read a source once more, keeping eight bytes of each record."""
+        if source.name not in self._contents:
+            listed = (item for item in source.read() if isinstance(item, Record))
+            entries = (entry_of(record, 0, source) for record in listed)
+            hashes = (hash((entry.key, entry.data, entry.files)) for entry in entries)
+            self._contents[source.name] = np.sort(np.fromiter(hashes, np.int64))
+        return self._contents[source.name]
+
+
+def _loser(entry: Entry, owners_place: str, source: Source) -> Entry:
+    here = entry.place(source.name)
+    loser = Entry(f"{entry.key} ({here[-200:]})", entry.position, entry.line, "null", "", None, 0)
+    loser.files, loser.selected = entry.files, entry.selected
+    loser.reject(f'its key "{entry.key}" is taken by {owners_place}. {source.on_clash}', source)
+    return loser

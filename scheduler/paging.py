@@ -1,0 +1,19 @@
+"""Walking a job's records in constant memory."""
+
+from collections.abc import Iterator, Sequence
+
+from ..db import Ledger, records
+from ..db.records import RecordRow
+from ..db.schema import GATHER_BAND, State
+
+
+def pages(
+    ledger: Ledger,
+    job_id: int,
+    state: State,
+    *columns: str,
+    after: tuple[int, int] = (GATHER_BAND, 0),
+) -> Iterator[Sequence[RecordRow]]:
+    while rows := ledger.read(records.page, job_id, state, after, columns):
+        yield rows
+        after = (rows[-1].band, rows[-1].id)

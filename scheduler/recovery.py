@@ -1,0 +1,50 @@
+"""Taking records back from attempts that are dead, silent or revoked."""
+
+import secrets
+
+from ..db import Ledger, attempts, parts, progress, records
+from ..db.attempts import AttemptRow, Death
+from ..db.schema import AttemptState, State
+from ..storage import processes
+from ..storage.output import open_output
+from ..storage.paths import remap
+
+
+def new_token(ledger: Ledger) -> str:
+    """It names its ledger, so that a staging folder shows whose it is."""
+    return ledger.id + secrets.token_hex(7)
+
+
+def recover(ledger: Ledger) -> None:
+    for attempt in ledger.read(attempts.unclosed):
+        # A parent that lives deals with its dead child itself: it knows how the child died.
+        is_orphan = not attempt.parent or processes.died_here(attempt.parent)
+        is_over = attempt.state == AttemptState.REVOKED or (is_orphan and _is_dead(attempt))
+        if attempt.lapsed and not is_over:
+            is_over = ledger.write(attempts.revoke, attempt.token, only_if_lapsed=True)
+        if is_over:
+            take_back(ledger, attempt)
+
+
+def take_back(ledger: Ledger, attempt: AttemptRow, death: Death | None = None) -> None:
+    """In this order: a worker that wakes late must find nothing that it could publish."""
+    if not ledger.write(attempts.revoke, attempt.token):
+        return
+    output = open_output(remap(attempt.location))
+    if output.is_reachable():
+        output.withdraw(attempt.token)
+    elif not _is_dead(attempt):
+        return  # It is left to a process that sees the output.
+    ledger.write(attempts.free, attempt.token, death)
+
+
+def release(ledger: Ledger, job_id: int) -> None:
+    """Make pending what has waited long enough, and the files whose members are finished."""
+    if ledger.read(progress.has, job_id, State.WAITING):
+        ledger.write(records.end_back_off, job_id)
+    if ledger.read(parts.ready, job_id):
+        ledger.write(parts.release_ready, job_id)
+
+
+def _is_dead(attempt: AttemptRow) -> bool:
+    return processes.died_here(attempt.process)

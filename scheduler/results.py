@@ -1,0 +1,98 @@
+"""What a job found, beyond its artifacts: verdicts, notes and failures."""
+
+import collections
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import orjson
+
+from ..db import Ledger, progress, scans
+from ..db.schema import State
+from ..tasks import Note, Table, Verdict
+from .paging import pages
+
+_VARYING = re.compile(r"""  "[^"]*" | '[^']*' | \S*/\S+ | \S*\d\S*  """, re.VERBOSE)
+_PLACE = re.compile(r"^(/|\w+://|records,).*?: ")
+_MAX_CAUSES = 1000
+
+
+class Judgement(NamedTuple):
+    key: str
+    summary: str
+    differs: bool
+    tables: Sequence[Table]
+
+
+@dataclass
+class Results:
+    notes: dict[str, int] = field(default_factory=collections.Counter)
+    verdicts: list[Judgement] = field(default_factory=list)
+    """Those that differ come first."""
+
+
+class Failure(NamedTuple):
+    key: str
+    error: str
+    traceback: str
+
+
+@dataclass
+class Cause:
+    """Failures whose messages differ only in names and numbers."""
+
+    count: int
+    examples: list[Failure]
+
+
+def encode(verdict: Verdict | None, notes: Sequence[Note]) -> str:
+    counts: collections.Counter[str] = collections.Counter()
+    for note in notes:
+        counts[note.text] += int(note.count)
+    result: dict[str, object] = {"notes": counts}
+    if verdict:
+        result |= {"summary": verdict.summary, "differs": bool(verdict.differs)}
+        result["tables"] = verdict.tables
+    return orjson.dumps(result, default=str).decode()
+
+
+def differs(result: str | None) -> bool:
+    return bool(result) and orjson.loads(result).get("differs", False)
+
+
+def results_of(ledger: Ledger, job_id: int) -> Results:
+    results = Results()
+    for source in ledger.read(scans.sources_of, job_id):
+        for reason, count in (source.skipped or {}).items():
+            results.notes[f"skipped: {reason}"] += count
+    for row in ledger.read(progress.results, job_id):
+        result = orjson.loads(row.result)
+        for text, count in result["notes"].items():
+            results.notes[text] += count * row.records
+        if "summary" in result:
+            key = row.key + (f" and {row.records - 1:,} more" if row.records > 1 else "")
+            verdict = Judgement(key, result["summary"], result["differs"], result["tables"])
+            results.verdicts.append(verdict)
+    results.notes = {text: count for text, count in results.notes.items() if count}
+    return results
+
+
+def failures_of(ledger: Ledger, job_id: int) -> Iterator[Failure]:
+    for rows in pages(ledger, job_id, State.FAILED, "key", "error"):
+        for row in rows:
+            error, _, traceback = row.error.partition("\n")
+            yield Failure(row.key, error, traceback)
+
+
+def by_cause(failures: Iterator[Failure], examples: int | None = 1) -> list[Cause]:
+    causes: dict[str, Cause] = {}
+    for failure in failures:
+        pattern = _VARYING.sub("_", _PLACE.sub("", failure.error))
+        if len(causes) >= _MAX_CAUSES and pattern not in causes:
+            pattern = ""
+        cause = causes.setdefault(pattern, Cause(0, []))
+        cause.count += 1
+        if len(cause.examples) != examples:
+            cause.examples.append(failure)
+    return sorted(causes.values(), key=lambda cause: -cause.count)

@@ -1,0 +1,52 @@
+"""What a user may say about any job, beside the options of its task."""
+
+from typing import Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from ..storage.errors import InputError
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    start: NonNegativeInt = 0
+    """Take each input file from this record on, counting from 0."""
+    end: NonNegativeInt | None = None
+    """Take each input file up to this record, which is left out."""
+    limit: PositiveInt | None = None
+    """Try only this many records, and show full tracebacks."""
+    overwrite: bool = False
+    """Replace artifacts made with another model, options or code, and unknown files."""
+    adopt: bool = False
+    """Take over files from another program, where they fit their records."""
+    keep: bool = False
+    """Keep the finished artifacts although the task's code was edited."""
+    allow_partial: bool = False
+    """Write a line-for-line file even with gaps, and exit 1."""
+    batch_size: PositiveInt | None = None
+    """Records per batch; by default it adapts. 1 gives one Celery task per record."""
+    timeout: PositiveFloat | None = None
+    """Seconds after which a batch counts as hung, and is split."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.end is not None and self.end <= self.start:
+            raise InputError(f"--end {self.end} selects nothing. Give one above --start.")
+        if self.overwrite and self.keep:
+            raise InputError("--overwrite and --keep contradict each other. Give one of them.")
+        return self
+
+    @property
+    def selects_all(self) -> bool:
+        return (self.start, self.end, self.limit) == (0, None, None)
+
+    def selects(self, position: int) -> bool:
+        return self.start <= position and (self.end is None or position < self.end)

@@ -1,0 +1,184 @@
+"""Where a job stands, and in plain words why it is not moving."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sqlalchemy import Connection
+
+from ..db import Ledger, Scope, attempts, jobs, progress, scans, workers
+from ..db.jobs import JobRow
+from ..db.scans import AnyRow
+from ..db.schema import OPEN, JobState, State
+from ..db.scope import WHOLE
+from ..db.workers import WorkerRow
+from ..storage import processes
+from ..storage.errors import InputError
+
+Phase = Literal[
+    "scanning", "running", "waiting", "paused", "stopped", "incomplete", "halted", "cancelled",
+    "finished",
+]  # fmt: skip
+_AT_REST = ("stopped", "incomplete", "halted", "cancelled", "finished")
+_NOTICEABLE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    name: str
+    queues: Sequence[str]
+    children: Sequence[dict[str, Any]]
+    """Each with its `device`, resident `models`, and what it is `doing`."""
+    computed: int
+    silent_seconds: float
+
+
+@dataclass(frozen=True)
+class Status:
+    job: int
+    task: str
+    state: Phase
+    total: int
+    done: int
+    failed: int
+    differs: int
+    computed: int
+    """Records done by this invocation; from `status`, by the job in all."""
+    rate: float
+    """Records per second, over the last minute."""
+    seconds_left: float | None
+    why: str | None
+    """What keeps the job from moving, or from being whole."""
+    faults: Sequence[str]
+    workers: Sequence[WorkerStatus]
+    exit_code: int
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether nothing more will happen until someone gives a command."""
+        return self.state in _AT_REST
+
+
+def own_queue(job_id: int) -> str:
+    """What a `run` process listens on."""
+    return f"job {job_id}"
+
+
+def live_workers(db: Connection) -> list[WorkerRow]:
+    return [row for row in workers.with_lease(db) if not processes.died_here(row.process)]
+
+
+def describe_worker(row: WorkerRow) -> WorkerStatus:
+    return WorkerStatus(row.name, row.queues, row.children, row.computed, row.silent_seconds)
+
+
+def is_live_scan(scan: AnyRow) -> bool:
+    return not (scan.error or scan.lapsed or processes.died_here(scan.process))
+
+
+def is_at_work(ledger: Ledger, job: JobRow) -> bool:
+    """Whether a job is writing, or will be as soon as a worker comes."""
+    return not ledger.read(status_of, job.id).is_at_rest
+
+
+def status_of(
+    db: Connection,
+    job_id: int,
+    scope: Scope = WHOLE,
+    own_scan: str | None = None,
+) -> Status:
+    """With `own_scan`, the scans of other invocations, which select other records, are ignored."""
+    # Scans first, then records, then counts: each can only have moved on since the one before.
+    unsealed = [scan for scan in scans.unsealed(db, job_id) if own_scan in (None, scan.token)]
+    has_work = progress.has(db, job_id, *OPEN, *[State.HELD] * scope.is_whole, scope=scope)
+    job = jobs.get(db, job_id)
+    if job is None:
+        raise InputError(f"The ledger has no job {job_id}. `batchmill status` lists its jobs.")
+    counts = progress.counts(db, job_id, scope)
+    listeners = [row for row in live_workers(db) if {job.queue, own_queue(job_id)} & {*row.queues}]
+    listening = {row.id for row in listeners}
+    faults = [row for row in workers.faults_of(db, job_id) if has_work]
+    if listeners:
+        faults = [row for row in faults if row.worker_id in listening]
+    state, why = _phase(db, job, scope, unsealed, has_work, listeners, faults)
+
+    gathers = progress.troubled_gathers(db, job_id) if state == "finished" else []
+    why = why or " ".join(f"{row.outputs}: {row.error.splitlines()[0]}" for row in gathers) or None
+    gather_failed = any(row.state == State.FAILED for row in gathers)
+    differs = counts.differs + (0 if scope.is_whole else progress.partial_gathers(db, job_id))
+    if state == "finished":
+        exit_code = int(bool(counts.failed or differs or gather_failed))
+    else:
+        exit_code = 2 if state == "halted" and not (job.alarms or counts.done) else 1
+    rate = progress.rate(db, job_id) if state in ("running", "scanning") else 0.0
+    left = counts.total - counts.done - counts.failed
+    return Status(
+        job=job_id,
+        task=job.task,
+        state=state,
+        total=counts.total,
+        done=counts.done,
+        failed=counts.failed,
+        differs=differs,
+        computed=job.computed,
+        rate=rate,
+        seconds_left=left / rate if rate and state == "running" else None,
+        why=why,
+        faults=[f"{row.name}: {row.message}" for row in faults[:10]],
+        workers=[describe_worker(row) for row in listeners],
+        exit_code=exit_code,
+    )
+
+
+def _phase(
+    db: Connection,
+    job: JobRow,
+    scope: Scope,
+    unsealed: Sequence[AnyRow],
+    has_work: bool,
+    listeners: Sequence[WorkerRow],
+    faults: Sequence[WorkerRow],
+) -> tuple[Phase, str | None]:
+    if not (has_work or unsealed):
+        return "finished", None
+    if job.state == JobState.HALTED:
+        return "halted", job.halt_reason
+    if job.state == JobState.CANCELLED:
+        return "cancelled", "It was cancelled. The same command again takes it up."
+    if job.state == JobState.PAUSED:
+        return "paused", f"It is paused. Go on with `batchmill resume {job.id}`."
+
+    is_scanning = any(map(is_live_scan, unsealed))
+    broken = None
+    if unsealed and not is_scanning:
+        cause = unsealed[0].error or "Its process has ended."
+        broken = f"The scan of the input was interrupted. {cause} The same command completes it."
+        if not progress.has(db, job.id, *OPEN, scope=scope):
+            return "incomplete", broken
+    if job.queue is None and not (listeners or is_scanning):
+        stopped = (
+            f"No process is running it. Give its command again, or `batchmill resume {job.id}`."
+        )
+        return "stopped", broken or stopped
+    obstacle = _obstacle(db, job, listeners, faults) if has_work else None
+    why = " ".join(filter(None, [broken, obstacle])) or None
+    return "scanning" if is_scanning else "waiting" if obstacle else "running", why
+
+
+def _obstacle(
+    db: Connection, job: JobRow, listeners: Sequence[WorkerRow], faults: Sequence[WorkerRow]
+) -> str | None:
+    if not listeners:
+        return job.queue and (
+            f'No worker of this ledger listens on the queue "{job.queue}". With the same '
+            f"BATCHMILL_LEDGER, start one: celery -A batchmill.worker worker -Q {job.queue}"
+        )
+    if len(faults) == len(listeners):
+        return f"No worker can do it. {faults[0].message}"
+    if any(attempt.job_id == job.id for attempt in attempts.unclosed(db)) or not job.queue:
+        return None
+    if progress.idle_seconds(db, job.id) < _NOTICEABLE_SECONDS:
+        return None
+    if any(child["doing"] for row in listeners for child in row.children):
+        return "Its workers are busy with other jobs, and take them in turns."
+    return "Its workers are idle, but no call to work reaches them. Check the broker."

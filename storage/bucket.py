@@ -1,0 +1,226 @@
+"""Artifacts in object storage, where nothing can be renamed.
+
+An attempt uploads to hidden keys and publishes by a copy within the store. Withdrawing deletes
+the hidden keys, so a late worker has nothing to copy; and each copy is conditional on the final
+key being as it was before the token was checked, so a late copy cannot replace a newer result.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from . import processes
+from .digests import Checksum
+from .errors import InputError, JobError, WorkerFault, describe
+from .output import SILENT_SECONDS, WRITER_FILE, Output, Staged, Staging, Withdrawn, Writer
+from .parallel import fan_out
+from .paths import STAGING_FOLDER
+
+_MAX_COPY_BYTES = 5 << 30
+_LOST_THE_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
+
+
+class BucketOutput(Output):
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        located: Any = root
+        self.fs, self.prefix = located.fs, located.path.rstrip("/")
+        self.is_s3 = hasattr(self.fs, "call_s3")
+
+    def create(self) -> None:
+        try:
+            if self.is_s3:
+                self.call("list_objects_v2", self.prefix, as_prefix=True, MaxKeys=1)
+            else:
+                self.fs.makedirs(self.prefix, exist_ok=True)
+        except Exception as error:
+            raise InputError(
+                f"Cannot use {self.root} ({describe(error)}). "
+                "Check the bucket, the credentials and AWS_ENDPOINT_URL."
+            ) from error
+
+    def is_reachable(self) -> bool:
+        try:
+            self.create()
+        except InputError:
+            return False
+        return True
+
+    def names(self, folder: str) -> Iterator[str]:
+        prefix = f"{self.prefix}/{folder}".rstrip("/")
+        with self.outages(), contextlib.suppress(FileNotFoundError):
+            listed = self._pages(prefix) if self.is_s3 else self.fs.ls(prefix, detail=False)
+            yield from (key.rstrip("/").rpartition("/")[2] for key in listed)
+
+    def _pages(self, prefix: str) -> Iterator[str]:
+        """A page at a time: fsspec would hold the details of every object at once."""
+        more: dict[str, str] = {}
+        while True:
+            page = self.call("list_objects_v2", prefix, as_prefix=True, Delimiter="/", **more)
+            yield from (item["Key"] for item in page.get("Contents", ()) if item["Key"][-1] != "/")
+            yield from (item["Prefix"] for item in page.get("CommonPrefixes", ()))
+            if not page.get("IsTruncated"):
+                return
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def holding(self, paths: Sequence[str]) -> set[str]:
+        with self.outages():
+            return set(itertools.compress(paths, fan_out(self.version_of, paths)))
+
+    def version_of(self, path: str) -> str | None:
+        key = f"{self.prefix}/{path}"
+        with contextlib.suppress(FileNotFoundError):
+            return self.call("head_object", key)["ETag"] if self.is_s3 else self.fs.ukey(key)
+        return None
+
+    def free_bytes(self) -> None:
+        return None
+
+    def stage(self, token: str, writer: Writer) -> Staging:
+        staging = BucketStaging(self, self._hidden(token))
+        self._sign(token, writer)
+        return staging
+
+    def withdraw(self, token: str) -> None:
+        self.remove_below(self._hidden(token))
+
+    def stagings(self) -> dict[str, Writer | None]:
+        return {token: self._live_writer(token) for token in self.names(STAGING_FOLDER)}
+
+    def _live_writer(self, token: str) -> Writer | None:
+        with self.outages(), contextlib.suppress(FileNotFoundError):
+            signed = json.loads(self.fs.cat_file(f"{self._hidden(token)}/{WRITER_FILE}"))
+            if time.time() - signed.pop("at") < SILENT_SECONDS:
+                return None if processes.died_here(signed["process"]) else Writer(**signed)
+        return None
+
+    def touch(self, token: str) -> None:
+        with contextlib.suppress(WorkerFault):
+            if writer := self._live_writer(token):
+                self._sign(token, writer)
+
+    def _sign(self, token: str, writer: Writer) -> None:
+        signed = json.dumps({**dataclasses.asdict(writer), "at": time.time()})
+        with self.outages():
+            if not self.is_s3:
+                self.fs.makedirs(self._hidden(token), exist_ok=True)
+            self.fs.pipe_file(f"{self._hidden(token)}/{WRITER_FILE}", signed.encode())
+
+    def _hidden(self, token: str) -> str:
+        return f"{self.prefix}/{STAGING_FOLDER}/{token}"
+
+    def remove_below(self, prefix: str) -> None:
+        with self.outages(), contextlib.suppress(FileNotFoundError):
+            if keys := self.fs.find(prefix):
+                self.fs.rm(keys)
+            if not self.is_s3:  # Folders are real elsewhere.
+                for folder in (prefix, prefix.rpartition("/")[0]):
+                    with contextlib.suppress(OSError):
+                        self.fs.rmdir(folder)
+
+    def call(self, method: str, path: str, *, as_prefix: bool = False, **arguments: Any) -> Any:
+        bucket, _, key = path.partition("/")
+        place = {"Prefix": key and key + "/"} if as_prefix else {"Key": key}
+        return self.fs.call_s3(method, Bucket=bucket, **place, **arguments)
+
+    @contextlib.contextmanager
+    def outages(self) -> Iterator[None]:
+        """Whatever the store answers, no record is to blame."""
+        try:
+            yield
+        except (Withdrawn, WorkerFault, JobError):
+            raise
+        except Exception as error:
+            raise WorkerFault(f"The store at {self.root} failed: {describe(error)}") from error
+
+
+class BucketStaging(Staging):
+    def __init__(self, output: BucketOutput, prefix: str) -> None:
+        self._output = output
+        self._fs = output.fs
+        self._prefix = prefix
+        self._numbers = itertools.count()
+        self._versions: dict[str, str | None] = {}
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> Staged:
+        location = f"{self._prefix}/{next(self._numbers)}"
+        hasher, size = xxhash.xxh3_64(), 0
+        with self._output.outages():
+            file = self._fs.open(location, "wb")
+        try:
+            for chunk in chunks:  # An error from here is the record's.
+                hasher.update(chunk)
+                size += len(chunk)
+                if size > _MAX_COPY_BYTES:
+                    raise InputError("an artifact in object storage may have at most 5 GiB")
+                with self._output.outages():
+                    file.write(chunk)
+        finally:
+            with self._output.outages():
+                file.close()
+        return Staged(path, location, Checksum(size, hasher.hexdigest()))
+
+    def build_folder(self, path: str, build: Callable[[Path], object]) -> Staged:
+        raise JobError(
+            f"{self._output.root} cannot replace a folder in one step. "
+            "Write to a local folder, and upload that."
+        )
+
+    def read(self, artifact: Staged) -> bytes:
+        with self._fenced():
+            return self._fs.cat_file(artifact.location)
+
+    def prepare(self, paths: Sequence[str]) -> None:
+        with self._output.outages():
+            self._versions = dict(zip(paths, fan_out(self._output.version_of, paths), strict=True))
+
+    def publish(self, artifacts: Sequence[Staged]) -> dict[str, str]:
+        with self._fenced():
+            fan_out(self._copy, artifacts)
+        return {}
+
+    def _copy(self, artifact: Staged) -> None:
+        final = f"{self._output.prefix}/{artifact.path}"
+        if not self._output.is_s3:
+            self._fs.makedirs(final.rpartition("/")[0], exist_ok=True)
+            self._fs.mv(artifact.location, final)
+            return
+        version = self._versions[artifact.path]
+        condition: dict[str, Any] = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        self._output.call("copy_object", final, CopySource=artifact.location, **condition)
+
+    def retire(self, path: str) -> str | None:
+        final, target = (f"{self._output.prefix}{end}/{path}" for end in ("", ".outdated"))
+        if not self._versions.get(path):
+            return None
+        if "/" not in self._output.prefix:  # Beside a whole bucket lies only another bucket.
+            target = f"{self._output.prefix}/.outdated/{path}"
+        with self._fenced():
+            if self._output.is_s3:
+                self._output.call("copy_object", target, CopySource=final)
+                self._output.call("delete_object", final, IfMatch=self._versions[path])
+            else:
+                self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+                self._fs.mv(final, target)
+        return self._fs.unstrip_protocol(target)
+
+    def discard(self) -> None:
+        self._output.remove_below(self._prefix)
+
+    @contextlib.contextmanager
+    def _fenced(self) -> Iterator[None]:
+        with self._output.outages():
+            try:
+                yield
+            except OSError as error:
+                answer = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+                if answer in _LOST_THE_RACE or not self._fs.exists(f"{self._prefix}/{WRITER_FILE}"):
+                    raise Withdrawn from error
+                raise

@@ -1,0 +1,46 @@
+"""A duty that runs on a timer, on its own thread."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from .errors import describe
+
+_log = logging.getLogger("batchmill")
+
+
+class Periodic:
+    """An error is logged once, and the duty goes on: what it needs may come back."""
+
+    def __init__(self, seconds: float, duty: Callable[[], object]) -> None:
+        self._seconds = seconds
+        self._duty = duty
+        self._woken = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._loop, daemon=True, name="upkeep")
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped = True
+        self.wake()
+        self._thread.join(timeout=5)
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def _loop(self) -> None:
+        last_error = None
+        while not self._stopped:
+            try:
+                self._duty()
+                last_error = None
+            except Exception as error:
+                if describe(error) != last_error:
+                    last_error = describe(error)
+                    _log.warning("%s", last_error)
+            self._woken.wait(self._seconds)
+            self._woken.clear()

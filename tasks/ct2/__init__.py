@@ -1,0 +1,1 @@
+"""Translation with CTranslate2: ct2-convert, translate and ct2-benchmark."""

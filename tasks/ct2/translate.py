@@ -1,0 +1,117 @@
+"""translate."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from ...storage.table_writer import is_table_name, packed_as_named, table_bytes
+from ...storage.tables import cell_text, is_table
+from .. import (
+    Column,
+    Input,
+    InputError,
+    Member,
+    Note,
+    Outcome,
+    Part,
+    Record,
+    Rejection,
+    Source,
+    read_lines,
+    read_table,
+)
+from .converter import require_apart
+from .translator import Pending, TranslationTask, Translator
+
+_LINES_PER_CHUNK = 4096
+_BYTES_PER_CHAR = 1.3
+
+
+class Translate(TranslationTask):
+    """Translate a text file line for line, or add a column of translations to a table."""
+
+    batch_size = 512
+
+    input: Path
+    """A text file or a table."""
+    output: Path
+    """The file to write. For a table, its name chooses the format."""
+    text_column: Annotated[str, Input] = "text"
+    """The column of a table to translate."""
+    output_column: str = "translation"
+    """The column that a table gains."""
+
+    def output_folder(self) -> Path:
+        return self.output.parent
+
+    @property
+    def _columns(self) -> list[Column]:
+        return [Column(self.text_column, "--text-column")]
+
+    def sources(self) -> Iterable[Source]:
+        if self.output == self.input or self.output.is_dir():
+            raise InputError(f"--output {self.output} is the input or a folder. Name a new file.")
+        for model in (self.model, self.tokenizer):
+            require_apart(self.output, model)
+        return [Source(str(self.input), self._records, self.input, gathered_into=self.output.name)]
+
+    def _records(self) -> Iterator[Record]:
+        if not is_table(self.input, self._columns, self.encoding):
+            for line, text in enumerate(read_lines(self.input, self.encoding), 1):
+                yield Record(f"line {line}", text, None, len(text), line)
+            return
+        for number, row in enumerate(read_table(self.input, self._columns, self.encoding), 1):
+            if number == 1 and self.output_column in row.header:
+                raise InputError(
+                    f'{self.input} has a column "{self.output_column}" already. '
+                    "Name the new one with --output-column."
+                )
+            text, problem = cell_text(row.values[0]) or "", row.problem
+            if isinstance(row.values[0], list | dict):
+                problem = f'its "{self.text_column}" is not text'
+            yield Record(f"row {number}", text, None, len(text), row.line, problem=problem)
+
+    def load(self) -> Translator:
+        return self.open_translator(self.model)
+
+    def prepare(self, model: Translator, batch: list[Record], /) -> tuple[list[Record], Pending]:
+        """Queued behind the running batch, so that no core waits for that one's last sentences."""
+        return batch, model.start([record.data for record in batch], self)
+
+    def process(
+        self, model: Translator, batch: tuple[list[Record], Pending], /
+    ) -> Iterator[Outcome]:
+        records, pending = batch
+        limit = f"{pending.max_output_tokens:,} tokens"
+        for record in records:
+            text, _, was_cut, problem = model.finish(pending, record.data)
+            if was_cut and not self.allow_cut:
+                problem = f"its translation reached {limit}. "
+                problem += "Raise --max-output-tokens, or pass --allow-cut"
+            if problem:
+                yield Rejection(record, problem)
+                continue
+            yield Part(record, " ".join(text.splitlines()).encode())
+            if was_cut:
+                yield Note(record, f"translations were cut at {limit}")
+
+    def gather(self, path: str, members: Iterator[Member], /) -> Iterator[bytes]:
+        if is_table_name(path) and is_table(self.input, self._columns, self.encoding):
+            return table_bytes(path, self._rows(members), like=self.input)
+        return packed_as_named(path, _lines(members))
+
+    def _rows(self, members: Iterator[Member]) -> Iterator[list[tuple[str, Any]]]:
+        rows = read_table(self.input, self._columns, self.encoding)
+        # Should the input have changed, the worker sees that by its digest and withholds the file.
+        for row, (_, part) in zip(rows, members, strict=False):
+            added = (self.output_column, None if part is None else part.decode())
+            yield [*zip(row.header, row.cells, strict=True), added]
+
+    def expected_bytes(self, record: Record, /) -> int | None:
+        return int(record.weight * _BYTES_PER_CHAR) + 1
+
+
+def _lines(members: Iterator[Member]) -> Iterator[bytes]:
+    while some := list(itertools.islice(members, _LINES_PER_CHUNK)):
+        yield b"".join((member.part or b"") + b"\n" for member in some)

@@ -1,0 +1,172 @@
+"""A resident CTranslate2 translator with its tokenizer, and the options that describe one."""
+
+import contextlib
+import ctypes
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import PositiveInt
+
+from ...storage.errors import install_hint
+from ...storage.models import read_settings
+from .. import (
+    Device,
+    Encoding,
+    InputError,
+    Model,
+    ModelFiles,
+    Revision,
+    Task,
+    Tuning,
+    WorkerFault,
+    thread_count,
+)
+from ..hardware import choose_device
+from ..pretrained import load_tokenizer
+from .converter import MARK_FILE, Quantization, cached_conversion, is_converted, require_ctranslate2
+from .languages import set_languages
+
+_BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
+_MOST_TOKENS = 1024
+_MOST_CHARS_PER_TOKEN = 100
+
+
+class TranslationTask(Task):
+    """The options that translate and ct2-benchmark share."""
+
+    model: Model
+    """A converted folder; or a transformers model, which is converted on first use."""
+    revision: Revision = None
+    tokenizer: Annotated[str | None, ModelFiles(weights=False)] = None
+    """The original model, for a converted folder that lacks a whole tokenizer."""
+    source_lang: str | None = None
+    """Such as en_XX for mBART-50, eng_Latn for NLLB, or en for M2M100."""
+    target_lang: str | None = None
+    """Likewise. Marian and T5 take neither."""
+    prefix: str = ""
+    """Put before each text, such as "translate English to German: " for T5."""
+    beam_size: PositiveInt = 2
+    """1 is greedy search."""
+    quantization: Quantization | None = None
+    """The type to compute in. By default a converted model's own, else int8."""
+    max_input_tokens: Annotated[PositiveInt | None, Tuning] = None
+    """A longer text fails; none is cut. By default the model's limit, at most 1,024."""
+    max_output_tokens: PositiveInt | None = None
+    """A text whose translation gets longer fails. By default the same limit."""
+    allow_cut: bool = False
+    """Keep and count translations that reach --max-output-tokens."""
+    device: Device = "auto"
+    encoding: Encoding = None
+
+    def load_key(self) -> Any:
+        return [self.source_lang, self.target_lang, self.quantization, self.device]
+
+    def open_translator(self, model: str) -> "Translator":
+        require_ctranslate2(self.name)
+        folder = Path(model)
+        if not is_converted(folder):
+            folder = cached_conversion(folder, self.quantization or "int8")
+        return Translator(folder, self)
+
+
+class Translation(NamedTuple):
+    text: str
+    tokens: int = 0
+    was_cut: bool = False
+    problem: str | None = None
+
+
+class Pending(NamedTuple):
+    """Translations that CTranslate2's own threads are working on."""
+
+    results: dict[str, Any]
+    problems: dict[str, str]
+    max_output_tokens: int
+
+
+class Translator:
+    def __init__(self, folder: Path, options: TranslationTask) -> None:
+        self.folder = folder
+        self.device = choose_device(options.device)
+        try:
+            self.tokenizer = load_tokenizer(Path(options.tokenizer or folder))
+        except InputError as error:
+            raise InputError(f"{error} Or name the original model with --tokenizer.") from error
+        self.target_prefix = set_languages(self.tokenizer, options.source_lang, options.target_lang)
+        import ctranslate2
+
+        if self.device == "cuda":
+            load_cublas()
+        # On a CPU, one batch per core beats all cores on one batch. They share the weights.
+        self._lanes = thread_count() if self.device == "cpu" else 1
+        self._engine: Any = ctranslate2.Translator(
+            str(folder),
+            device=self.device,
+            compute_type=options.quantization or "default",
+            inter_threads=self._lanes,
+            intra_threads=1,
+            max_queued_batches=-1,
+        )
+        has_relative_positions = "T5" in type(self.tokenizer).__name__
+        declared = _MOST_TOKENS if has_relative_positions else self.tokenizer.model_max_length
+        positions = read_settings(folder / MARK_FILE).get("positions") or _MOST_TOKENS
+        self.max_tokens: int = min(declared, positions, _MOST_TOKENS)
+
+    def start(self, texts: Sequence[str], options: TranslationTask) -> Pending:
+        """Hand texts to CTranslate2 without waiting. Repeats and blank lines cost nothing."""
+        most = options.max_input_tokens or self.max_tokens
+        most_out, longest = (
+            options.max_output_tokens or self.max_tokens,
+            most * _MOST_CHARS_PER_TOKEN,
+        )
+        distinct = [text for text in dict.fromkeys(texts) if text.strip()]
+        prompts = [options.prefix + text[:longest] for text in distinct]
+        encoded = self.tokenizer(prompts, verbose=False)["input_ids"] if distinct else []
+        sources = {
+            text: self.tokenizer.convert_ids_to_tokens(ids)
+            for text, ids in zip(distinct, encoded, strict=True)
+            if len(ids) <= most and len(text) <= longest
+        }
+        too_long = f"it has over {most:,} tokens. Split it, or raise --max-input-tokens"
+        problems = {text: too_long for text in distinct if text not in sources}
+        share = -(-sum(map(len, sources.values())) // self._lanes)
+        results = self._engine.translate_batch(
+            list(sources.values()),
+            target_prefix=[self.target_prefix] * len(sources) if self.target_prefix else None,
+            beam_size=options.beam_size,
+            batch_type="tokens",
+            max_batch_size=min(_BATCH_TOKENS[self.device], share + 1),
+            max_input_length=0,
+            min_decoding_length=0 if self.target_prefix else 1,
+            max_decoding_length=most_out,
+            return_end_token=True,
+            asynchronous=True,
+        )
+        return Pending(dict(zip(sources, results, strict=True)), problems, most_out)
+
+    def finish(self, pending: Pending, text: str) -> Translation:
+        if text not in pending.results:
+            return Translation("", problem=pending.problems.get(text))
+        tokens = pending.results[text].result().hypotheses[0]
+        was_cut = tokens[-1:] != [self.tokenizer.eos_token]
+        if tokens[: len(self.target_prefix)] == self.target_prefix:
+            tokens = tokens[len(self.target_prefix) :]
+        ids = self.tokenizer.convert_tokens_to_ids(tokens)
+        return Translation(self.tokenizer.decode(ids, skip_special_tokens=True), len(ids), was_cut)
+
+
+def load_cublas() -> None:
+    """CTranslate2 needs CUDA 12's cuBLAS, while torch brings CUDA 13's."""
+    spec = importlib.util.find_spec("nvidia")
+    for root in (spec and spec.submodule_search_locations) or ():
+        for name in ("libcublasLt.so.12", "libcublas.so.12"):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(f"{root}/cublas/lib/{name}", ctypes.RTLD_GLOBAL)
+    try:
+        ctypes.CDLL("libcublas.so.12")
+    except OSError as error:
+        raise WorkerFault(
+            f"CTranslate2 needs libcublas.so.12 for the GPU. {install_hint('translate-gpu')}"
+        ) from error

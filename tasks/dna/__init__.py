@@ -1,0 +1,1 @@
+"""dna-tokenize: tables of sequences to token ids."""

@@ -1,0 +1,1 @@
+"""Tasks that pass texts or images through an encoder: t5-encode and embed."""

@@ -1,0 +1,156 @@
+"""What t5-encode and embed share: their options, records from tables, and files or shards."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from ...storage.errors import require_extra
+from ...storage.tables import cell_text, format_of
+from .. import (
+    Artifact,
+    Column,
+    Device,
+    Encoding,
+    InputError,
+    JobError,
+    Member,
+    Note,
+    Outcome,
+    Part,
+    Record,
+    Revision,
+    Skipped,
+    Source,
+    Task,
+    Tuning,
+    read_table,
+)
+from . import shards
+
+Deferred = Callable[[], np.ndarray]
+"""An array that may still be on its way from the GPU."""
+
+_PRECISION_SAMPLE = 16
+
+
+class EncoderTask(Task):
+    batch_size = 1024
+    column: ClassVar[str]
+    """Of the arrays in a shard."""
+    suffix: ClassVar[str]
+
+    revision: Revision = None
+    device: Device = "auto"
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """bf16 is faster on a GPU, and is first compared with fp32. Results are saved as float32."""
+    tolerance: Annotated[PositiveFloat, Tuning] = 0.1
+    """The relative error of any one vector beyond which a job refuses bf16."""
+    format: Literal["files", "parquet"] = "files"
+    """One file per record, or Parquet shards."""
+    shard_size: Annotated[PositiveInt, Tuning] = 2048
+    """Records per new shard."""
+    encoding: Encoding = None
+
+    def file_bytes(self, array: np.ndarray) -> bytes:
+        raise NotImplementedError
+
+    def source(
+        self, path: Path, read: Callable[[], Iterable[Record | Skipped]], *, is_table: bool = True
+    ) -> Source:
+        file = path if is_table else None
+        if self.format == "files":
+            return Source(str(path), read, file)
+        require_extra("parquet", "pyarrow", needed_for="--format parquet")
+        return Source(
+            str(path), read, file, gathered_into="part-{}.parquet", shard_size=self.shard_size
+        )
+
+    def outputs_of(self, key: str) -> Sequence[str] | None:
+        return (key + self.suffix,) if self.format == "files" else None
+
+    def table_source(self, path: Path, text: Column, id_: Column) -> Source:
+        return self.source(path, functools.partial(self._text_records, path, text, id_))
+
+    def _text_records(self, path: Path, text_column: Column, id_column: Column) -> Iterator[Record]:
+        suffix = self.suffix if self.format == "files" else None
+        is_json = format_of(path) == "json"
+        for number, row in enumerate(read_table(path, [text_column, id_column], self.encoding), 1):
+            (text, key), problem = row.values, row.problem
+            if type(key) is not str:
+                if key is None and not id_column.required:
+                    key = number
+                key = str(key) if is_json and type(key) is float else cell_text(key)
+            if type(text) is not str:
+                text = cell_text(text)
+            if not key or key.isspace():
+                key = f"{path.name}, record {number}"
+                problem = problem or f'its "{id_column.name}" is missing or empty'
+            if not text or text.isspace():
+                text, problem = (
+                    "",
+                    problem or f'its "{text_column.name}" is null, empty or not text',
+                )
+            outputs = (key + suffix,) if suffix else None
+            yield Record(key, text, outputs, len(text), row.line, (), problem)
+
+    def outcomes(self, records: Sequence[Record], array: Deferred) -> Iterator[Outcome]:
+        """For the records that share one result. It is checked and packed once, off this thread."""
+        pack = self.file_bytes if self.format == "files" else shards.pack
+
+        def content() -> bytes:
+            if not np.isfinite(found := array()).all():
+                raise InputError("the model gave NaN or infinity for it")
+            return pack(found)
+
+        shared = functools.cache(content) if len(records) > 1 else content
+        for record in records:
+            if self.format == "files":
+                yield Artifact(record, record.key + self.suffix, shared)
+            else:
+                yield Part(record, shared)
+
+    def check_precision(
+        self,
+        checked: set[Any],
+        encode: Callable[[Any, str], Sequence[Deferred]],
+        sample: Sequence[Any],
+        record: Record,
+    ) -> Iterator[Note]:
+        """Before a child's first batch of a job, compare a sample with fp32."""
+        job = repr(self.options())
+        if self.precision == "fp32" or job in checked:
+            return
+        sample = sample[:_PRECISION_SAMPLE]
+        pairs = zip(encode(sample, "fp32"), encode(sample, self.precision), strict=True)
+        errors = [
+            np.linalg.norm(low() - exact(), axis=-1) / np.linalg.norm(exact(), axis=-1)
+            for exact, low in pairs
+        ]
+        error = float(np.max([np.max(each) for each in errors]))
+        if not error <= self.tolerance:
+            raise JobError(
+                f"{self.precision} differs from fp32 by {error:.1%} on a sample, which is beyond "
+                f"--tolerance {self.tolerance:g}. Use --precision fp32, or raise the tolerance."
+            )
+        checked.add(job)
+        yield Note(
+            record, f"compared with fp32: {self.precision} is within {error:.2%}", len(sample)
+        )
+
+    def gather(self, path: str, members: Iterator[Member], /) -> Iterator[bytes]:
+        return shards.write(members, self.column)
+
+    def ungather(self, shard: Path, /) -> Iterable[Member]:
+        return shards.read(shard, self.column)
+
+
+def by_text(records: Iterable[Record]) -> dict[str, list[Record]]:
+    """Repeats are computed once."""
+    groups: dict[str, list[Record]] = {}
+    for record in records:
+        groups.setdefault(record.data, []).append(record)
+    return groups

@@ -1,0 +1,45 @@
+"""Grouping texts of like length under a token budget."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .base import Deferred
+
+Tokens = Sequence[int]
+
+# Attention's memory grows with the square of the length, so long texts get a smaller budget.
+_QUADRATIC_FROM = 256
+
+
+def in_groups(
+    texts: Sequence[Tokens], budget: int, encode: Callable[[list[Tokens]], Sequence[Deferred]]
+) -> list[Deferred]:
+    """Encode group by group, longest first, and give the results in the order of the texts."""
+    order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
+    results: dict[int, Deferred] = {}
+    first = 0
+    while first < len(order):
+        longest, left = len(texts[order[first]]), len(order) - first
+        room = max(1, int(budget / (longest * max(1, longest / _QUADRATIC_FROM))))
+        groups_left = -(-left // room)
+        group = order[first : first + -(-left // groups_left)]  # No tiny group at the end.
+        results.update(zip(group, encode([texts[index] for index in group]), strict=True))
+        first += len(group)
+    return [results[index] for index in range(len(texts))]
+
+
+def padded(texts: Sequence[Tokens], pad_id: int) -> tuple[np.ndarray, np.ndarray]:
+    """Token ids padded on the right, and the mask of the real ones."""
+    lengths = np.array([len(text) for text in texts])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.full(mask.shape, pad_id, np.int64)
+    ids[mask] = np.concatenate(texts)
+    return ids, mask
+
+
+def unpacked(packed: Deferred, texts: Sequence[Tokens]) -> list[Deferred]:
+    """Each text's rows of an array that has one row per real token."""
+    ends = itertools.accumulate(map(len, texts), initial=0)
+    return [lambda rows=slice(*span): packed()[rows] for span in itertools.pairwise(ends)]

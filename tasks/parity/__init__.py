@@ -1,0 +1,1 @@
+"""onnx-parity: does an ONNX export equal its Paddle model?"""

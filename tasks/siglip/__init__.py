@@ -1,0 +1,1 @@
+"""siglip-preprocess: images and class prompts to raw tensors."""

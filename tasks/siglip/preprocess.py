@@ -1,0 +1,170 @@
+"""The task."""
+
+import functools
+import string
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from ...storage.errors import require_extra
+from ...storage.models import read_settings
+from ...storage.paths import require_file
+from .. import (
+    Artifact,
+    Encoding,
+    Input,
+    InputError,
+    Note,
+    Outcome,
+    Preprocessor,
+    Record,
+    Rejection,
+    Revision,
+    Skipped,
+    Source,
+    Task,
+)
+from ..images import image_files, open_rgb
+from ..pretrained import load_tokenizer
+from .class_names import read_class_names
+from .pixels import Pixels
+
+_TEXT_FILE = "IMAGENET_CLASSNAMES_10000.bin"
+_PROMPT_TOKENS = 64
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, fast: bool) -> None:
+        self._folder = folder
+        self.pixels = Pixels(folder, fast=fast)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """Only the child that gets the class list pays for importing transformers."""
+        return load_tokenizer(self._folder)
+
+
+class SiglipPreprocess(Task):
+    """Save images and class prompts as the raw tensors that a SigLIP model takes."""
+
+    queue = "cpu"
+    batch_size = 64
+
+    data_dir: Path
+    """The images. Sub-folders are kept."""
+    image_save_dir: Path
+    """Gets <name up to its first dot>.bin for each image."""
+    text_save_dir: Path | None = None
+    """Gets IMAGENET_CLASSNAMES_10000.bin."""
+    classnames_file: Path | None = None
+    """A dict literal, a JSON list or object, or one name per line."""
+    pytorch_ckpt_path: Preprocessor = "google/siglip-base-patch16-224"
+    """A hub name or a folder. Its weights are not needed."""
+    revision: Revision = None
+    template: str = "This is a photo of {}."
+    """The prompt, with {} for the class."""
+    canonical_text: bool = False
+    """Lower-case the prompts and drop punctuation, as in SigLIP2's training."""
+    full_names: Annotated[bool, Input] = False
+    """Name a.1.jpg's tensor a.1.jpg.bin, not a.bin."""
+    raw_pixels: bool = False
+    """Ignore EXIF rotation, and let 16-bit images turn white."""
+    fast_resize: bool = False
+    """Resize with SIMD. A value may then be off by 2 of its 255 levels."""
+    encoding: Encoding = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.text_save_dir) != bool(self.classnames_file):
+            raise InputError("Give --text-save-dir and --classnames-file together, or neither.")
+        if "{}" not in self.template:
+            raise InputError(
+                f'--template "{self.template}" has no place for the class. Put in {{}}.'
+            )
+        return self
+
+    def output_folder(self) -> Path:
+        return self.image_save_dir
+
+    def sources(self) -> Iterable[Source]:
+        advice = "Rename one of them" if self.full_names else "Pass --full-names, or rename one"
+        images = Source(str(self.data_dir), self._images, on_clash=advice)
+        if not (file := self.classnames_file):
+            return [images]
+        require_file(file, "--classnames-file")
+        return [
+            Source(str(file), functools.partial(self._classes, file), file, self.text_save_dir),
+            images,
+        ]
+
+    def _classes(self, file: Path) -> list[Record]:
+        return [Record("[class names]", read_class_names(file, self.encoding), [_TEXT_FILE])]
+
+    def _images(self) -> Iterator[Record | Skipped]:
+        outputs = tuple(filter(None, [self.image_save_dir, self.text_save_dir]))
+        for found in image_files(self.data_dir, "--data-dir", skip=outputs):
+            if isinstance(found, Skipped):
+                yield found
+                continue
+            folder, slash, name = found.name.rpartition("/")
+            key = found.name if self.full_names else folder + slash + name.partition(".")[0]
+            yield Record.of_file(found.file, key, outputs=[f"{key}.bin"])
+
+    def load_key(self) -> Any:
+        return self.fast_resize
+
+    def load(self) -> Checkpoint:
+        require_extra("images", "PIL", needed_for=self.name)
+        return Checkpoint(Path(self.pytorch_ckpt_path), self.fast_resize)
+
+    def process(self, model: Checkpoint, batch: list[Record], /) -> Iterator[Outcome]:
+        for record in batch:
+            if not record.files:
+                yield from self._tokenize(model, record)
+                continue
+            try:
+                image, corrections = open_rgb(record.path, raw=self.raw_pixels)
+            except InputError as error:
+                yield Rejection(record, str(error))
+                continue
+            # As an iterator it is written at once, while it is still in the processor's cache.
+            yield Artifact(record, f"{record.key}.bin", iter([model.pixels.tensor(image)]))
+            yield from (
+                Note(record, f"{text} (--raw-pixels turns that off)") for text in corrections
+            )
+
+    def _tokenize(self, model: Checkpoint, record: Record) -> Iterator[Outcome]:
+        prompts = [self.template.replace("{}", name) for name in record.data]
+        if self.canonical_text:
+            prompts = [
+                " ".join(prompt.translate(_NO_PUNCTUATION).lower().split()) for prompt in prompts
+            ]
+        elif "Gemma" in type(model.tokenizer).__name__:
+            advice = "SigLIP2 was trained on lower case without punctuation (--canonical-text)"
+            yield Note(record, f"prompts were taken as written. {advice}", len(prompts))
+        shape = {"padding": "max_length", "truncation": True, "max_length": _PROMPT_TOKENS}
+        ids = np.array(model.tokenizer(prompts, **shape)["input_ids"], "<i8")
+        yield Artifact(record, _TEXT_FILE, ids.tobytes())
+        whole = model.tokenizer(prompts, verbose=False)["input_ids"]
+        if cut := sum(len(tokens) > _PROMPT_TOKENS for tokens in whole):
+            yield Note(record, f"prompts were cut at {_PROMPT_TOKENS} tokens", cut)
+
+    def fits(self, model: Checkpoint, record: Record, file: Path, /) -> bool:
+        """The script's tensor is wrong for an image that needs a correction, so each is opened."""
+        if not record.files or file.stat().st_size != self.expected_bytes(record):
+            return False
+        return not open_rgb(record.path, raw=self.raw_pixels)[1]
+
+    def expected_bytes(self, record: Record, /) -> int | None:
+        if not record.files:
+            return len(record.data) * _PROMPT_TOKENS * 8
+        size = read_settings(Path(self.pytorch_ckpt_path, "preprocessor_config.json")).get("size")
+        return (
+            size["height"] * size["width"] * 3 * 4
+            if isinstance(size, dict) and "width" in size
+            else None
+        )

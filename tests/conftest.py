@@ -1,0 +1,85 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+from harness import Mill
+from services import S3, Postgres, Redis
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+for name in list(os.environ):
+    if name.startswith(("BATCHMILL_", "CELERY_", "AWS_")):
+        del os.environ[name]
+os.environ["PATH"] = os.pathsep.join(
+    [
+        str(Path(sys.executable).parent),
+        os.environ["PATH"],
+        f"{Path(__file__).parents[1]}/.services/bin",
+    ]
+)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with S3() as server:
+        yield server
+
+
+@pytest.fixture
+def redis():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def mill(tmp_path, monkeypatch):
+    """batchmill on a SQLite ledger of its own."""
+    with Mill(tmp_path, f"sqlite:///{tmp_path}/ledger.sqlite") as mill:
+        for name, value in mill.settings.items():
+            monkeypatch.setenv(name, value)
+        yield mill
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def any_mill(request, mill, monkeypatch):
+    """The same, once on each kind of ledger."""
+    if request.param == "postgres":
+        mill.use_ledger(request.getfixturevalue("postgres").new_database())
+        monkeypatch.setenv("BATCHMILL_LEDGER", mill.ledger_url)
+    return mill
+
+
+@pytest.fixture
+def cluster(any_mill, redis):
+    any_mill.settings["BATCHMILL_BROKER"] = redis.url
+    return any_mill
+
+
+@pytest.fixture
+def sqlite_cluster(mill, redis):
+    mill.settings["BATCHMILL_BROKER"] = redis.url
+    return mill
+
+
+@pytest.fixture(scope="session")
+def captions():
+    sample = Path(__file__).parents[1] / "examples/captions/jsons/sample.json"
+    return {str(row["segment_id"]): row["caption"] for row in json.loads(sample.read_text())}

@@ -1,0 +1,184 @@
+"""Driving batchmill as a user does: real commands and real workers, in a folder of their own."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from services import wait_until
+
+from batchmill import api
+from batchmill.db import Ledger
+
+REPOSITORY = Path(__file__).parents[1]
+PROGRAMS = Path(sys.executable).parent
+TOYS = Path(__file__).with_name("toy_tasks.py")
+
+
+class Process:
+    """A command in a process group of its own."""
+
+    def __init__(self, arguments, folder, settings, log):
+        self._logs = log.with_suffix(".out"), log.with_suffix(".err")
+        with open(self._logs[0], "wb") as out, open(self._logs[1], "wb") as err:
+            self.popen = subprocess.Popen(
+                list(map(str, arguments)),
+                cwd=folder,
+                env=os.environ | settings,
+                stdin=subprocess.PIPE,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+
+    out = property(lambda self: self._logs[0].read_text())
+    err = property(lambda self: self._logs[1].read_text())
+    text = property(lambda self: self.out + self.err)
+    json = property(lambda self: json.loads(self.out))
+
+    def finish(self, code=0, stdin=b"", seconds=240):
+        self.popen.communicate(stdin, timeout=seconds)
+        assert code is None or self.popen.returncode == code, (
+            f"exit {self.popen.returncode}\n{self.text}"
+        )
+        return self
+
+    def signal_all(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, number)
+
+    def kill(self):
+        family = []
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.popen.poll() is None:
+                family = psutil.Process(self.popen.pid).children(recursive=True)
+        self.signal_all(signal.SIGKILL)
+        self.popen.wait()
+        self.popen.stdin.close()
+        wait_until(lambda: not any(map(is_alive, family)), what="the children to die")
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Mill:
+    def __init__(self, folder, ledger_url):
+        self.folder = folder
+        self.input, self.output, self.signs = (
+            folder / "rows.jsonl",
+            folder / "out",
+            folder / "signs",
+        )
+        self.signs.mkdir()
+        self.processes = []
+        self.settings = {
+            "BATCHMILL_TASKS": ",".join(
+                f"{TOYS}:{name}" for name in ("Shout", "ShoutLines", "ShoutFiles")
+            ),
+            "TOY_SIGNS": str(self.signs),
+            "XDG_STATE_HOME": str(folder / "state"),
+        }
+        self.use_ledger(ledger_url)
+
+    def use_ledger(self, url):
+        self.ledger_url = self.settings["BATCHMILL_LEDGER"] = url
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            if process.popen.returncode is None:
+                process.kill()
+                print(process.popen.args, process.text[-4000:])
+        if "ledger" in vars(self):
+            self.ledger.close()
+
+    @functools.cached_property
+    def ledger(self):
+        return Ledger(self.ledger_url)
+
+    def job(self, job_id=None):
+        return api.job(job_id, ledger=self.ledger)
+
+    def spawn(self, *arguments, cwd=None, **settings):
+        log = self.signs / f"process-{len(self.processes)}"
+        self.processes.append(Process(arguments, cwd or self.folder, self.settings | settings, log))
+        return self.processes[-1]
+
+    def start(self, *arguments, **settings):
+        return self.spawn(PROGRAMS / "batchmill", *arguments, **settings)
+
+    def __call__(self, *arguments, code=0, **settings):
+        return self.start(*arguments, **settings).finish(code)
+
+    def json(self, *arguments, code=0, **settings):
+        return self(*arguments, "--json", code=code, **settings).json
+
+    def refuses(self, *arguments, code=2, **settings):
+        """The one line with which a command gives up."""
+        (line,) = self(*arguments, code=code, **settings).text.splitlines()
+        return line
+
+    def worker(self, queue="cpu", *options, before=(), **settings):
+        name = f"worker{len(self.processes)}@test"
+        command = [
+            *before,
+            PROGRAMS / "celery",
+            "-A",
+            "batchmill.worker",
+            "worker",
+            "-Q",
+            queue,
+            "-n",
+            name,
+        ]
+        quick = ["-l", "info", "--without-mingle", "--without-gossip"]
+        return self.spawn(*command, *quick, *(options or ["-c", "1"]), **settings)
+
+    def ready(self, *workers):
+        wait_until(lambda: all("ready." in worker.text for worker in workers), what="workers")
+
+    def shout(self, rows=None):
+        """The arguments of the toy task; with `rows`, a number or a dict, written as its input."""
+        if rows is not None:
+            self.rows = (
+                {f"r{n}": f"text {n}" for n in range(rows)} if isinstance(rows, int) else rows
+            )
+            lines = (
+                json.dumps({"id": key, "text": text}) + "\n" for key, text in self.rows.items()
+            )
+            self.input.write_text("".join(lines))
+        return ["shout", "--input", self.input, "--output", self.output]
+
+    def outputs(self):
+        """All that lies in the output, hidden folders too."""
+        return {
+            str(path.relative_to(self.output)): path.read_text() if path.is_file() else None
+            for path in self.output.rglob("*")
+        }
+
+    def assert_whole(self, but=()):
+        assert self.outputs() == {
+            f"{k}.txt": text.upper() for k, text in self.rows.items() if k not in but
+        }
+
+    def events(self, kind):
+        """What the toy tasks have logged, such as each "load" and each "compute"."""
+        log = self.signs / kind
+        return log.read_text().splitlines() if log.exists() else []
+
+    def await_event(self, kind, count=1):
+        return wait_until(lambda: self.events(kind)[count - 1 :], what=f"event {kind}")[0]
+
+    def sign(self, name, text=""):
+        (self.signs / name).write_text(text)

@@ -1,0 +1,208 @@
+"""Real servers on loopback, for tests and benchmarks. One that is missing is an error."""
+
+import glob
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psycopg
+import redis
+
+
+def wait_until(condition, seconds=90, what="a condition"):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    """Below the ports that the kernel hands to clients, so that it stays free over a restart."""
+    while True:
+        port = 12000 + secrets.randbelow(10000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+                return port
+            except OSError:
+                continue
+
+
+def program(name):
+    own = Path(__file__).parents[1] / ".services/bin"
+    places = [*sorted(glob.glob("/usr/lib/postgresql/*/bin")), os.environ["PATH"], str(own)]
+    found = shutil.which(name, path=os.pathsep.join(places))
+    assert found, f"{name} is not installed. `make test` installs it."
+    return found
+
+
+class Server:
+    stop_signal = signal.SIGKILL
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="batchmill-service-"))
+        self.port = free_port()
+        self.process = None
+        self.user = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def start(self):
+        with open(self.folder / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                list(map(str, self.command())),
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                user=self.user,
+            )
+        wait_until(self._is_up, what=type(self).__name__)
+
+    def _is_up(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
+        try:
+            self.ping()
+        except (OSError, redis.RedisError, psycopg.Error):
+            return False
+        return True
+
+    def stop(self):
+        self.process.send_signal(self.stop_signal)
+        self.process.wait()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+
+class Redis(Server):
+    def __init__(self, *options):
+        super().__init__()
+        self.options = options
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.client = redis.Redis("127.0.0.1", self.port, retry=None)
+
+    def command(self):
+        return [
+            program("redis-server"),
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            self.port,
+            "--save",
+            "",
+            *self.options,
+        ]
+
+    def ping(self):
+        self.client.ping()
+
+
+class Postgres(Server):
+    stop_signal = signal.SIGQUIT  # An immediate shutdown: the next start is a crash recovery.
+
+    def __init__(self, listen="127.0.0.1", trusted=None):
+        super().__init__()
+        self.listen = listen
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            self.user = pwd.getpwnam("nobody").pw_uid
+            os.chown(self.folder, self.user, -1)
+        initdb = [
+            program("initdb"),
+            "-D",
+            "data",
+            "-U",
+            "mill",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--no-sync",
+        ]
+        subprocess.run(initdb, cwd=self.folder, user=self.user, check=True, capture_output=True)
+        if trusted:
+            with open(self.folder / "data/pg_hba.conf", "a") as rules:
+                rules.write(f"host all all {trusted} trust\n")
+
+    def command(self):
+        return [program("postgres"), "-D", "data", "-h", self.listen, "-p", self.port, "-k", ""]
+
+    def connect(self):
+        return psycopg.connect(f"postgresql://mill@127.0.0.1:{self.port}/postgres", autocommit=True)
+
+    def ping(self):
+        self.connect().close()
+
+    def new_database(self):
+        name = f"ledger_{secrets.token_hex(4)}"
+        with self.connect() as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"postgresql://mill@127.0.0.1:{self.port}/{name}"
+
+
+class S3(Server):
+    """SeaweedFS, which honours conditional writes."""
+
+    def __init__(self):
+        super().__init__()
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.settings = {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": "mill",
+            "AWS_SECRET_ACCESS_KEY": "mill-secret",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        self._ports = [
+            f"-{part}.port{kind}={free_port()}"
+            for part in ("master", "volume", "filer")
+            for kind in ("", ".grpc")
+        ] + [f"-s3.port.grpc={free_port()}"]
+        (self.folder / "s3.json").write_text(
+            '{"identities": [{"name": "mill", "actions": ["Admin"], '
+            '"credentials": [{"accessKey": "mill", "secretKey": "mill-secret"}]}]}'
+        )
+
+    def command(self):
+        return [
+            *(
+                program("weed"),
+                "server",
+                "-ip=127.0.0.1",
+                "-ip.bind=127.0.0.1",
+                "-dir=.",
+                *self._ports,
+            ),
+            *("-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=200"),
+            *("-s3", f"-s3.port={self.port}", "-s3.config=s3.json", "-s3.port.iceberg=0"),
+        ]
+
+    def ping(self):
+        urllib.request.urlopen(f"{self.endpoint}/healthz", timeout=2).close()
+
+    def files(self):
+        import s3fs
+
+        return s3fs.S3FileSystem(
+            key="mill", secret="mill-secret", endpoint_url=self.endpoint, use_listings_cache=False
+        )
+
+    def new_bucket(self):
+        name = f"bucket-{secrets.token_hex(4)}"
+        self.files().mkdir(name)
+        return f"s3://{name}"

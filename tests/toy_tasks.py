@@ -1,0 +1,181 @@
+"""Small tasks that misbehave on request.
+
+A record's text says what it does to its worker. Files in the folder TOY_SIGNS open gates and set
+traps, and the tasks log there what they do.
+"""
+
+import contextlib
+import ctypes
+import os
+import time
+from pathlib import Path
+
+from batchmill.storage import folder
+from batchmill.tasks import (
+    Artifact,
+    Column,
+    Part,
+    Record,
+    Rejection,
+    Source,
+    Task,
+    read_lines,
+    read_table,
+)
+
+
+def sign(name):
+    return Path(os.environ["TOY_SIGNS"], name)
+
+
+def log(kind, *lines):
+    with open(sign(kind), "a") as file:
+        file.write("".join(f"{line}\n" for line in lines))
+
+
+def wait_at(gate):
+    if not sign(f"open-{gate}").exists():
+        log(f"at-{gate}", os.getpid())
+    while not sign(f"open-{gate}").exists():
+        time.sleep(0.01)
+
+
+def trap(stage):
+    """The first process to come by a trap that is set stays in it until it is released."""
+    with contextlib.suppress(FileNotFoundError):
+        sign(f"trap-{stage}").unlink()
+        log("trapped", os.getpid())
+        while not sign("release").exists():
+            time.sleep(0.01)
+
+
+def set_traps_around_renames():
+    rename = folder.FolderStaging.publish
+
+    def publish(staging, artifacts):
+        trap("fenced")
+        refused = rename(staging, artifacts)
+        trap("renamed")
+        return refused
+
+    folder.FolderStaging.publish = publish
+
+
+def misbehave(text, batch):
+    word, _, argument = text.partition(" ")
+    if word == "raise" and not sign("mended").exists():
+        raise ValueError(f"cannot shout {argument}")
+    if word == "hang":
+        ctypes.PyDLL(None).sleep(600)  # It keeps the interpreter lock.
+    if word == "segfault":
+        ctypes.string_at(0)
+    if word == "hog":
+        hoard = [b"x" * (50 << 20) for _ in range(20)]
+        time.sleep(len(hoard))
+    if word == "cuda":
+        raise RuntimeError("CUDA error: device-side assert triggered")
+    if word == "fits" and len(batch) > int(argument):
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
+    if word == "gate":
+        wait_at(argument)
+    if word == "slow":
+        time.sleep(float(argument))
+
+
+class Shout(Task):
+    """Upper-case each text."""
+
+    queue = "cpu"
+
+    input: Path
+    output: Path
+    ending: str = ""
+
+    def sources(self):
+        return [Source(str(self.input), self.records, self.input)]
+
+    def records(self):
+        columns = [Column("text", "--text-column"), Column("id", "--id-column")]
+        for row in read_table(self.input, columns):
+            text, key = row.values
+            if text == "stall the scan" and self.output.exists():
+                wait_at("scan")
+            yield Record(
+                key, text, [f"{key}.txt"], line=row.line, problem=None if text else "no text"
+            )
+
+    def load(self):
+        log("load", os.getpid())
+        log("threads", os.environ.get("OMP_NUM_THREADS"))
+        log("gpus", os.environ.get("CUDA_VISIBLE_DEVICES"))
+        if sign("broken-model").exists():
+            raise RuntimeError("the weights are broken")
+        if sign("slow-model").exists():
+            wait_at("model")
+        if not hasattr(folder, "trapped"):
+            folder.trapped = set_traps_around_renames()
+
+    def process(self, model, batch):
+        log("batch", len(batch))
+        trap("claimed")
+        for record in batch:
+            misbehave(record.data, batch)
+            if record.data == "reject":
+                yield Rejection(record, "it asked for it")
+            else:
+                yield self.outcome(record, (record.data.upper() + self.ending).encode())
+        log("compute", *(record.key for record in batch))
+
+    def outcome(self, record, content):
+        def halves():
+            yield content[:2]
+            trap("half-written")
+            yield content[2:]
+
+        return Artifact(
+            record, f"{record.key}.txt", halves() if sign("trap-half-written").exists() else content
+        )
+
+    def fits(self, model, record, file):
+        return len(file.read_text()) == len(record.data)
+
+
+class ShoutLines(Shout):
+    """Upper-case a file line for line."""
+
+    def sources(self):
+        return [
+            Source(str(self.input), self.records, self.input, self.output.parent, self.output.name)
+        ]
+
+    def records(self):
+        for number, text in enumerate(read_lines(self.input), 1):
+            yield Record(f"line {number}", text, line=number)
+
+    def outcome(self, record, content):
+        return Part(record, content)
+
+    def gather(self, path, members):
+        return ((b"?" if part is None else part) + b"\n" for _, part in members)
+
+
+class ShoutFiles(Task):
+    """Upper-case each file of a folder, without declaring the outputs: one for each of its words."""
+
+    queue = "cpu"
+
+    folder: Path
+    output: Path
+    ending: str = ""
+
+    def records(self):
+        for path in sorted(self.folder.glob("*.txt")):
+            yield Record.of_file(path)
+
+    def process(self, model, batch):
+        for record in batch:
+            text = record.path.read_text()
+            misbehave(text, batch)
+            for word in text.split():
+                yield Artifact(record, word, text.upper() + self.ending)
+        log("compute", *(record.key for record in batch))

@@ -1,0 +1,8 @@
+"""The app that `celery -A batchmill.worker` finds."""
+
+from celery import Celery
+
+from .config import celery_settings
+
+app = Celery("batchmill")
+app.conf.update(celery_settings())

@@ -1,0 +1,65 @@
+"""A child of the local pool. It takes turns at one job until its parent ends it."""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from ..db import Scope
+    from .supervisor import Post
+
+_IDLE_SECONDS = 0.05
+
+
+class Orders(NamedTuple):
+    post: "Post"
+    slot: int
+    job_id: int
+    scope: "Scope"
+    task: str | bytes
+    """A reference, or a pickled class."""
+    import_path: Sequence[str]
+
+
+def main() -> None:
+    # The terminal and batch systems signal the whole group. The parent decides how we stop.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    from ..db import jobs, progress
+    from ..db.schema import JobState, State
+    from ..tasks.registry import load_task
+    from .devices import ThreadShare, new_child, take_gpu
+    from .turn import Turns
+
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    logging.getLogger("batchmill").addHandler(logging.NullHandler())  # The parent reports.
+    sys.path[:] = orders.import_path
+    child = new_child(orders.post, take_gpu(orders.slot))
+    child.pulse.record_crashes()
+    ThreadShare(orders.post).apply(child.ledger)
+    kind = load_task(orders.task) if isinstance(orders.task, str) else pickle.loads(orders.task)
+    turns = Turns(child, kind)
+    while not child.pulse.must_stop():
+        job = child.ledger.read(jobs.get, orders.job_id)
+        has_work = child.ledger.read(progress.has, orders.job_id, State.PENDING, scope=orders.scope)
+        is_active = job and job.state == JobState.ACTIVE
+        if not (job and is_active and has_work and turns.take(job, orders.scope).records):
+            time.sleep(_IDLE_SECONDS)
+    os._exit(0)
+
+
+def _die_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

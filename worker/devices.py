@@ -1,0 +1,61 @@
+"""Sharing out a machine's GPUs and cores among worker children."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..db import Ledger
+from ..db.attempts import Claimant
+from ..scheduler.status import live_workers
+from ..storage import processes
+from ..storage.settings import lease_seconds
+from ..tasks.hardware import allotted_cores, visible_gpus
+from .assignment import Child
+from .pulse import Pulse
+from .residents import Residents
+from .supervisor import Post
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+)
+
+
+def default_concurrency(queues: Sequence[str]) -> int:
+    """A child per core for the cpu queue. Else one per GPU, or a single one with all cores."""
+    return allotted_cores() if list(queues) == ["cpu"] else max(1, len(visible_gpus()))
+
+
+def take_gpu(index: int) -> str:
+    """Leave this process one GPU to see. To be called before any ML library is imported."""
+    if not (gpus := visible_gpus()):
+        return "cpu"
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
+    return f"cuda:{index % len(gpus)}"
+
+
+def new_child(post: Post, device: str, ledger: Ledger | None = None) -> Child:
+    pulse = Pulse(Path(post.folder))
+    pulse.update(device=device)
+    claimant = Claimant(post.worker_id, processes.identify(), lease_seconds())
+    return Child(ledger or Ledger(post.ledger), claimant, pulse, Residents(post.concurrency))
+
+
+class ThreadShare:
+    """Divides the cores among this worker's children and those of its like on the same cores."""
+
+    def __init__(self, post: Post) -> None:
+        self._post = post
+        self._is_ours = "OMP_NUM_THREADS" not in os.environ
+
+    def apply(self, ledger: Ledger) -> None:
+        if not self._is_ours:
+            return
+        rows = ledger.read(live_workers)
+        me = next((row for row in rows if row.id == self._post.worker_id), None)
+        alike = [row for row in rows if me and (row.cores, row.queues) == (me.cores, me.queues)]
+        children = max(self._post.concurrency, sum(row.concurrency for row in alike))
+        share = str(max(1, allotted_cores() // children))
+        os.environ.update(dict.fromkeys(_THREAD_VARIABLES, share))

@@ -1,0 +1,57 @@
+"""How much memory there is, within a container's or a batch system's limit too."""
+
+import contextlib
+import functools
+import re
+from pathlib import Path
+
+import psutil
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can(not|'t) allocate memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.I
+)
+_BROKEN_CUDA = re.compile(r"CUDA (error|failed)|device-side assert|CUBLAS_STATUS|CUDNN_STATUS")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def breaks_the_process(error: BaseException) -> bool:
+    """After most CUDA errors, every later call in the process fails too."""
+    return bool(_BROKEN_CUDA.search(str(error))) and not is_out_of_memory(error)
+
+
+@functools.cache
+def _limiting_group() -> Path | None:
+    """The nearest control group above this process that has a memory limit."""
+    with contextlib.suppress(OSError):
+        own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+        for group in (Path(own), *Path(own).parents):
+            limit = Path("/sys/fs/cgroup", group, "memory.max")
+            if limit.exists() and limit.read_text().strip().isdigit():
+                return limit.parent
+    return None
+
+
+def total_and_available() -> tuple[int, int]:
+    host = psutil.virtual_memory()
+    if group := _limiting_group():
+        limit = int((group / "memory.max").read_text())
+        usage = _numbers(group / "memory.stat")
+        spare = limit - usage.get("anon", 0) - usage.get("shmem", 0)
+        return min(limit, host.total), min(spare, host.available)
+    return host.total, host.available
+
+
+def kernel_kills() -> int:
+    """How many processes the kernel has killed for memory."""
+    group = _limiting_group()
+    return _numbers(group / "memory.events" if group else Path("/proc/vmstat")).get("oom_kill", 0)
+
+
+def _numbers(file: Path) -> dict[str, int]:
+    try:
+        return {name: int(value) for name, value in map(str.split, file.read_text().splitlines())}
+    except OSError:
+        return {}

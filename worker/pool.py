@@ -1,0 +1,93 @@
+"""The local pool of `run`: children that are started once there is work, and die with us."""
+
+import pickle
+import subprocess
+import sys
+import threading
+import time
+
+from ..db import Ledger, Scope, progress, workers
+from ..db.schema import State
+from ..tasks import Task
+from ..tasks.registry import reference_to
+from .child import Orders
+from .supervisor import Supervisor
+
+_FAILED_STARTS = 3
+_EXIT_SECONDS = 10
+
+
+class LocalPool:
+    def __init__(self, ledger: Ledger, job_id: int, kind: type[Task]) -> None:
+        self._ledger, self._job_id = ledger, job_id
+        self._task = reference_to(kind) or _by_value(kind)
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._failed_starts = 0
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def fill(self, supervisor: Supervisor, scope: Scope) -> None:
+        """Start children, or replace dead ones, as far as there is work for them."""
+        post = supervisor.post
+        with self._lock:
+            for index, child in list(self._children.items()):
+                if child.poll() is not None:
+                    self._failed_starts += child.returncode == 1
+                    _close(self._children.pop(index))
+            if self._failed_starts >= _FAILED_STARTS:
+                message = "Its children fail as they start. Their error is printed above."
+                self._ledger.write(workers.report_fault, self._job_id, post.worker_id, message)
+            elif len(self._children) < post.concurrency and not self._closed:
+                free = [index for index in range(post.concurrency) if index not in self._children]
+                wanted = self._ledger.read(
+                    progress.count_up_to, self._job_id, State.PENDING, scope, post.concurrency
+                )
+                idle = len(self._children) - supervisor.busy_children()
+                for index in free[: max(0, wanted - idle)]:
+                    orders = Orders(post, index, self._job_id, scope, self._task, sys.path)
+                    self._children[index] = _start(orders)
+
+    def close(self, supervisor: Supervisor) -> None:
+        with self._lock:
+            self._closed = True
+        supervisor.stop_soon()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        try:
+            while supervisor.busy_children() and time.monotonic() < deadline:
+                time.sleep(0.01)
+        finally:
+            for child in self._children.values():
+                child.kill()  # It is idle, and a model is slow to unload in good order.
+                child.wait()
+                _close(child)
+
+
+def _by_value(kind: type[Task]) -> bytes:
+    """A task from a script or a notebook goes to our own children alone, never through Redis."""
+    import cloudpickle
+
+    return cloudpickle.dumps(kind)
+
+
+def _start(orders: Orders) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", f"{__package__}.child"]
+    # What a task prints must not mix with --json on stdout.
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, bufsize=0)
+    assert child.stdin
+    threading.Thread(target=_send, args=(child, pickle.dumps(orders)), daemon=True).start()
+    return child
+
+
+def _send(child: subprocess.Popen[bytes], orders: bytes) -> None:
+    assert child.stdin
+    unsent = memoryview(orders)
+    try:
+        while unsent:
+            unsent = unsent[child.stdin.write(unsent) :]
+    except (OSError, ValueError):  # It has died, which `fill` will see.
+        return
+
+
+def _close(child: subprocess.Popen[bytes]) -> None:
+    if child.stdin:
+        child.stdin.close()

@@ -1,0 +1,231 @@
+"""The end of an attempt: write, make durable, check the token, rename, commit."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from sqlalchemy import Connection
+
+from ..db import artifacts, attempts, parts, scans
+from ..db import records as ledger_records
+from ..db.artifacts import ArtifactRow, Reservation
+from ..db.attempts import Report
+from ..db.parts import PartRow
+from ..db.schema import COUNTED, Mode
+from ..scheduler import results
+from ..scheduler.currency import split
+from ..storage.errors import JobError
+from ..storage.parallel import fan_out
+from ..tasks import Part
+from .assignment import Assignment
+from .batch import Batch, Item
+from .compute import charge, require_record_fault
+
+
+def publish(work: Assignment, batch: Batch) -> None:
+    with batch.timing("write"):
+        write_contents(work, batch, batch.items)
+        fence = _Fence(work, batch)
+        batch.staging.prepare(fence.paths)
+        outdated = work.ledger.write(fence.reserve)
+        renames = [
+            s for item in batch.items if item.is_done and not item.adopted for s in item.staged
+        ]
+        refused = batch.staging.publish(renames)
+        vacated = _retire(batch, outdated, refused)
+        batch.staging.discard()
+    work.ledger.write(attempts.commit, batch.claim.token, _report(work, batch, vacated))
+
+
+def write_contents(work: Assignment, batch: Batch, items: list[Item]) -> None:
+    def write(item: Item) -> None:
+        for artifact in item.unwritten:
+            content = artifact.content
+            try:
+                content = content() if callable(content) else content
+                content = content.encode() if isinstance(content, str) else content
+                if not isinstance(content, bytes):
+                    raise JobError(f"{work.task.name} gave content that is not bytes. Give bytes.")
+            except Exception as error:
+                require_record_fault(work, error)
+                charge(work, item, error)
+                return
+            if isinstance(artifact, Part):
+                item.part = content
+            else:
+                item.staged.append(batch.staging.write(artifact.path, (content,)))
+        item.unwritten = []
+
+    deferred = any(callable(a.content) for item in items for a in item.unwritten)
+    with work.child.pulse.within(work.job.timeout if deferred else None):
+        fan_out(write, [item for item in items if item.unwritten and item.is_done])
+
+
+class _Fence:
+    """Decides, in the transaction that checks the token, which paths the batch may change."""
+
+    def __init__(self, work: Assignment, batch: Batch) -> None:
+        self._work, self._batch, self._job = work, batch, work.job
+        self._may_overwrite = batch.mode in (Mode.OVERWRITE, Mode.ADOPT)
+        paths: dict[str, None] = {}
+        unforeseen = []
+        for item in batch.items:
+            if item.error or item.postponed:
+                continue
+            foreseen = item.record.outputs or ()
+            paths.update(dict.fromkeys(foreseen))
+            for staged in item.staged if item.is_done else ():
+                paths[staged.path] = None
+                if staged.path not in foreseen or staged.is_folder:
+                    unforeseen.append(staged.path)
+        self.paths = list(paths)
+        # The scan has looked at the paths that the records declare.
+        self._occupied = batch.output.holding(unforeseen)
+
+    def reserve(self, db: Connection) -> list[tuple[Item, str]]:
+        """Reserve the new artifacts. Gives the outdated ones, which are to be moved away."""
+        token, root_id, job = self._batch.claim.token, self._batch.claim.root_id, self._job
+        if self.paths:
+            artifacts.lock_root(db, root_id)
+        known = artifacts.at(db, root_id, self.paths)
+        rows: dict[str, Reservation] = {}
+        outdated = []
+        for item in self._batch.items:
+            if known or self._occupied or len(item.staged) != 1 or item.staged[0].path in rows:
+                self._check(db, item, known, rows)
+            if item.error or item.postponed:
+                continue
+            if item.is_done:
+                key, digest, result = item.row.key, item.row.digest, _result(item)
+                for path, _, (size, checksum), _ in item.staged:
+                    rows[path] = Reservation(
+                        root_id, path, job.id, key, digest, job.recipe, size, checksum, token,
+                        item.adopted, result,
+                    )  # fmt: skip
+            for path in item.record.outputs or ():
+                if path not in rows and self._is_outdated(item, known.get(path)):
+                    outdated.append((item, path))
+        outdated = [(item, path) for item, path in outdated if path not in rows]
+        for item, path in outdated:
+            key, digest = item.row.key, item.row.digest
+            rows[path] = Reservation(
+                root_id, path, job.id, key, digest, job.recipe, 0, None, token, False, None
+            )
+        attempts.fence(db, token, rows)
+        artifacts.reserve(
+            db, list(rows.values()), replaced=[path for path in rows if path in known]
+        )
+        return outdated
+
+    def _is_outdated(self, item: Item, artifact: ArtifactRow | None) -> bool:
+        if artifact is None:
+            return self._may_overwrite and not item.is_done
+        return artifact.key == item.row.key
+
+    def _check(
+        self,
+        db: Connection,
+        item: Item,
+        known: Mapping[str, ArtifactRow],
+        taken: Mapping[str, Reservation],
+    ) -> None:
+        token, key = self._batch.claim.token, item.row.key
+        new = [staged.path for staged in item.staged] if item.is_done else []
+        for path in [*new, *(item.record.outputs or ())]:
+            if path in known and known[path].in_flight and known[path].attempt != token:
+                item.postponed = True
+                return
+        if len(set(new)) < len(new):
+            item.rejection = "it gave two artifacts the same path"
+        for staged in item.staged if item.is_done else ():
+            path, artifact = staged.path, known.get(staged.path)
+            if path in taken:
+                item.rejection = _clash(path, taken[path].key)
+            elif artifact is None:
+                if path in self._occupied:
+                    self._check_unknown(self._batch.output.root / path, staged.is_folder)
+            elif artifact.recipe != self._job.recipe:
+                if not self._may_overwrite and self._batch.output.holding([path]):
+                    raise JobError(
+                        f"{self._batch.output.root}/{path} was made with another task, model or "
+                        "options. Pass --overwrite to replace such files, or choose another output."
+                    )
+            elif artifact.key != key and self._still_owns(db, artifact):
+                if scans.unsealed(db, self._job.id) and item.row.tries == 0:
+                    item.error = _clash(path, artifact.key)  # The scan may yet find it gone.
+                else:
+                    item.rejection = _clash(path, artifact.key)
+
+    def _check_unknown(self, path: Path, is_folder: bool) -> None:
+        if path.is_dir():
+            if is_folder and any(path.iterdir()):
+                raise JobError(f"{path} is a folder that batchmill did not make. Choose another.")
+        elif not self._may_overwrite:
+            raise JobError(
+                f"{path} exists, and the ledger does not know it. "
+                "Pass --overwrite to replace such files, or choose another output."
+            )
+
+    def _still_owns(self, db: Connection, artifact: ArtifactRow) -> bool:
+        owner = ledger_records.by_key(db, self._job.id, [artifact.key]).get(artifact.key)
+        return bool(owner and owner.state in COUNTED and artifact.path in split(owner.outputs))
+
+
+def _clash(path: str, key: str) -> str:
+    return f'its output "{path}" belongs to the record "{key}". Give each a path of its own'
+
+
+def _retire(batch: Batch, outdated: list[tuple[Item, str]], refused: dict[str, str]) -> list[str]:
+    """Move outdated artifacts away, and with them the rest of a record whose rename was refused."""
+    for item in batch.items if refused else ():
+        if failed := [staged.path for staged in item.staged if staged.path in refused]:
+            outdated += [
+                (item, staged.path) for staged in item.staged if staged.path not in refused
+            ]
+            item.rejection = f'it cannot be saved as "{failed[0]}": {refused[failed[0]]}'
+    for item, path in outdated:
+        if place := batch.staging.retire(path):
+            notice = f" Its outdated artifact was moved to {place}"
+            if item.withheld:
+                item.withheld += notice
+            elif item.rejection:
+                reason, newline, stack = item.rejection.partition("\n")
+                item.rejection = f"{reason.rstrip('.')}.{notice}{newline}{stack}"
+    return [*refused, *(path for _, path in outdated)]
+
+
+def _result(item: Item) -> str | None:
+    return results.encode(item.verdict, item.notes) if item.verdict or item.notes else None
+
+
+def _report(work: Assignment, batch: Batch, vacated: list[str]) -> Report:
+    report = Report(vacated=vacated, seconds=dict(batch.seconds))
+    wholes: dict[str, str] = {}
+    for item in batch.items:
+        row = item.row
+        if item.changes:
+            report.details[row.id] = item.changes
+        if item.postponed:
+            report.postponed.append(row.id)
+        elif item.error:
+            report.raised[row.id] = item.error
+        elif item.withheld:
+            report.withheld[row.id] = item.withheld
+        elif item.rejection:
+            report.rejected[row.id] = item.rejection
+        else:
+            report.done.append(row.id)
+            report.computed += not (item.adopted or batch.is_gather)
+            report.absorbed = batch.absorbed
+            outputs, result = (
+                "\n".join([staged.path for staged in item.staged]) or None,
+                _result(item),
+            )
+            if result or (outputs != row.outputs and not batch.is_gather):
+                differs = int(bool(item.verdict and item.verdict.differs))
+                report.details[row.id] = {"outputs": outputs, "result": result, "differs": differs}
+            if path := row.gathered_into:
+                if path not in wholes:
+                    wholes[path] = parts.whole_of(batch.claim.location, path, work.job.recipe)
+                slot = row.key if batch.claim.sharded else row.digest
+                report.parts.append(PartRow(wholes[path], slot, row.digest, item.part or b""))
+    return report

@@ -1,0 +1,110 @@
+"""What a worker child tells its parent, through files that outlive a crash or a hang."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ..storage import processes
+
+STOP_FILE = "stop"
+_NOTE_BYTES = 4096
+
+
+@dataclass
+class Note:
+    process: str
+    device: str = "cpu"
+    models: list[str] = field(default_factory=list)
+    job: int | None = None
+    loading: bool = False
+    tokens: list[str] = field(default_factory=list)
+    """The attempts whose leases the parent is to renew."""
+    deadline: float | None = None
+    """By the monotonic clock, which processes on one machine share."""
+    timeout: float | None = None
+    last_words: str | None = None
+
+
+class Pulse:
+    """The child's side."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._deadlines: dict[object, float] = {}
+        self.note = Note(processes.identify())
+        self._file = os.open(folder / f"{os.getpid()}.note", os.O_WRONLY | os.O_CREAT, 0o600)
+        self.update()
+
+    def record_crashes(self) -> None:
+        crash = os.open(self._folder / f"{os.getpid()}.crash", os.O_WRONLY | os.O_CREAT, 0o600)
+        faulthandler.enable(crash)
+
+    def update(self, **changes: object) -> None:
+        with self._lock:
+            vars(self.note).update(changes)
+            self.note.deadline = min(self._deadlines.values(), default=None)
+            # One write in place, of one size: it needs no free space.
+            os.pwrite(self._file, json.dumps(asdict(self.note)).encode().ljust(_NOTE_BYTES), 0)
+
+    def hold(self, token: str) -> None:
+        self.note.tokens.append(token)
+        self.update()
+
+    def let_go(self, token: str) -> None:
+        with contextlib.suppress(ValueError):
+            self.note.tokens.remove(token)
+        self.update()
+
+    @contextlib.contextmanager
+    def within(self, timeout: float | None) -> Iterator[None]:
+        """Have the parent kill this child if the block takes longer."""
+        if timeout is None:
+            yield
+            return
+        with self._lock:
+            self._deadlines[section := object()] = time.monotonic() + timeout
+        self.update(timeout=timeout)
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._deadlines[section]
+            self.update()
+
+    def must_stop(self) -> bool:
+        return (self._folder / STOP_FILE).exists()
+
+
+def read_notes(folder: Path) -> list[Note]:
+    notes = []
+    for file in sorted(folder.glob("*.note")):
+        for _ in range(3):  # A read may meet a write.
+            with contextlib.suppress(OSError, ValueError):
+                notes.append(Note(**json.loads(file.read_bytes())))
+                break
+    return notes
+
+
+def crash_report(folder: Path, pid: int) -> str | None:
+    """The fatal signal that ended a child, and below it where Python was."""
+    try:
+        report = (folder / f"{pid}.crash").read_text(errors="replace")
+    except OSError:
+        return None
+    if not report:
+        return None
+    signal = report.partition("\n")[0].removeprefix("Fatal Python error: ")
+    stack = report.partition("Current thread")[2].partition("\n\n")[0].partition("\n")[2]
+    return f"the worker child crashed ({signal})\n{stack}"
+
+
+def erase(folder: Path, pid: int) -> None:
+    for kind in ("note", "crash"):
+        (folder / f"{pid}.{kind}").unlink(missing_ok=True)

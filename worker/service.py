@@ -1,0 +1,127 @@
+"""A Celery worker: its one task, and the signals that start and stop its parent's duties."""
+
+import dataclasses
+import functools
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from billiard.process import current_process
+from celery import shared_task, signals
+
+from ..db import Ledger, Scope, jobs, progress
+from ..db.schema import JobState, State
+from ..scheduler.broker import TURN, Broker
+from ..scheduler.recovery import release
+from ..scheduler.status import status_of
+from ..storage.errors import BatchmillError
+from ..storage.settings import number
+from ..tasks.registry import task_names
+from .devices import ThreadShare, default_concurrency, new_child, take_gpu
+from .supervisor import Post, Supervisor
+from .turn import Turns
+
+_log = logging.getLogger("batchmill")
+
+_POST_VARIABLE = "BATCHMILL_WORKER_POST"
+
+
+class _Parent:
+    def __init__(self, name: str, queues: list[str], concurrency: int, broker_url: str) -> None:
+        task_names()  # A mistake in BATCHMILL_TASKS shows now.
+        self._ledger, self._broker = Ledger(), Broker(broker_url)
+        self._queues = queues
+        self._idle_limit = number("BATCHMILL_EXIT_WHEN_IDLE")
+        self._needed_at = time.monotonic()
+        self.supervisor = Supervisor(self._ledger, name, queues, concurrency, self._call_for_work)
+
+    def _call_for_work(self) -> None:
+        active = self._ledger.read(jobs.on_queues, self._queues)
+        for job in active:
+            release(self._ledger, job.id)
+        if self._idle_limit:
+            self._leave_if_idle(self._idle_limit, active)
+        for job in active:
+            self._broker.top_up(self._ledger, job)
+
+    def _leave_if_idle(self, limit: float, active: Sequence[jobs.JobRow]) -> None:
+        if any(not self._ledger.read(status_of, job.id).is_at_rest for job in active):
+            self._needed_at = time.monotonic()
+        elif time.monotonic() - self._needed_at > limit:
+            _log.info("No work is left, so this worker exits (BATCHMILL_EXIT_WHEN_IDLE)")
+            self._idle_limit = None
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+@signals.celeryd_init.connect
+def _start_parent(sender: str, conf: Any, options: dict[str, Any], **_: Any) -> None:
+    named = options.get("queues") or ["gpu", "cpu"]
+    queues = named.split(",") if isinstance(named, str) else list(named)
+    concurrency = options.get("concurrency") or default_concurrency(queues)
+    conf.worker_concurrency = concurrency
+    try:
+        parent = _Parent(sender, queues, concurrency, conf.broker_url)
+        parent.supervisor.__enter__()
+    except BatchmillError as error:
+        sys.exit(f"batchmill: {error}")  # Celery would swallow an ordinary exception.
+    os.environ[_POST_VARIABLE] = json.dumps(dataclasses.asdict(parent.supervisor.post))
+    os.environ["CELERY_BROKER_URL"] = os.environ["BATCHMILL_BROKER"] = conf.broker_url
+
+    def stop_soon(**_: Any) -> None:
+        parent.supervisor.stop_soon()
+
+    def stop(**_: Any) -> None:
+        parent.supervisor.__exit__()
+
+    signals.worker_shutting_down.connect(stop_soon, weak=False)
+    signals.worker_shutdown.connect(stop, weak=False)
+
+
+class _ChildState:
+    def __init__(self) -> None:
+        post = Post(**json.loads(os.environ[_POST_VARIABLE]))
+        self.child = new_child(post, take_gpu(getattr(current_process(), "index", 0)))
+        self.child.pulse.record_crashes()
+        self.threads = ThreadShare(post)
+        self.turns = Turns(self.child)
+        self.broker = Broker()
+        self.strangers: set[str] = set()
+
+
+_child_state = functools.cache(_ChildState)
+
+
+@signals.worker_process_init.connect
+def _start_child(**_: Any) -> None:
+    _child_state()  # If this fails, Celery swallows the error, and the first turn shows it.
+
+
+@shared_task(name=TURN)
+def turn(ledger: str, job: int) -> dict[str, Any]:
+    """Work on a job for a while. The message names no code and no record."""
+    state = _child_state()
+    own = state.child.ledger
+    if ledger != own.id:
+        if ledger not in state.strangers:
+            state.strangers.add(ledger)
+            _log.warning(
+                "Ignoring calls for a ledger other than %s. Check BATCHMILL_LEDGER.", own.name
+            )
+        return {"job": job, "fault": "the job is in another ledger"}
+    row = own.read(jobs.get, job)
+    if row is None or row.state != JobState.ACTIVE:
+        return {"job": job, "records": 0, "failed": 0}
+    state.threads.apply(own)
+    tally = state.turns.take(row, Scope())
+    if tally.records and own.read(progress.has, job, State.PENDING):
+        try:
+            state.broker.send(own, row)  # To the back of the queue, so that jobs take turns.
+        except BatchmillError as error:
+            _log.warning("%s", error)
+    fault = {"fault": tally.fault} if tally.fault else {}
+    return {"job": job, "records": tally.records, "failed": tally.failed, **fault}

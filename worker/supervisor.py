@@ -1,0 +1,220 @@
+"""The duties of a worker's parent process: leases, dead and hung children, and recovery.
+
+They run outside the children, so that no computation, however it holds the interpreter, can make
+a lease lapse.
+"""
+
+import collections
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from ..db import Ledger, attempts, workers
+from ..db.attempts import Death
+from ..scheduler.recovery import recover, take_back
+from ..storage import processes
+from ..storage.output import open_output
+from ..storage.paths import remap
+from ..storage.periodic import Periodic
+from ..storage.settings import lease_seconds, number
+from ..tasks.hardware import core_set
+from . import memory
+from .pulse import STOP_FILE, Note, crash_report, erase, read_notes
+
+_log = logging.getLogger("batchmill")
+
+_WATCH_SECONDS = 0.2
+_RECOVERY_SECONDS = 0.5
+_CHECK_IN_SECONDS = 2
+_GRACE_SECONDS = 3
+_DEATHS_WHILE_LOADING = 3
+_SCARCE_MEMORY_SHARE = 0.02
+_OUT_OF_MEMORY = Death("the worker child ran out of memory", out_of_memory=True)
+
+
+@dataclass(frozen=True)
+class Post:
+    """What a child needs to know of its worker."""
+
+    ledger: str
+    worker_id: str
+    folder: str
+    queues: Sequence[str]
+    concurrency: int
+
+
+class Supervisor:
+    def __init__(
+        self,
+        ledger: Ledger,
+        name: str,
+        queues: Sequence[str],
+        concurrency: int,
+        upkeep: Callable[[], object],
+    ) -> None:
+        """`upkeep` is called on a timer, after recovery, to call for work."""
+        self._ledger, self._name, self._upkeep = ledger, name, upkeep
+        self._lease = lease_seconds()
+        self._child_limit = number("BATCHMILL_CHILD_MEMORY_GB")
+        self._folder = _private_folder()
+        self.post = Post(ledger.url, secrets.token_hex(8), str(self._folder), queues, concurrency)
+        self._sentences: dict[str, Death] = {}
+        self._loading_deaths: collections.Counter[int] = collections.Counter()
+        self._kernel_kills = memory.kernel_kills()
+        self._stop_deadline: float | None = None
+        self._burying = threading.Lock()
+        self._recovery = Periodic(_RECOVERY_SECONDS, self._recover)
+        self._duties = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._check_in()
+        self._duties.enter_context(Periodic(_WATCH_SECONDS, self._watch))
+        self._duties.enter_context(
+            Periodic(min(_CHECK_IN_SECONDS, self._lease / 4), self._check_in)
+        )
+        self._duties.enter_context(self._recovery)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The children have ended by now."""
+        self._stop_deadline = self._stop_deadline or time.monotonic()
+        self._duties.close()
+        try:
+            self._bury()
+            self._ledger.write(workers.check_out, self.post.worker_id)
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def wake(self) -> None:
+        self._recovery.wake()
+
+    def stop_soon(self) -> None:
+        """Children finish the batch at hand if it takes a moment; else they are killed."""
+        self._stop_deadline = self._stop_deadline or time.monotonic() + _GRACE_SECONDS
+        (self._folder / STOP_FILE).touch()
+
+    def busy_children(self) -> int:
+        notes = read_notes(self._folder)
+        return sum(bool(note.job and processes.find(note.process)) for note in notes)
+
+    def _check_in(self) -> None:
+        notes = [note for note in read_notes(self._folder) if _is_awake(note)]
+        if tokens := [token for note in notes for token in note.tokens]:
+            self._ledger.write(attempts.renew, tokens, self._lease)
+        self._ledger.write(
+            workers.check_in,
+            self.post.worker_id,
+            self._lease,
+            name=self._name,
+            process=processes.identify(),
+            queues=list(self.post.queues),
+            cores=f"{processes.machine()} {core_set()}",
+            concurrency=self.post.concurrency,
+            children=[
+                {"device": note.device, "models": note.models, "doing": _doing(note)}
+                for note in notes
+            ],
+        )
+        for attempt in self._ledger.read(attempts.unclosed) if tokens else ():
+            if attempt.token in tokens:
+                open_output(remap(attempt.location)).touch(attempt.token)
+
+    def _watch(self) -> None:
+        """Kill what hangs or would exhaust the machine. This never waits for the ledger."""
+        sizes: dict[str, int] = {}
+        for note in read_notes(self._folder):
+            process = processes.find(note.process)
+            if process is None:
+                self.wake()
+            elif note.job and process.pid != os.getpid():
+                if self._stop_deadline and time.monotonic() > self._stop_deadline:
+                    self._kill(note.process, Death(None))
+                elif note.deadline and time.monotonic() > note.deadline and _is_awake(note):
+                    self._kill(
+                        note.process, Death(f"it timed out after {note.timeout:g} s (--timeout)")
+                    )
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    sizes[note.process] = process.memory_info().rss
+        if sizes:
+            largest = max(sizes, key=sizes.__getitem__)
+            total, available = memory.total_and_available()
+            # Better one child than the kernel's choice, which may be the whole container.
+            exhausts = available < _SCARCE_MEMORY_SHARE * total and sum(sizes.values()) > total / 2
+            if exhausts or (self._child_limit and sizes[largest] > self._child_limit * 1e9):
+                self._kill(largest, _OUT_OF_MEMORY)
+
+    def _kill(self, identity: str, death: Death) -> None:
+        self._sentences.setdefault(identity, death)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process := processes.find(identity):
+                process.kill()
+
+    def _recover(self) -> None:
+        self._bury()
+        recover(self._ledger)
+        if not self._stop_deadline:
+            self._upkeep()
+
+    def _bury(self) -> None:
+        """Free the records of dead children at once."""
+        with self._burying:
+            for note in read_notes(self._folder):
+                if processes.find(note.process):
+                    continue
+                (note,) = [
+                    last for last in read_notes(self._folder) if last.process == note.process
+                ]
+                death = None if self._stop_deadline else self._cause_of_death(note)
+                if death and note.job:
+                    cause = (death.cause or "it was killed").partition("\n")[0]
+                    _log.warning("A child died at job %d: %s", note.job, cause)
+                    self._count_death(note.job, cause, note.loading)
+                for attempt in self._ledger.read(attempts.unclosed):
+                    if attempt.process == note.process:
+                        take_back(self._ledger, attempt, None if note.loading else death)
+                erase(self._folder, processes.pid_of(note.process))
+
+    def _cause_of_death(self, note: Note) -> Death:
+        kills_before, self._kernel_kills = self._kernel_kills, memory.kernel_kills()
+        if note.process in self._sentences:
+            return self._sentences.pop(note.process)
+        cause = note.last_words or crash_report(self._folder, processes.pid_of(note.process))
+        return _OUT_OF_MEMORY if not cause and self._kernel_kills > kills_before else Death(cause)
+
+    def _count_death(self, job_id: int, cause: str, was_loading: bool) -> None:
+        deaths = self._loading_deaths
+        deaths[job_id] = deaths[job_id] + 1 if was_loading else 0
+        if deaths[job_id] >= _DEATHS_WHILE_LOADING:
+            message = f"Its children keep dying while they load the model: {cause}."
+            self._ledger.write(workers.report_fault, job_id, self.post.worker_id, message)
+
+
+def _is_awake(note: Note) -> bool:
+    process = processes.find(note.process)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process is not None and process.status() != psutil.STATUS_STOPPED
+    return False
+
+
+def _doing(note: Note) -> str:
+    return f"{'loading for' if note.loading else 'working on'} job {note.job}" if note.job else ""
+
+
+def _private_folder() -> Path:
+    prefix = f"batchmill-{os.getuid()}-{processes.machine().rpartition(':')[2]}-"
+    for old in Path(tempfile.gettempdir()).glob(prefix + "*"):  # Left by workers that were killed.
+        pid = old.name.removeprefix(prefix).partition("-")[0]
+        if pid.isdigit() and not psutil.pid_exists(int(pid)):
+            shutil.rmtree(old, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-"))
