@@ -21,16 +21,19 @@ from .job import Job, OnProgress
 
 class LocalWorker:
     def __init__(self, job: Job, kind: type[Task], children: int | None, *, debug: bool) -> None:
-        if children is not None and children < 1:
-            raise InputError(f"--workers is {children}. Give 1 or more.")
+        if children is not None and children < 0:
+            raise InputError(f"--workers is {children}. Give 0 or more.")
+        children = (
+            0 if debug else default_concurrency([kind.queue]) if children is None else children
+        )
         self._job, self._kind, self._debug = job, kind, debug
         self._scope: Scope | None = None
-        self._pool = None if debug else LocalPool(job.ledger, job.id, kind)
+        self._pool = LocalPool(job.ledger, job.id, kind) if children else None
         self._supervisor = Supervisor(
             job.ledger,
             f"run@{socket.gethostname()}:{os.getpid()}",
             [own_queue(job.id)],
-            1 if debug else children or default_concurrency([kind.queue]),
+            max(children, 1),
             self._upkeep,
         )
         self._id = self._supervisor.post.worker_id
@@ -51,7 +54,7 @@ class LocalWorker:
 
     def finish(self, on_progress: OnProgress | None) -> Status:
         """Wait until the job is at rest. With no other worker to step in, a fault ends the wait."""
-        step = self._step_in_process() if self._debug else lambda: None
+        step = (lambda: None) if self._pool else self._step_in_process()
 
         def check(status: Status) -> None:
             if on_progress:
@@ -70,7 +73,7 @@ class LocalWorker:
 
     def _step_in_process(self) -> Callable[[], object]:
         child = new_child(self._supervisor.post, "cpu", self._job.ledger)
-        child.debug = True
+        child.in_process, child.debug = True, self._debug
         turns = Turns(child, self._kind)
         return lambda: turns.take(self._job.row(), self._job.scope)
 

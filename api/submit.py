@@ -49,7 +49,7 @@ def run(
 ) -> Job:
     """Do a job on this machine, and return when it is at rest. Failed records raise nothing.
 
-    With `debug`, the task runs in this process, and an exception opens the debugger.
+    With `workers=0` the task runs in this process. With `debug` too, and an exception opens pdb.
     """
     job, scan = _submit(task, ledger, Settings(**settings), None)
     worker = LocalWorker(job, type(task), workers, debug=debug)

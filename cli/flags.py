@@ -25,9 +25,9 @@ broker_flag = click.option(
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 workers_flag = click.option(
     "--workers",
-    type=click.IntRange(min=1),
+    type=click.IntRange(min=0),
     metavar="N",
-    help="Worker children.  [default: one per GPU, or per core for CPU tasks]",
+    help="Worker children; 0 works in this process.  [default: one per GPU; per core for cpu tasks]",
 )
 job_argument = click.argument("job_id", metavar="[JOB]", type=int, required=False)
 

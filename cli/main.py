@@ -1,5 +1,6 @@
 """The `batchmill` command. Commands import what they need as they run, so that help is instant."""
 
+import gc
 import signal
 import sys
 from typing import Any
@@ -27,9 +28,12 @@ for module in (task_commands, job_commands, setup_commands):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Collecting during imports would take a fifth of the start-up.
     signal.signal(signal.SIGTERM, _interrupt)
     try:
-        sys.exit(batchmill.main(standalone_mode=False))
+        code = batchmill.main(standalone_mode=False)
+        gc.freeze()  # And collecting at exit another fifth.
+        sys.exit(code)
     except (click.Abort, KeyboardInterrupt):
         warn("Interrupted. Finished work is kept: the same command goes on from here.")
         sys.exit(130)

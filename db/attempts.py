@@ -31,10 +31,29 @@ MAX_TRIES = 3
 MAX_KILLS = 20
 _BACK_OFF_SECONDS = (0.25, 1.0)
 _ALARMS_PER_CRASH = 10
-_CLAIMED = records.c[
-    *("id", "key", "source_id", "band", "line", "data", "files", "stamp", "digest", "outputs"),
-    *("gathered_into", "mode", "tries", "max_batch", "error"),
-]
+
+
+class Claimed(NamedTuple):
+    """A record's row. It is read often, and a tuple's fields are far quicker than a Row's."""
+
+    id: int
+    key: str
+    source_id: int
+    band: int
+    line: int | None
+    data: str
+    files: str | None
+    stamp: str | None
+    digest: str
+    outputs: str | None
+    gathered_into: str | None
+    mode: str
+    tries: int
+    max_batch: int | None
+    error: str | None
+
+
+_CLAIMED = records.c[Claimed._fields]
 
 
 @dataclass(frozen=True)
@@ -50,7 +69,7 @@ class Claim(NamedTuple):
     location: str
     sharded: bool
     isolated: bool
-    rows: Sequence[RecordRow]
+    rows: Sequence[Claimed]
 
 
 class Death(NamedTuple):
@@ -104,6 +123,7 @@ def claim(
         rows = _next_pending(db, job_id, scope, min(size, job.batch_ceiling or size))
     else:
         return None
+    rows = list(map(Claimed._make, rows))
     if not rows or (rows[0].max_batch and not alone):
         return None
     first, places = rows[0], _places(db, {row.source_id for row in rows})

@@ -1,5 +1,6 @@
 """The few things that SQLite and PostgreSQL spell differently."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ from sqlalchemy.sql.functions import FunctionElement
 
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 _MAX_MESSAGE_CHARS = 4000
+# Unlike executemany, one long statement leaves the interpreter to other threads while it runs.
+_ROWS_PER_INSERT = 1024
 
 
 class now(FunctionElement[float]):
@@ -71,8 +74,13 @@ def insert_rows(
     cursor: Any = db.connection.cursor()
     try:
         if is_sqlite(db):
-            marks = ", ".join("?" * len(columns))
-            cursor.executemany(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", rows)
+            marks, rest = f"({','.join('?' * len(columns))})", iter(rows)
+            while some := list(itertools.islice(rest, _ROWS_PER_INSERT)):
+                values = list(itertools.chain.from_iterable(some))
+                cursor.execute(
+                    f"INSERT INTO {table.name} ({names}) VALUES {','.join([marks] * len(some))}",
+                    values,
+                )
         else:
             with cursor.copy(f"COPY {table.name} ({names}) FROM STDIN") as copy:
                 for row in rows:

@@ -118,7 +118,7 @@ class _Planner(Survey):
         may_refuse = not self.settings.overwrite and not all(
             r.was_empty for r in self.roots.values()
         )
-        if self._looked_at >= WINDOW_SIZE // 2 and not may_refuse:
+        if self._looked_at >= WINDOW_SIZE and not may_refuse:
             raise _SeenEnough
 
     def _weigh(self, finding: Finding, root: Root) -> None:

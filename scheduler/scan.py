@@ -1,10 +1,12 @@
 """Bringing a job's records in line with its input, a window at a time, while workers work."""
 
+import contextlib
 import gc
 import operator
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
@@ -15,6 +17,7 @@ from ..db.sql import storable
 from ..storage import processes
 from ..storage.errors import InputError, describe
 from ..storage.output import Writer, open_output
+from ..storage.parallel import read_ahead
 from ..storage.periodic import Periodic
 from ..storage.settings import lease_seconds
 from ..tasks import Source
@@ -27,11 +30,11 @@ from .results import differs
 from .status import is_live_scan
 from .survey import Survey, Window
 
+Item = TypeVar("Item", Entry, Finding)
+
 _PLAIN = ("job_id", "source_id", "key", "position", "band", "line", "data", "digest", "outputs")
 _REFERENCES = ("files", "stamp", "gathered_into")
 _FATE = ("state", "mode", "error", "result", "differs")
-# Heavy records first, so that a lack of memory shows at once; and repeats side by side.
-_BATCH_ORDER = operator.attrgetter("weight", "data")
 
 
 class Scan:
@@ -55,11 +58,9 @@ class Scan:
     def run(self, on_work: Callable[[], object] = lambda: None) -> Scope:
         """Scan and seal. `on_work` is called whenever records have been added."""
         ledger, lease = self._ledger, lease_seconds()
-        thresholds = gc.get_threshold()
+        renewal = Periodic(lease / 3, lambda: ledger.write(scans.renew, self.token, lease))
         try:
-            # A window is many small objects without cycles; collecting among them is wasted.
-            gc.set_threshold(200_000)
-            with Periodic(lease / 3, lambda: ledger.write(scans.renew, self.token, lease)):
+            with renewal, _tuned_for_bulk():
                 scanner = _Scanner(ledger, self._draft, self.job.id, on_work)
                 scanner.check_unchanged(scanner.read_sources())
                 scanner.find_leavers()
@@ -67,8 +68,6 @@ class Scan:
             cause = describe(error) if isinstance(error, Exception) else "It was interrupted."
             ledger.write(scans.break_off, self.token, cause)
             raise
-        finally:
-            gc.set_threshold(*thresholds)
         ledger.write(self._seal, scanner)
         on_work()
         return scanner.scope
@@ -86,6 +85,18 @@ class Scan:
             and (scan.selection == self._selection or self._draft.settings.selects_all)
         ]
         scans.seal(db, [self.token, *completed])
+
+
+@contextlib.contextmanager
+def _tuned_for_bulk() -> Iterator[None]:
+    thresholds, interval = gc.get_threshold(), sys.getswitchinterval()
+    gc.set_threshold(200_000)  # A window is many small objects, without cycles.
+    sys.setswitchinterval(0.0005)  # Between statements, the writer waits this long for the reader.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        sys.setswitchinterval(interval)
 
 
 def _prepare_outputs(ledger: Ledger, draft: Draft) -> None:
@@ -146,6 +157,10 @@ class _Scanner(Survey):
         root.id = row.root_id
         return row.id
 
+    def pace(self, windows: Iterator[list[Entry]]) -> Iterator[list[Entry]]:
+        """The next window is parsed while the database takes this one."""
+        return windows if self.settings.limit else read_ahead(windows)
+
     def _retire(self, paths: list[str], root: Root) -> None:
         if paths:
             writer = Writer(processes.identify(), self.draft.fields["target"], self.draft.recipe)
@@ -164,10 +179,9 @@ class _Scanner(Survey):
             changes.plain = [
                 (job_id, source_id, e.key, e.position, e.position // BAND_SIZE, e.line,
                  e.data, e.digest, e.outputs)
-                for e in sorted(window.new, key=_BATCH_ORDER, reverse=True)
+                for e in _in_batch_order(window.new, "")
             ]  # fmt: skip
-        findings.sort(key=lambda finding: _BATCH_ORDER(finding.entry), reverse=True)
-        for finding in findings:
+        for finding in _in_batch_order(findings, "entry."):
             self._decide(finding, source_id, window.reading.is_line_for_line, changes)
         if changes:
             self.ledger.write(changes.apply)
@@ -221,6 +235,15 @@ class _Scanner(Survey):
 
     def leave(self, rows: Sequence[RecordRow], state: State) -> None:
         self.ledger.write(records.set_aside, self.job_id, [row.id for row in rows], state)
+
+
+def _in_batch_order(items: Sequence[Item], path: str) -> Sequence[Item]:
+    """Heavy records first, so that a lack of memory shows at once; and repeats side by side."""
+    weight = operator.attrgetter(path + "weight")
+    if not any(map(weight, items)):
+        return items
+    by_content = sorted(items, key=operator.attrgetter(path + "data"))
+    return sorted(by_content, key=weight, reverse=True)
 
 
 def _place(entry: Entry, source_id: int) -> dict[str, Any]:

@@ -93,6 +93,9 @@ class Survey(ABC):
     def reads_files(self, root: Root) -> bool:
         return True
 
+    def pace(self, windows: Iterator[list[Entry]]) -> Iterator[list[Entry]]:
+        return windows
+
     def read_sources(self) -> dict[int, Root]:
         """Go through the sources that have changed. Gives the others, each with its output."""
         unchanged = {}
@@ -137,7 +140,8 @@ class Survey(ABC):
             self._look_at([gather_entry(source.gathered_into or "", source)], reading)
         shard = source.shard_size or 1
         entries, size = self._entries(reading), -(-WINDOW_SIZE // shard) * shard
-        while window := list(itertools.islice(entries, size)):
+        windows = iter(lambda: list(itertools.islice(entries, size)), [])
+        for window in self.pace(windows):
             self._look_at(window, reading)
 
     def _entries(self, reading: Reading) -> Iterator[Entry]:

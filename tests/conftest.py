@@ -12,7 +12,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 for name in list(os.environ):
-    if name.startswith(("BATCHMILL_", "CELERY_", "AWS_")):
+    if name.startswith(("BATCHMILL_", "CELERY_", "AWS_", "PYTHONDONTWRITEBYTECODE")):
         del os.environ[name]
 os.environ["PATH"] = os.pathsep.join(
     [

@@ -151,13 +151,13 @@ def test_postgres_may_restart(sqlite_cluster):
     with Postgres() as postgres:
         mill.use_ledger(postgres.new_database())
         mill.worker()
-        rows = {f"r{n}": {30: "gate one", 70: "gate two"}.get(n, "fine") for n in range(100)}
+        rows = {f"r{n}": "gate g" if n == 0 else "fine" for n in range(100)}
         enqueue = mill.start("enqueue", *mill.shout(rows), "--wait", "--batch-size", 5)
-        for gate in ["two", "one"][::-1]:
-            mill.await_event(f"at-{gate}")
-            postgres.stop()
-            mill.sign(f"open-{gate}")
-            postgres.start()
+        mill.await_event("at-g")
+        postgres.stop()
+        mill.sign("open-g")
+        mill.await_event("compute")
+        postgres.start()
         enqueue.finish()
         mill.assert_whole()
         mill("verify")
@@ -183,7 +183,7 @@ def test_a_commit_that_lands_but_reports_an_error_does_no_harm(any_mill, monkeyp
 
     monkeypatch.setattr(Ledger, "write", write_twice)
     task = find_task("shout")(input=mill.input, output=mill.output)
-    status = api.run(task, ledger=ledger, debug=True).status()
+    status = api.run(task, ledger=ledger, workers=0).status()
     assert {"apply", "claim", "reserve", "commit"} <= repeated
     assert (status.total, status.done, status.failed, status.computed) == (50, 49, 1, 49)
     assert len(mill.events("compute")) == 50
@@ -222,7 +222,7 @@ def test_a_batch_and_a_load_that_outlast_the_lease_happen_once(cluster):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_keeps_finished_work_and_hands_back_the_rest(mill, number):
-    task = [*mill.shout({f"r{n}": "gate g" if n == 0 else "t" for n in range(40)}), "--workers", 1]
+    task = [*mill.shout({f"r{n}": "gate g" if n == 39 else "t" for n in range(40)}), "--workers", 1]
     run = mill.start("run", *task, "--batch-size", 5)
     mill.await_event("at-g")
     wait_until(lambda: mill.job().status().done >= 30)

@@ -1,6 +1,7 @@
 """A bad record costs only itself, and a fault of the worker costs none."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 from services import wait_until
@@ -83,7 +84,7 @@ def test_faults_of_workers_show_in_status_and_another_worker_does_the_job(sqlite
     edited = mill.folder / "edited.py"
     source, _, _ = mill.settings["BATCHMILL_TASKS"].partition(":")
     edited.write_text(
-        open(source).read().replace('queue = "cpu"', 'queue = "cpu"\n    version = 2')
+        Path(source).read_text().replace('queue = "cpu"', 'queue = "cpu"\n    version = 2')
     )
     mill.worker(BATCHMILL_TASKS=f"{edited}:Shout")
     mill.worker(BATCHMILL_PATH_MAP=f"{mill.output}=/not/mounted")

@@ -160,7 +160,7 @@ class ShoutLines(Shout):
 
 
 class ShoutFiles(Task):
-    """Upper-case each file of a folder, without declaring the outputs: one for each of its words."""
+    """Upper-case each file of a folder, into one undeclared output for each of its words."""
 
     queue = "cpu"
 

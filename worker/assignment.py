@@ -35,6 +35,8 @@ class Child:
     claimant: Claimant
     pulse: Pulse
     residents: Residents
+    in_process: bool = False
+    """It is the user's own process, which must not be made to exit."""
     debug: bool = False
 
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import orjson
 
-from ..db.attempts import Claim
-from ..db.records import RecordRow
+from ..db.attempts import Claim, Claimed
 from ..scheduler.currency import split
 from ..storage.errors import InputError, describe
 from ..storage.output import Output, Staged, Staging
@@ -25,7 +24,7 @@ _TRACEBACK_CHARS = 3000
 class Item:
     """One record of a batch. It is done unless one of the last four fields is set."""
 
-    row: RecordRow
+    row: Claimed
     record: Record
     unwritten: list[Artifact | Part] = field(default_factory=list)
     staged: list[Staged] = field(default_factory=list)
@@ -84,6 +83,6 @@ class Batch:
         return sum(len(content) for content in contents if isinstance(content, bytes | str))
 
 
-def _record(row: RecordRow) -> Record:
+def _record(row: Claimed) -> Record:
     files = [remap(file) for file in orjson.loads(row.files)] if row.files else ()
     return Record(row.key, orjson.loads(row.data), split(row.outputs) or None, 0, row.line, files)

@@ -1,5 +1,6 @@
 """A child of the local pool. It takes turns at one job until its parent ends it."""
 
+import gc
 import logging
 import os
 import pickle
@@ -31,10 +32,11 @@ def main() -> None:
     # The terminal and batch systems signal the whole group. The parent decides how we stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    gc.disable()  # Until the imports are done.
     from ..db import jobs, progress
     from ..db.schema import JobState, State
     from ..tasks.registry import load_task
-    from .devices import ThreadShare, new_child, take_gpu
+    from .devices import ThreadShare, new_child, settle_in, take_gpu
     from .turn import Turns
 
     orders: Orders = pickle.load(sys.stdin.buffer)
@@ -42,7 +44,7 @@ def main() -> None:
     logging.getLogger("batchmill").addHandler(logging.NullHandler())  # The parent reports.
     sys.path[:] = orders.import_path
     child = new_child(orders.post, take_gpu(orders.slot))
-    child.pulse.record_crashes()
+    settle_in(child)
     ThreadShare(orders.post).apply(child.ledger)
     kind = load_task(orders.task) if isinstance(orders.task, str) else pickle.loads(orders.task)
     turns = Turns(child, kind)

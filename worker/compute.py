@@ -9,7 +9,7 @@ from typing import Any
 from ..db import jobs
 from ..scheduler.entries import with_contents
 from ..storage.digests import stamp_files
-from ..storage.errors import InputError, JobError, blames_the_machine, describe
+from ..storage.errors import InputError, JobError, WorkerFault, blames_the_machine, describe
 from ..storage.output import Withdrawn
 from ..storage.parallel import fan_out
 from ..storage.paths import path_problem
@@ -62,7 +62,9 @@ def require_record_fault(work: Assignment, error: Exception) -> None:
     """Raise an error again, unless a record could be its cause."""
     if isinstance(error, JobError | Withdrawn) or blames_the_machine(error):
         raise error
-    if breaks_the_process(error) and not work.child.debug:
+    if breaks_the_process(error):
+        if work.child.in_process:
+            raise WorkerFault(describe(error)) from error
         work.child.pulse.update(last_words=describe(error)[:900])
         os._exit(_EXIT_BROKEN)
 

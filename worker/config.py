@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kombu.entity import Queue
+from kombu.entity import Exchange, Queue
 
 from ..scheduler.broker import broker_url, transport_options
 
@@ -15,7 +15,7 @@ def celery_settings() -> dict[str, Any]:
         "broker_connection_retry_on_startup": True,
         "broker_connection_max_retries": None,
         "broker_channel_error_retry": True,
-        "task_queues": [Queue(name, routing_key=name) for name in ("gpu", "cpu")],
+        "task_queues": [Queue(name, Exchange(name), name) for name in ("gpu", "cpu")],
         "task_default_queue": "gpu",
         "accept_content": ["json"],
         "task_ignore_result": True,

@@ -1,5 +1,6 @@
 """Sharing out a machine's GPUs and cores among worker children."""
 
+import gc
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,15 @@ def take_gpu(index: int) -> str:
         return "cpu"
     os.environ["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
     return f"cuda:{index % len(gpus)}"
+
+
+def settle_in(child: Child) -> None:
+    """For a process that is nothing but a worker child."""
+    child.pulse.record_crashes()
+    # A batch is thousands of small objects, each of which would count towards a collection.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
 
 
 def new_child(post: Post, device: str, ledger: Ledger | None = None) -> Child:

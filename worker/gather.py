@@ -43,7 +43,7 @@ def gather(work: Assignment, batch: Batch) -> None:
 class _Gathering:
     def __init__(self, work: Assignment, batch: Batch) -> None:
         self._work, self._batch, self._ledger = work, batch, work.ledger
-        self.path: str = batch.items[0].row.outputs
+        self.path = batch.items[0].row.outputs or ""
         self._whole = parts.whole_of(batch.claim.location, self.path, work.job.recipe)
         self._ids = self._ledger.read(parts.member_ids, work.job.id, self.path)
 

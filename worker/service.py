@@ -22,7 +22,7 @@ from ..scheduler.status import status_of
 from ..storage.errors import BatchmillError
 from ..storage.settings import number
 from ..tasks.registry import task_names
-from .devices import ThreadShare, default_concurrency, new_child, take_gpu
+from .devices import ThreadShare, default_concurrency, new_child, settle_in, take_gpu
 from .supervisor import Post, Supervisor
 from .turn import Turns
 
@@ -86,7 +86,7 @@ class _ChildState:
     def __init__(self) -> None:
         post = Post(**json.loads(os.environ[_POST_VARIABLE]))
         self.child = new_child(post, take_gpu(getattr(current_process(), "index", 0)))
-        self.child.pulse.record_crashes()
+        settle_in(self.child)
         self.threads = ThreadShare(post)
         self.turns = Turns(self.child)
         self.broker = Broker()

@@ -1,0 +1,209 @@
+"""The engine alone: through Celery, at a million records and at ten million, and feeding a GPU."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+
+import psutil
+from measure import BATCHMILL, HERE, PROGRAMS, figures, measure, run, script
+from services import Postgres, Redis, wait_until
+from waiting_t5 import CAPTIONS_PER_SECOND
+
+KILOBYTE = f"{HERE}/stand_ins.py:Kilobyte"
+
+
+@contextlib.contextmanager
+def _worker(work, *arguments, **settings):
+    log = work / "worker.log"
+    with log.open("w") as file:
+        environment = os.environ | {name: str(value) for name, value in settings.items()}
+        command = [PROGRAMS / "celery", *arguments]
+        process = subprocess.Popen(command, cwd=HERE, env=environment, stdout=file, stderr=file)
+    try:
+        ping = [*command[:3], "inspect", "ping"]
+        wait_until(
+            lambda: (
+                not subprocess.run(ping, cwd=HERE, env=environment, capture_output=True).returncode
+            )
+        )
+        yield process.pid
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _through_celery(work, ledger, table, *flags):
+    with Redis() as redis:
+        settings = {
+            "BATCHMILL_BROKER": redis.url,
+            "BATCHMILL_LEDGER": ledger,
+            "BATCHMILL_TASKS": KILOBYTE,
+        }
+        with _worker(work, "-A", "batchmill.worker", "worker", "-Q", "cpu", **settings) as pid:
+            task = ["kilobyte", "--input", table, "--output", work / "out", *flags]
+            ran = measure(BATCHMILL, "enqueue", *task, "--wait", "--json", also=[pid], **settings)
+        result = json.loads(ran.output)
+        assert result["computed"] == result["total"]
+        return ran, redis.client.info("memory")["used_memory_peak"] / 1e6
+
+
+def celery(work, inputs, scale):
+    """The plain way gets fewer records, since its rate does not depend on their number."""
+    count, fewer = int(300_000 * scale), int(15_000 * scale)
+    (work / "plain/out").mkdir(parents=True)
+    with Redis() as redis:
+        settings = {"BATCHMILL_BROKER": redis.url, "PLAIN_FOLDER": work / "plain"}
+        with _worker(work, "-A", "plain_celery", "worker", **settings) as pid:
+            table = inputs.many_captions(work / "fewer", fewer)
+            plain = measure(sys.executable, HERE / "plain_celery.py", table, also=[pid], **settings)
+    table, runs = inputs.many_captions(work / "all", count), {}
+    with Postgres() as postgres:
+        for name, ledger in {
+            "sqlite": work / "ledger.sqlite",
+            "postgres": postgres.new_database(),
+        }.items():
+            (work / name).mkdir()
+            runs[name], _ = _through_celery(work / name, ledger, table)
+            for file in (work / "plain/out").iterdir():
+                assert file.read_bytes() == (work / name / "out" / file.name).read_bytes()
+    rates = {name: count / ran.seconds for name, ran in runs.items()}
+    return {
+        "records": count,
+        "runs": figures(**runs, plain=plain),
+        "per_second": {
+            name: round(rate) for name, rate in (rates | {"plain": fewer / plain.seconds}).items()
+        },
+        "ratios": {name: round(rate * plain.seconds / fewer, 1) for name, rate in rates.items()},
+    }
+
+
+def million(work, inputs, scale):
+    """Enqueueing, and resuming when all is done."""
+    count = int(1_000_000 * scale)
+    task = [KILOBYTE, "--input", inputs.many_captions(work, count), "--output", work / "out"]
+    for ledger in ("ledger", "bare"):
+        measure(BATCHMILL, "migrate", "--ledger", work / f"{ledger}.sqlite")
+    bare = script("bare_inserts", work, work / "bare.sqlite")
+    with Redis() as redis:
+        enqueue = run(work, *task, "--broker", redis.url, command="enqueue")
+    run(work, *task)
+    plain = script("exists_check", work, work / "out")
+    resume = run(work, *task, "--json")
+    (work / f"out/clip{count // 2:08}.bin").unlink()
+    repair = run(work, *task, "--json")
+    assert [json.loads(ran.output)["computed"] for ran in (resume, repair)] == [0, 1]
+    return {
+        "records": count,
+        "runs": figures(
+            enqueue=enqueue,
+            bare_inserts=bare,
+            resume=resume,
+            one_deleted=repair,
+            exists_check=plain,
+        ),
+        "ratios": {
+            "enqueue_over_bare": round(enqueue.seconds / bare.seconds, 2),
+            "resume": round(plain.seconds / resume.seconds, 2),
+        },
+    }
+
+
+def flat(work, inputs, scale):
+    """Records without artifacts, since ten million files would measure the file system."""
+    runs, redis_mb, counts = (
+        {},
+        {},
+        {"ten": 10, "million": int(1e6 * scale), "ten_million": int(1e7 * scale)},
+    )
+    for name, count in counts.items():
+        folder = work / name
+        table, ledger = inputs.many_captions(folder, count), folder / "ledger.sqlite"
+        runs[name], redis_mb[name] = _through_celery(folder, ledger, table, "--no-writes")
+        statuses = (run(folder, command="status") for _ in range(5))
+        runs[f"status_{name}"] = min(statuses, key=lambda ran: ran.seconds)
+        ledger_bytes = ledger.stat().st_size / count
+        shutil.rmtree(folder)
+    runs["help"] = measure(BATCHMILL, "--help")
+    slowdown = runs["ten_million"].seconds / runs["million"].seconds / 10
+    return {
+        "runs": figures(**runs),
+        "redis_mb": redis_mb,
+        "ledger_bytes_per_record": round(ledger_bytes),
+        "ratios": {"time_per_record": round(slowdown, 2)},
+    }
+
+
+def overlap(work, inputs, scale):
+    """How much of the time a GPU that does 5,000 captions a second would be fed."""
+    count, result = int(40_000 * scale), {}
+    sentences = inputs.captions(5000)
+    pairs = itertools.cycle(itertools.pairwise(sentences))  # Two make about 36 tokens.
+    captions = [f"{a} {b} Take {n}." for n, (a, b) in zip(range(count), pairs, strict=False)]
+    for name, delay in {"local": 0, "delayed": 5}.items():
+        folder = work / name
+        inputs.caption_folder(folder, captions)
+        task = [f"{HERE}/waiting_t5.py:WaitingT5", "--save-dir", folder, "--output", folder / "t5"]
+        ran = run(
+            folder,
+            *task,
+            "--model",
+            "google/flan-t5-small",
+            "--log",
+            folder / "log",
+            "--delay-ms",
+            delay,
+        )
+        batches = [line.split() for line in (folder / "log").read_text().splitlines()]
+        span = float(batches[-1][0]) - float(batches[0][0])
+        busy = sum(int(size) for _, size in batches[:-1]) / CAPTIONS_PER_SECOND
+        written = sum(file.stat().st_size for file in (folder / "t5").iterdir())
+        result[name] = {
+            "fed": round(busy / span, 2),
+            "kb_per_caption": round(written / count / 1e3),
+            "mb_per_second": round(written / span / 1e6),
+            **figures(run=ran)["run"],
+            "stage_seconds": _stage_seconds(folder / "ledger.sqlite"),
+        }
+        shutil.rmtree(folder)
+    return result | {
+        "disk": json.loads(script("disk_rate", work / "disk", written // count).output)
+    }
+
+
+def _stage_seconds(ledger):
+    with contextlib.closing(sqlite3.connect(ledger)) as database:
+        query = "SELECT key, round(sum(value), 1) FROM attempts, json_each(seconds) GROUP BY key"
+        return dict(database.execute(query))
+
+
+def commits(work, inputs, scale):
+    """Batches a second through one PostgreSQL ledger, with one record in each."""
+    count = int(2000 * scale)
+    with Postgres() as postgres:
+        ledger, table = postgres.new_database(), inputs.many_captions(work, count)
+        measure(BATCHMILL, "migrate", "--ledger", ledger)
+        before = _cpu_seconds(postgres)
+        ran, _ = _through_celery(work, ledger, table, "--batch-size", 2)
+        small = _cpu_seconds(postgres) - before
+        many = 100 * count
+        _through_celery(
+            work / "many", postgres.new_database(), inputs.many_captions(work / "many", many)
+        )
+        large = _cpu_seconds(postgres) - before - small
+    return {
+        "batches_per_second": round(count / 2 / ran.seconds),
+        "server_ms_per_batch": round(1000 * small / (count / 2), 1),
+        "server_us_per_record": round(1e6 * large / many),
+    }
+
+
+def _cpu_seconds(postgres):
+    server = psutil.Process(postgres.process.pid)
+    return sum(server.cpu_times()[:4]) + sum(
+        sum(child.cpu_times()[:2]) for child in server.children()
+    )

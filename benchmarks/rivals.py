@@ -1,0 +1,247 @@
+"""What batchmill is measured against: python rivals.py NAME ARGUMENT...
+
+The plain loops are the scripts that it replaces. The tests take them as their reference too.
+"""
+
+import json
+import os
+import sqlite3
+import sys
+import time
+from pathlib import Path
+
+
+def _captions(folder):
+    return [
+        row
+        for file in sorted(Path(folder, "jsons").glob("*.json"))
+        for row in json.loads(file.read_text())
+    ]
+
+
+def _t5(model):
+    from transformers import AutoTokenizer, T5EncoderModel
+
+    return AutoTokenizer.from_pretrained(model), T5EncoderModel.from_pretrained(model).eval()
+
+
+def t5_plain(folder, output, model):
+    import numpy as np
+    import torch
+
+    tokenizer, encoder = _t5(model)
+    os.makedirs(output, exist_ok=True)
+    for row in _captions(folder):
+        path = os.path.join(output, f"{row['segment_id']}.npz")
+        if not os.path.exists(path):
+            with torch.no_grad():
+                states = encoder(**tokenizer(row["caption"], return_tensors="pt")).last_hidden_state
+            np.savez_compressed(path, states.numpy())
+
+
+def _t5_batch_saver(output, model):
+    import numpy as np
+    import torch
+
+    tokenizer, encoder = _t5(model)
+    os.makedirs(output, exist_ok=True)
+
+    def save(ids, captions):
+        inputs = tokenizer(captions, padding=True, return_tensors="pt")
+        with torch.inference_mode():
+            states = encoder(**inputs).last_hidden_state.numpy()
+        lengths = inputs["attention_mask"].sum(1).tolist()
+        for id_, padded, length in zip(ids, states, lengths, strict=True):
+            np.savez_compressed(os.path.join(output, f"{id_}.npz"), padded[None, :length])
+        return lengths
+
+    return tokenizer, save
+
+
+def _by_tokens(rows, tokenizer):
+    return sorted(rows, key=lambda row: len(tokenizer(row["caption"])["input_ids"]))
+
+
+def t5_datasets(folder, output, model):
+    import datasets
+
+    tokenizer, save = _t5_batch_saver(output, model)
+    datasets.Dataset.from_list(_by_tokens(_captions(folder), tokenizer)).map(
+        lambda batch: {"tokens": save(batch["segment_id"], batch["caption"])},
+        batched=True,
+        batch_size=32,
+        new_fingerprint="benchmark",  # Else it would hash the model.
+    )
+
+
+def t5_daft(folder, output, model):
+    tokenizer, save = _t5_batch_saver(output, model)
+    import daft
+
+    savers[0:] = [save]
+
+    @daft.func.batch(return_dtype=daft.DataType.int64(), batch_size=32)
+    def encode(ids, captions):
+        return sys.modules["__main__"].savers[0](ids.to_pylist(), captions.to_pylist())
+
+    frame = daft.from_pylist(_by_tokens(_captions(folder), tokenizer))
+    frame.with_column("tokens", encode(frame["segment_id"], frame["caption"])).collect()
+
+
+savers = []
+
+
+def exists_check(folder, output):
+    """What the plain loop does when it resumes a finished job, without its imports and model."""
+    for row in _captions(folder):
+        assert os.path.exists(os.path.join(output, f"{row['segment_id']}.bin"))
+
+
+def dna_plain(table, output, tokenizer, only_positive=False, separator=","):
+    import pandas as pd
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+    frame = pd.read_csv(table, sep=separator)
+    rows = []
+    for sequence in (frame[frame["label"] == 1] if only_positive else frame)["sequence"]:
+        ids = tokenizer(sequence, return_tensors="pt")["input_ids"][0]
+        rows.append(" ".join(str(token.item()) for token in ids))
+    with open(output, "w") as file:
+        json.dump(rows, file)
+
+
+def _siglip_chunk(files, output, model):
+    from PIL import Image
+    from transformers import AutoImageProcessor
+
+    processor = AutoImageProcessor.from_pretrained(model, backend="pil")
+    for file in files:
+        values = processor(images=Image.open(file).convert("RGB"), return_tensors="np")
+        values["pixel_values"].tofile(Path(output, file.name.split(".")[0] + ".bin"))
+
+
+def siglip_plain(folder, output, model):
+    import multiprocessing
+
+    from transformers import AutoImageProcessor  # noqa: F401 - once, before the fork
+
+    os.makedirs(output, exist_ok=True)
+    files = sorted(Path(folder).iterdir())
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+        pool.starmap(_siglip_chunk, [(files[n::10], output, model) for n in range(10)], 1)
+
+
+def translate_bare(source, output, model, prefix, batch_type, batch_size):
+    import ctranslate2
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    cores = len(os.sched_getaffinity(0))
+    translator = ctranslate2.Translator(model, inter_threads=cores, intra_threads=1)
+    ids = tokenizer([prefix + line for line in Path(source).read_text().splitlines()])["input_ids"]
+    results = translator.translate_batch(
+        list(map(tokenizer.convert_ids_to_tokens, ids)),
+        beam_size=2,
+        batch_type=batch_type,
+        max_batch_size=int(batch_size),
+    )
+    outputs = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
+    Path(output).write_text(
+        "".join(tokenizer.decode(ids, skip_special_tokens=True) + "\n" for ids in outputs)
+    )
+
+
+def embed_sentence_transformers(folder, output, model):
+    import numpy as np
+    from sentence_transformers import SentenceTransformer
+
+    os.makedirs(output, exist_ok=True)
+    rows = _captions(folder)
+    vectors = SentenceTransformer(model).encode([row["caption"] for row in rows])
+    for row, vector in zip(rows, vectors, strict=True):
+        np.save(os.path.join(output, f"{row['segment_id']}.npy"), vector)
+
+
+def bare_inserts(folder, ledger):
+    """Parse, and insert into a ledger's own table in one transaction."""
+    database = sqlite3.connect(ledger)
+    database.execute("PRAGMA cache_size = -32768")
+    with database:
+        database.executemany(
+            "INSERT INTO records (job_id, source_id, key, position, band, data, digest, outputs) "
+            "VALUES (1, 1, ?, ?, ?, ?, '0123456789abcdef', ?)",
+            (
+                (
+                    row["segment_id"],
+                    number,
+                    number // 8192,
+                    row["caption"],
+                    row["segment_id"] + ".bin",
+                )
+                for number, row in enumerate(_captions(folder))
+            ),
+        )
+    database.close()
+
+
+def disk_rate(folder, size):
+    """MB/s of files of one size on this disk, and of deflating on one core, each by itself."""
+    import numpy as np
+    from isal import isal_zlib
+
+    content = np.random.default_rng(0).normal(0, 0.1, int(size) // 4).astype(np.float32).tobytes()
+    os.makedirs(folder)
+    count, started = 10_000, time.perf_counter()
+    for number in range(count):
+        Path(folder, str(number)).write_bytes(content)
+    os.sync()
+    written = time.perf_counter()
+    for _ in range(count):
+        isal_zlib.compress(content, 1)
+    seconds = {"write": written - started, "deflate": time.perf_counter() - written}
+    print(
+        json.dumps(
+            {
+                f"{name}_mb_per_second": round(count * len(content) / s / 1e6)
+                for name, s in seconds.items()
+            }
+        )
+    )
+
+
+def matrix_rate():
+    """The best GFLOP/s of three runtimes, at shapes like flan-t5-large's."""
+    import numpy as np
+    import onnx
+    import onnxruntime
+    import torch
+
+    rates = {}
+    for rows, inner, columns in [(1024, 1024, 2816), (2048, 1024, 1024), (2048, 2048, 2048)]:
+        left = np.random.rand(rows, inner).astype(np.float32)
+        right = np.random.rand(inner, columns).astype(np.float32)
+        model = onnx.parser.parse_model(
+            '<ir_version: 9, opset_import: ["": 17]> '
+            "g (float[M,K] x) => (float[M,N] y) { y = MatMul(x, w) }"
+        )
+        model.graph.initializer.append(onnx.numpy_helper.from_array(right, "w"))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        for name, multiply in {
+            "onnxruntime": lambda x, _, session=session: session.run(None, {"x": x}),
+            "numpy": np.matmul,
+            "torch": lambda x, w: torch.from_numpy(x) @ torch.from_numpy(w),
+        }.items():
+            for _ in range(3):
+                started = time.perf_counter()
+                for _ in range(5):
+                    multiply(left, right)
+                rate = 5 * 2 * rows * inner * columns / (time.perf_counter() - started) / 1e9
+                rates[name] = max(rates.get(name, 0), rate)
+    print(json.dumps(rates))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

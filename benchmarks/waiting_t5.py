@@ -1,0 +1,47 @@
+"""t5-encode with a stand-in for the GPU that only waits. All else is the real task."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from batchmill.tasks.encoders.t5 import LoadedT5, T5Encode
+
+CAPTIONS_PER_SECOND = 5000
+WIDTH = 1024
+
+
+class WaitingEncoder:
+    width = WIDTH
+
+    def __init__(self, log):
+        self._log = log
+        self._states = np.random.default_rng(0).normal(0, 0.1, (512, WIDTH)).astype(np.float32)
+
+    def encode(self, texts, precision):
+        started = time.time()
+        time.sleep(len(texts) / CAPTIONS_PER_SECOND)
+        with open(self._log, "a") as log:
+            log.write(f"{started} {len(texts)}\n")
+        return [lambda length=length: self._states[:length] for length in map(len, texts)]
+
+
+class WaitingT5(T5Encode):
+    log: Path
+    delay_ms: float = 0
+
+    def load(self):
+        for name in ["open", "write", "close", "rename", "fsync", "stat", "mkdir"] * bool(
+            self.delay_ms
+        ):
+            setattr(os, name, self._delayed(getattr(os, name)))
+        return LoadedT5(Path(self.model), WaitingEncoder(self.log))
+
+    def _delayed(self, operation):
+        def delayed(target, *arguments, **options):
+            if isinstance(target, int) or str(target).startswith(str(self.output)):
+                time.sleep(self.delay_ms / 1000)
+            return operation(target, *arguments, **options)
+
+        return delayed
