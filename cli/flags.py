@@ -27,7 +27,7 @@ workers_flag = click.option(
     "--workers",
     type=click.IntRange(min=0),
     metavar="N",
-    help="Worker children; 0 works in this process.  [default: one per GPU; per core for cpu tasks]",
+    help="Worker children; 0 works in this process.  [default: one per GPU, or per core]",
 )
 job_argument = click.argument("job_id", metavar="[JOB]", type=int, required=False)
 

@@ -50,7 +50,7 @@ def headline(status: Status) -> str:
 
 def result_lines(results: Results) -> Iterator[str]:
     for text, count in results.notes.items():
-        yield f"  {count:,} {text}"
+        yield f"  {text}: {count:,}"
     for number, verdict in enumerate(results.verdicts[:_VERDICTS_SHOWN]):
         yield f"  {verdict.key}: {verdict.summary}"
         for shown in verdict.tables if number < _VERDICTS_WITH_TABLES else ():

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..db.records import RecordRow
 from ..db.schema import State
+from ..storage.digests import digest_bytes
 from ..tasks import Record, Source
 from .entries import Entry, entry_of, place
 
@@ -86,7 +87,16 @@ class Ownership:
 
 def _loser(entry: Entry, owners_place: str, source: Source) -> Entry:
     here = entry.place(source.name)
-    loser = Entry(f"{entry.key} ({here[-200:]})", entry.position, entry.line, "null", "", None, 0)
+    short = here.rpartition("/")[2][-200:]
+    loser = Entry(
+        f"{entry.key} ({short}, {digest_bytes(here.encode())[:4]})",
+        entry.position,
+        entry.line,
+        "null",
+        "",
+        None,
+        0,
+    )
     loser.files, loser.selected = entry.files, entry.selected
     loser.reject(f'its key "{entry.key}" is taken by {owners_place}. {source.on_clash}', source)
     return loser

@@ -104,7 +104,7 @@ class _Planner(Survey):
     def reads_files(self, root: Root) -> bool:
         return self._thorough and not (root.was_empty and not self.known)
 
-    def take(self, window: Window) -> None:
+    def changes_for(self, window: Window) -> None:
         self._plan.files += len(
             {f.entry.key for f in window.findings if f.entry.is_gather and f.reason}
         )

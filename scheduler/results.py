@@ -65,7 +65,7 @@ def results_of(ledger: Ledger, job_id: int) -> Results:
     results = Results()
     for source in ledger.read(scans.sources_of, job_id):
         for reason, count in (source.skipped or {}).items():
-            results.notes[f"skipped: {reason}"] += count
+            results.notes[f"{reason} skipped"] += count
     for row in ledger.read(progress.results, job_id):
         result = orjson.loads(row.result)
         for text, count in result["notes"].items():

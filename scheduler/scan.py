@@ -17,7 +17,6 @@ from ..db.sql import storable
 from ..storage import processes
 from ..storage.errors import InputError, describe
 from ..storage.output import Writer, open_output
-from ..storage.parallel import read_ahead
 from ..storage.periodic import Periodic
 from ..storage.settings import lease_seconds
 from ..tasks import Source
@@ -157,10 +156,6 @@ class _Scanner(Survey):
         root.id = row.root_id
         return row.id
 
-    def pace(self, windows: Iterator[list[Entry]]) -> Iterator[list[Entry]]:
-        """The next window is parsed while the database takes this one."""
-        return windows if self.settings.limit else read_ahead(windows)
-
     def _retire(self, paths: list[str], root: Root) -> None:
         if paths:
             writer = Writer(processes.identify(), self.draft.fields["target"], self.draft.recipe)
@@ -170,7 +165,7 @@ class _Scanner(Survey):
                 staging.retire(path)
             staging.discard()
 
-    def take(self, window: Window) -> None:
+    def changes_for(self, window: Window) -> Callable[[], None] | None:
         changes, job_id, source_id = _Changes(self.job_id), self.job_id, window.reading.id
         findings = list(window.findings)
         if self.settings.overwrite or any(entry.paths for entry in window.new):
@@ -183,9 +178,12 @@ class _Scanner(Survey):
             ]  # fmt: skip
         for finding in _in_batch_order(findings, "entry."):
             self._decide(finding, source_id, window.reading.is_line_for_line, changes)
-        if changes:
+
+        def write() -> None:
             self.ledger.write(changes.apply)
             self._on_work()
+
+        return write if changes else None
 
     def _decide(self, finding: Finding, source_id: int, ordered: bool, changes: _Changes) -> None:
         entry, row = finding.entry, finding.row
@@ -210,7 +208,7 @@ class _Scanner(Survey):
                 return
         else:
             return
-        if finding.awaits_gather:
+        if finding.awaits_gather or row:
             changes.held.add(entry.gathered_into)
 
     def _fate(self, finding: Finding) -> tuple[State, Mode]:
@@ -270,6 +268,6 @@ def _stands(row: RecordRow, entry: Entry, state: State, mode: Mode) -> bool:
         return False
     if row.state in (*OPEN, State.HELD):  # It is on its way, and needs at most a new consent.
         is_settled = state == State.DONE and row.state == State.PENDING and not entry.is_gather
-        needs_mode = mode in (Mode.OVERWRITE, Mode.ADOPT) and row.mode == Mode.COMPUTE
+        needs_mode = mode in (Mode.OVERWRITE, Mode.ADOPT) and row.mode not in (mode, Mode.REJECT)
         return not is_settled and not (needs_mode and row.state != State.RUNNING)
     return row.state == state or (state, row.state) == (State.UNSELECTED, State.FAILED)

@@ -3,7 +3,8 @@
 import collections
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ..db import Ledger, Scope, records, scans
@@ -22,6 +23,7 @@ from .paging import pages
 from .status import is_at_work
 
 WINDOW_SIZE = BAND_SIZE
+_writer = ThreadPoolExecutor(1, "scan")
 
 
 @dataclass
@@ -73,14 +75,15 @@ class Survey(ABC):
         self._currency = Currency(ledger, draft, [job for job in rivals if is_at_work(ledger, job)])
         self._allowance = self.settings.limit
         self._cut = (0, 0)
+        self._behind: tuple[Future[None], list[Entry]] | None = None
 
     @abstractmethod
     def open_source(self, source: Source, root: Root) -> int:
         """The id of a source that is about to be read."""
 
     @abstractmethod
-    def take(self, window: Window) -> None:
-        """Act on a window. May raise KeyTaken to have it looked at again."""
+    def changes_for(self, window: Window) -> Callable[[], None] | None:
+        """What to write for a window. That may raise KeyTaken, to have it looked at again."""
 
     @abstractmethod
     def redo(self, rows: Sequence[RecordRow], reason: Reason) -> None:
@@ -92,9 +95,6 @@ class Survey(ABC):
 
     def reads_files(self, root: Root) -> bool:
         return True
-
-    def pace(self, windows: Iterator[list[Entry]]) -> Iterator[list[Entry]]:
-        return windows
 
     def read_sources(self) -> dict[int, Root]:
         """Go through the sources that have changed. Gives the others, each with its output."""
@@ -140,9 +140,9 @@ class Survey(ABC):
             self._look_at([gather_entry(source.gathered_into or "", source)], reading)
         shard = source.shard_size or 1
         entries, size = self._entries(reading), -(-WINDOW_SIZE // shard) * shard
-        windows = iter(lambda: list(itertools.islice(entries, size)), [])
-        for window in self.pace(windows):
+        while window := list(itertools.islice(entries, size)):
             self._look_at(window, reading)
+        self._catch_up(reading)
 
     def _entries(self, reading: Reading) -> Iterator[Entry]:
         source, settings, position = reading.source, self.settings, -1
@@ -190,17 +190,37 @@ class Survey(ABC):
                     [],
                     self._currency.examine(taken, rows, reading.source, reading.root),
                 )
-            try:
-                self.take(Window(reading, new, findings))
+            write = self.changes_for(Window(reading, new, findings))
+            if self._catch_up(reading):
+                continue
+            if write and not (self._expects_rows or findings or contest.repeats):
+                # Nothing was read from the ledger, so the next window need not wait for this one.
+                self._behind = (_writer.submit(write), entries)
+                return
+            if write is None or self._succeeds(write):
                 break
-            except KeyTaken:
-                self._expects_rows = True
         for finding in findings:
             if finding.row and finding.row.id <= self._last_old_id:
                 self._seen[finding.row.id] = 1
         reading.shares_keys |= contest.crosses_sources
         if contest.repeats:
             reading.skipped["repeats of a record"] += contest.repeats
+
+    def _catch_up(self, reading: Reading) -> bool:
+        """Wait for the window that is being written. True if it had to be looked at again."""
+        behind, self._behind = self._behind, None
+        if behind is None or self._succeeds(behind[0].result):
+            return False
+        self._look_at(behind[1], reading)
+        return True
+
+    def _succeeds(self, write: Callable[[], object]) -> bool:
+        try:
+            write()
+        except KeyTaken:
+            self._expects_rows = True
+            return False
+        return True
 
     def _rows(self, entries: Sequence[Entry]) -> dict[str, RecordRow]:
         if not (entries and self._expects_rows):

@@ -46,7 +46,7 @@ def image_files(folder: Path, flag: str, skip: tuple[Path, ...]) -> Iterator[Ima
             found = True
             yield ImageFile(file, "/".join(file.parts[depth:]))
         elif folder not in skip or file.suffix not in (".bin", ".npy"):
-            yield Skipped("files that are not images")
+            yield Skipped("files other than images")
     if not found:
         raise InputError(f"{folder} holds no images. Check {flag}.")
 
@@ -82,10 +82,10 @@ def open_rgb(file: Path, *, raw: bool = False) -> tuple["Image", list[str]]:
         image.load()
         if not raw and orientation in range(2, 9):
             image = ImageOps.exif_transpose(image)
-            corrections.append("images were turned upright by their EXIF")
+            corrections.append("images turned upright by their EXIF")
         if not raw and (narrowed := _to_eight_bits(image)):
             image = narrowed
-            corrections.append("images were scaled from 16 bits to 8")
+            corrections.append("images scaled from 16 bits to 8")
         return image if image.mode == "RGB" else image.convert("RGB"), corrections
     except Image.UnidentifiedImageError as error:
         raise InputError(

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from batchmill.db import Ledger
 REPOSITORY = Path(__file__).parents[1]
 PROGRAMS = Path(sys.executable).parent
 TOYS = Path(__file__).with_name("toy_tasks.py")
+SHORT_LEASE = {"BATCHMILL_LEASE_SECONDS": "1.5"}
 
 
 class Process:
@@ -147,6 +149,21 @@ class Mill:
 
     def ready(self, *workers):
         wait_until(lambda: all("ready." in worker.text for worker in workers), what="workers")
+
+    def freeze(self, worker):
+        """Stop a worker, but not inside a transaction: on SQLite that would stop everyone."""
+        while True:
+            worker.signal_all(signal.SIGSTOP)
+            if self.ledger_url.startswith("postgres"):
+                return
+            probe = sqlite3.connect(self.ledger_url.removeprefix("sqlite:///"), timeout=0.5)
+            try:
+                probe.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError:
+                worker.signal_all(signal.SIGCONT)
+            finally:
+                probe.close()
 
     def shout(self, rows=None):
         """The arguments of the toy task; with `rows`, a number or a dict, written as its input."""

@@ -2,9 +2,10 @@
 
 import os
 import signal
-import sqlite3
 
 import pytest
+import soak
+from harness import SHORT_LEASE
 from services import Postgres, wait_until
 from sqlalchemy.exc import OperationalError
 
@@ -13,7 +14,6 @@ from batchmill.db import Ledger
 from batchmill.tasks.registry import find_task
 
 STAGES = ["claimed", "half-written", "fenced", "renamed"]
-SHORT_LEASE = {"BATCHMILL_LEASE_SECONDS": "1.5"}
 
 
 def assert_no_partial_file(mill):
@@ -72,22 +72,6 @@ def test_a_killed_scan_shows_in_status_and_the_same_command_completes_it(cluster
     mill.assert_whole()
 
 
-def freeze(mill, worker):
-    """Stop a worker, but not inside a transaction: on SQLite that would stop everyone."""
-    while True:
-        worker.signal_all(signal.SIGSTOP)
-        if mill.ledger_url.startswith("postgres"):
-            return
-        probe = sqlite3.connect(mill.ledger_url.removeprefix("sqlite:///"), timeout=0.5)
-        try:
-            probe.execute("BEGIN IMMEDIATE")
-            return
-        except sqlite3.OperationalError:
-            worker.signal_all(signal.SIGCONT)
-        finally:
-            probe.close()
-
-
 @pytest.mark.parametrize("stage", ["claimed", "fenced"])
 def test_a_worker_that_wakes_late_publishes_nothing(cluster, stage):
     mill = cluster
@@ -96,7 +80,7 @@ def test_a_worker_that_wakes_late_publishes_nothing(cluster, stage):
     late = mill.worker()
     mill("enqueue", *mill.shout({"a": "old", "b": "same"}))
     mill.await_event("trapped")
-    freeze(mill, late)
+    mill.freeze(late)
     mill.worker()
     wait_until(lambda: mill.job().status().done == 2, what="the lease to lapse")
     mill("enqueue", *mill.shout({"a": "new", "b": "same"}), "--wait")
@@ -257,3 +241,9 @@ def test_cancel_stops_a_batch_in_flight_and_the_same_command_takes_the_job_up(an
     assert mill.outputs() == {}
     mill("run", *mill.shout())
     mill.assert_whole()
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_a_slice_of_the_soak(tmp_path, database):
+    result = soak.soak(tmp_path, database, faults=12, seed=1)
+    assert len(result["faults"]) >= 6

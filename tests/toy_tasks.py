@@ -10,7 +10,8 @@ import os
 import time
 from pathlib import Path
 
-from batchmill.storage import folder
+from batchmill.storage.bucket import BucketStaging
+from batchmill.storage.folder import FolderStaging
 from batchmill.tasks import (
     Artifact,
     Column,
@@ -25,7 +26,7 @@ from batchmill.tasks import (
 
 
 def sign(name):
-    return Path(os.environ["TOY_SIGNS"], name)
+    return Path(os.environ.get("TOY_SIGNS", "/nonexistent"), name)
 
 
 def log(kind, *lines):
@@ -49,16 +50,17 @@ def trap(stage):
             time.sleep(0.01)
 
 
-def set_traps_around_renames():
-    rename = folder.FolderStaging.publish
+def set_traps_around_publishing(kind):
+    publish = kind.publish
 
-    def publish(staging, artifacts):
+    def trapped(staging, artifacts):
         trap("fenced")
-        refused = rename(staging, artifacts)
+        refused = publish(staging, artifacts)
         trap("renamed")
         return refused
 
-    folder.FolderStaging.publish = publish
+    if publish.__name__ != "trapped":
+        kind.publish = trapped
 
 
 def misbehave(text, batch):
@@ -112,8 +114,8 @@ class Shout(Task):
             raise RuntimeError("the weights are broken")
         if sign("slow-model").exists():
             wait_at("model")
-        if not hasattr(folder, "trapped"):
-            folder.trapped = set_traps_around_renames()
+        for kind in (FolderStaging, BucketStaging):
+            set_traps_around_publishing(kind)
 
     def process(self, model, batch):
         log("batch", len(batch))

@@ -37,7 +37,7 @@ def adopt(work: Assignment, batch: Batch) -> None:
         paths = item.record.outputs or ()
         item.staged = [Staged(path, "", checksum(batch.output.root / path)) for path in paths]
         item.adopted = True
-        item.notes.append(Note(item.record, "adopted"))
+        item.notes.append(Note(item.record, "records adopted"))
     if unfit := _without(batch.items, fitting):
         compute(work, batch, unfit)
 

@@ -41,7 +41,7 @@ def main() -> None:
 
     orders: Orders = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    logging.getLogger("batchmill").addHandler(logging.NullHandler())  # The parent reports.
+    logging.getLogger("batchmill").disabled = True  # The parent reports, from the ledger.
     sys.path[:] = orders.import_path
     child = new_child(orders.post, take_gpu(orders.slot))
     settle_in(child)

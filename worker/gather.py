@@ -78,6 +78,8 @@ class _Gathering:
         """The done members, then those in the old shard that this job does not speak for."""
         rows = self._ledger.read(parts.members, self._ids)
         done = [row for row in rows if row.state == State.DONE]
+        if failed := [row.key for row in rows if row.state == State.FAILED]:
+            self._ledger.write(parts.lose_absorbed, self._whole, failed)
         absorbed = self._ledger.read(parts.digests, self._whole, [row.key for row in done])
         old = self._old_members()
         lost = [r for r in done if absorbed.get(r.digest, True) and r.key not in old]

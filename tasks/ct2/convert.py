@@ -61,4 +61,4 @@ class Ct2Convert(Task):
             repairs.extend(convert(Path(self.model), folder, self.quantization))
 
         yield Folder(record, self.output.name, build)
-        yield from (Note(record, f"repair: {repair}") for repair in repairs)
+        yield from (Note(record, repair) for repair in repairs)

@@ -59,7 +59,9 @@ def convert(source: Path, target: Path, quantization: str) -> list[str]:
         try:
             # The converter deletes the folder that it is given, so it gets one of its own.
             converted = target / "converted"
-            TransformersConverter(str(copy)).convert(str(converted), quantization=quantization)
+            converter: Any = TransformersConverter(str(copy))
+            converter.load_tokenizer = lambda *_, **__: _with_whole_vocabulary(load_tokenizer(copy))
+            converter.convert(str(converted), quantization=quantization)
         except ValueError as error:
             raise InputError(
                 f"CTranslate2 cannot convert {source}: {describe(error)[:200]}"
@@ -72,9 +74,18 @@ def convert(source: Path, target: Path, quantization: str) -> list[str]:
     mark = {"quantization": quantization, "positions": positions, "repairs": repairs}
     (target / MARK_FILE).write_text(json.dumps(mark, indent=2))
     return [
-        f"{key} was set to {json.dumps(value)} in a copy of config.json"
+        f"repairs in a copy of config.json ({key} set to {json.dumps(value)})"
         for key, value in repairs.items()
     ]
+
+
+def _with_whole_vocabulary(tokenizer: Any) -> Any:
+    """M2M100's tokenizer keeps its language tokens apart, and mBART-50's may not name its <s>."""
+    whole = tokenizer.get_vocab() | getattr(tokenizer, "lang_token_to_id", {})
+    if tokenizer.bos_token is None and "<s>" in whole:
+        tokenizer.bos_token = "<s>"
+    tokenizer.get_vocab = lambda: whole
+    return tokenizer
 
 
 def _repairs(source: Path, config: dict[str, Any]) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class Translate(TranslationTask):
                 continue
             yield Part(record, " ".join(text.splitlines()).encode())
             if was_cut:
-                yield Note(record, f"translations were cut at {limit}")
+                yield Note(record, f"translations cut at {limit}")
 
     def gather(self, path: str, members: Iterator[Member], /) -> Iterator[bytes]:
         if is_table_name(path) and is_table(self.input, self._columns, self.encoding):

@@ -120,11 +120,11 @@ class DnaTokenize(Task):
             if not self.keep_case and (joined := "".join(chunk)).upper() != joined:
                 upper = [sequence.upper() for sequence in chunk]
                 changed = sum(map(str.__ne__, chunk, upper))
-                counts["rows were upper-cased (--keep-case turns that off)"] += changed
+                counts["rows upper-cased (--keep-case turns that off)"] += changed
                 chunk = upper
             encoded = model.encode(chunk)
-            counts["rows hold <unk>"] += encoded.with_unknown
-            counts[f"rows are over the model's {model.max_tokens:,} tokens"] += encoded.too_long
+            counts["rows with <unk>"] += encoded.with_unknown
+            counts[f"rows over the model's {model.max_tokens:,} tokens"] += encoded.too_long
             yield b", " + encoded.json if number else encoded.json
         yield b"]"
 

@@ -138,7 +138,9 @@ class EncoderTask(Task):
             )
         checked.add(job)
         yield Note(
-            record, f"compared with fp32: {self.precision} is within {error:.2%}", len(sample)
+            record,
+            f"records compared with fp32 ({self.precision} is within {error:.2%})",
+            len(sample),
         )
 
     def gather(self, path: str, members: Iterator[Member], /) -> Iterator[bytes]:

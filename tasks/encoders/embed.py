@@ -82,7 +82,7 @@ class Embed(EncoderTask):
             (
                 records,
                 tokens,
-                [f"texts were cut at the model's {model.max_tokens} tokens"] * was_cut,
+                [f"texts cut at the model's {model.max_tokens} tokens"] * was_cut,
             )
             for records, (tokens, was_cut) in zip(groups.values(), tokenized, strict=True)
         ]

@@ -1,10 +1,11 @@
 """The T5 encoder on onnxruntime, whose matrix product is the fastest on a CPU.
 
-The graph is built here from the checkpoint, in about a second. Tokens are packed end to end, so
+The graph is built here from the checkpoint, with no export step. Tokens are packed end to end, so
 that only attention, a small part of the work, sees any padding.
 """
 
 import functools
+import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,15 +14,15 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
-from safetensors import safe_open
 
 from .. import thread_count
 from .base import Deferred
 from .batching import Tokens, in_groups, padded, unpacked
 
-_TOKEN_BUDGET = 1536
+_TOKEN_BUDGET = 1024
 _MICROSOFT = "com.microsoft"
 _ACTIVATIONS = {"relu": ("Relu", ""), "gelu_new": ("FastGelu", _MICROSOFT)}
+_DTYPES = {"F32": "<f4", "F16": "<f2"}
 _POSITIONS = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight")
 
@@ -34,21 +35,32 @@ def open_encoder(folder: Path, config: Mapping[str, Any]) -> "OnnxEncoder | None
         return None
     weights = {}
     for file in folder.glob("model*.safetensors"):
-        with safe_open(file, "numpy") as tensors:
-            for name in tensors.keys():  # noqa: SIM118 - it is not a mapping
-                if name.startswith("encoder.") or name in _EMBEDDINGS:
-                    if tensors.get_slice(name).get_dtype() not in ("F32", "F16"):
-                        return None
-                    weights[name] = tensors.get_tensor(name).astype(np.float32, copy=False)
-    return OnnxEncoder(config, weights, activation) if _POSITIONS in weights else None
+        weights |= _mapped_weights(file)
+    if _POSITIONS not in weights or any(weight is None for weight in weights.values()):
+        return None
+    return OnnxEncoder(config, weights, activation)
+
+
+def _mapped_weights(file: Path) -> dict[str, Any]:
+    """The encoder's tensors in place: the safetensors library would copy them. None if bf16."""
+    content = np.memmap(file, np.uint8, "r")
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    weights = {}
+    for name, entry in json.loads(content[8:start].tobytes()).items():
+        if name.startswith("encoder.") or name in _EMBEDDINGS:
+            dtype, raw = _DTYPES.get(entry["dtype"]), content[start:][slice(*entry["data_offsets"])]
+            weights[name] = dtype and np.asarray(
+                raw.view(dtype).reshape(entry["shape"]), np.float32
+            )
+    return weights
 
 
 class OnnxEncoder:
     def __init__(
         self, config: Mapping[str, Any], weights: dict[str, np.ndarray], activation: str
     ) -> None:
-        self._embeddings = next(weights[name] for name in _EMBEDDINGS if name in weights)
-        self._positions = weights[_POSITIONS]
+        self._embeddings = next(weights[name] for name in _EMBEDDINGS if name in weights).copy()
+        self._positions = weights[_POSITIONS].copy()
         self._max_distance = config.get("relative_attention_max_distance", 128)
         self.width: int = self._embeddings.shape[1]
         graph = _Graph(config, weights, activation)
@@ -56,6 +68,7 @@ class OnnxEncoder:
         options.intra_op_num_threads = thread_count()
         options.enable_mem_pattern = False  # No two batches have one shape.
         options.log_severity_level = 3
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.force_spinning_stop", "1")
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(weights[name]) for name in graph.used]
         options.add_external_initializers(graph.used, values)

@@ -145,13 +145,13 @@ class SiglipPreprocess(Task):
             ]
         elif "Gemma" in type(model.tokenizer).__name__:
             advice = "SigLIP2 was trained on lower case without punctuation (--canonical-text)"
-            yield Note(record, f"prompts were taken as written. {advice}", len(prompts))
+            yield Note(record, f"prompts taken as written, though {advice}", len(prompts))
         shape = {"padding": "max_length", "truncation": True, "max_length": _PROMPT_TOKENS}
         ids = np.array(model.tokenizer(prompts, **shape)["input_ids"], "<i8")
         yield Artifact(record, _TEXT_FILE, ids.tobytes())
         whole = model.tokenizer(prompts, verbose=False)["input_ids"]
         if cut := sum(len(tokens) > _PROMPT_TOKENS for tokens in whole):
-            yield Note(record, f"prompts were cut at {_PROMPT_TOKENS} tokens", cut)
+            yield Note(record, f"prompts cut at {_PROMPT_TOKENS} tokens", cut)
 
     def fits(self, model: Checkpoint, record: Record, file: Path, /) -> bool:
         """The script's tensor is wrong for an image that needs a correction, so each is opened."""

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt
+
+.PHONY: demo test lint bench soak
+
+demo: .venv/plain
+	$(BIN)/python examples/make_samples.py demo text
+	$(BIN)/batchmill run t5-encode --save-dir demo/captions --model google/flan-t5-small \
+		--ledger demo/ledger.sqlite
+	@echo "The states are in demo/captions/t5. Run this again, and nothing is computed."
+
+test: lint servers
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: .venv/full
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/pyright
+
+bench: .venv/bench servers
+	$(BIN)/python benchmarks/bench.py $(if $(DATA),--data $(DATA)) $(ARGS)
+	$(BIN)/python benchmarks/chart.py
+
+soak: .venv/full servers
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+.PHONY: servers
+servers:
+	tests/install_servers.sh
+
+.env:
+	mkdir -p data
+	umask 077; { \
+		for name in POSTGRES REDIS FLOWER; do \
+			echo "$${name}_PASSWORD=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(16))')"; \
+		done; \
+		echo "HOST_UID=$$(id -u)"; echo "HOST_GID=$$(id -g)"; \
+	} > $@
+
+# pip installs torch, since it follows a machine's own pip settings; uv is quicker for the rest.
+.venv/plain: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt uv torch
+	$(INSTALL) -e .
+	touch $@
+
+.venv/full: .venv/plain
+	$(INSTALL) -e ".[images,translate,paddle,parquet,excel,s3,flower]" --group test
+	touch $@
+
+.venv/bench: .venv/full
+	$(INSTALL) --group bench
+	touch $@

@@ -1,0 +1,124 @@
+"""Inputs and outputs in S3, against a real server."""
+
+import json
+import signal
+
+import make_samples
+import pandas as pd
+import pytest
+from harness import SHORT_LEASE
+from services import wait_until
+
+from batchmill.storage.output import Withdrawn, Writer, open_output
+from batchmill.storage.paths import to_path
+
+
+@pytest.fixture
+def bucket(s3, sqlite_cluster, monkeypatch):
+    sqlite_cluster.settings |= s3.settings
+    for name, value in s3.settings.items():
+        monkeypatch.setenv(name, value)
+    return s3.new_bucket()
+
+
+def task(s3, bucket, rows):
+    lines = "".join(json.dumps({"id": key, "text": text}) + "\n" for key, text in rows.items())
+    s3.files().pipe(f"{bucket}/rows.jsonl", lines.encode())
+    return ["shout", "--input", f"{bucket}/rows.jsonl", "--output", f"{bucket}/out"]
+
+
+def objects(s3, bucket):
+    keys = s3.files().find(f"{bucket}/out")
+    return {
+        key.partition("/out/")[2]: value.decode() for key, value in s3.files().cat(keys).items()
+    }
+
+
+def test_resume_verify_and_repair_work_across_pages_of_a_listing(s3, bucket, mill):
+    s3.files().pipe(
+        {f"{bucket}/out/other-{n}": b"-" for n in range(1010)} | {f"{bucket}/out/z.txt": b"?"}
+    )
+    rows = {"a": "one", "x": "two", "y": "three", "z": "four"}
+    assert "1 of these" in mill.refuses("run", *task(s3, bucket, rows))
+    assert mill.json("run", *task(s3, bucket, rows), "--overwrite")["computed"] == 4
+    s3.files().rm(f"{bucket}/out/y.txt")
+    assert mill.json("run", *task(s3, bucket, rows | {"a": None}), code=1)["computed"] == 1
+    assert s3.files().cat(f"{bucket}/out.outdated/a.txt") == b"ONE"
+    s3.files().pipe(f"{bucket}/out/x.txt", b"BAD")
+    assert mill.json("verify", "--repair")["computed"] == 1
+    ours = {key: value for key, value in objects(s3, bucket).items() if value != "-"}
+    assert ours == {"x.txt": "TWO", "y.txt": "THREE", "z.txt": "FOUR"}
+
+
+def test_files_as_records_and_shards_need_no_shared_disk(s3, bucket, mill):
+    files = make_samples.images(mill.folder / "images", 2)
+    s3.files().pipe({f"{bucket}/images/sub/{file.name}": file.read_bytes() for file in files})
+    images = [
+        "run",
+        "siglip-preprocess",
+        "--data-dir",
+        f"{bucket}/images",
+        "--image-save-dir",
+        f"{bucket}/tensors",
+    ]
+    assert [mill.json(*images)["computed"] for _ in range(2)] == [2, 0]
+    assert s3.files().size(f"{bucket}/tensors/sub/picture1.bin") == 3 * 224 * 224 * 4
+    for text, computed in [("one", 2), ("edited", 1)]:
+        table = task(s3, bucket, {"a": text, "b": "two"})[1:]
+        options = ["--id-column", "id", "--text-column", "text", "--model", "google/flan-t5-small"]
+        assert (
+            mill.json("run", "t5-encode", *table, *options, "--format", "parquet")["computed"]
+            == computed
+        )
+    assert list(
+        pd.read_parquet(f"{bucket}/out".removeprefix("s3://"), filesystem=s3.files())["id"]
+    ) == ["a", "b"]
+
+
+def test_an_outage_charges_no_record(s3, bucket, mill):
+    mill.worker()
+    mill("enqueue", *task(s3, bucket, {"a": "gate g", "b": "t"}))
+    mill.await_event("at-g")
+    s3.stop()
+    try:
+        mill.sign("open-g")
+        wait_until(lambda: mill.job().status().faults, what="the outage to show")
+    finally:
+        s3.start()
+    assert mill.json("wait")["failed"] == 0
+    assert objects(s3, bucket) == {"a.txt": "GATE G", "b.txt": "T"}
+
+
+def test_a_worker_that_wakes_late_publishes_nothing(s3, bucket, mill):
+    mill.settings |= SHORT_LEASE
+    mill.sign("trap-fenced")
+    late = mill.worker()
+    mill("enqueue", *task(s3, bucket, {"a": "old"}))
+    mill.await_event("trapped")
+    mill.freeze(late)
+    mill("run", *task(s3, bucket, {"a": "new"}))
+    mill.sign("release")
+    late.signal_all(signal.SIGCONT)
+    wait_until(lambda: "taken back" in late.text and "succeeded" in late.text)
+    assert objects(s3, bucket) == {"a.txt": "NEW"}
+
+
+@pytest.mark.parametrize("existed", [False, True])
+def test_a_copy_that_was_on_its_way_cannot_replace_a_newer_result(s3, bucket, existed):
+    if existed:
+        s3.files().pipe(f"{bucket}/out/a", b"first")
+    staging = open_output(to_path(f"{bucket}/out")).stage(
+        "token", Writer("process", "target", "recipe")
+    )
+    staged = staging.write("a", [b"late"])
+    staging.prepare(["a"])
+    s3.files().pipe(f"{bucket}/out/a", b"newer")
+    with pytest.raises(Withdrawn):
+        staging.publish([staged])
+    assert s3.files().cat(f"{bucket}/out/a") == b"newer"
+
+
+def test_a_missing_bucket_is_one_clear_line(s3, bucket, mill):
+    assert "s3://no-such-bucket/out" in mill.refuses(
+        "run", *mill.shout(1)[:-1], "s3://no-such-bucket/out"
+    )

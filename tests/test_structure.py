@@ -1,0 +1,122 @@
+"""The shape of the project: its layers, its schema, and what gets installed."""
+
+import ast
+import shutil
+import site
+import sys
+import zipfile
+
+import make_samples
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from harness import PROGRAMS, REPOSITORY
+
+from batchmill import api
+from batchmill.api.submit import SettingsArguments
+from batchmill.db import Ledger, migrate
+from batchmill.db.schema import metadata
+from batchmill.scheduler.settings import Settings
+
+LAYERS = ["storage", "tasks", "db", "scheduler", "worker", "api", "cli"]
+FORBIDDEN = {
+    "storage": {"celery", "sqlalchemy"},
+    "tasks": {"celery", "sqlalchemy"},
+    "db": {"celery", "numpy", "torch"},
+}
+ML_LIBRARIES = {"torch", "transformers", "onnxruntime", "ctranslate2", "paddle", "tokenizers"}
+
+
+def sources(layer):
+    return [
+        file for file in (REPOSITORY / layer).rglob("*") if file.is_file() and file.suffix != ".pyc"
+    ]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_folder_imports_only_those_below_it(layer):
+    barred = {*LAYERS[LAYERS.index(layer) + 1 :], *FORBIDDEN.get(layer, ()), "batchmill"}
+    for file in (file for file in sources(layer) if file.suffix == ".py"):
+        depth = len(file.relative_to(REPOSITORY).parts)
+        for node in ast.walk(ast.parse(file.read_text())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom) and node.level in (0, depth):
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+            assert not {name.partition(".")[0] for name in names} & barred, file
+
+
+@pytest.mark.parametrize(
+    "command", ["--help", "tasks", "status", "plan t5-encode --save-dir captions"]
+)
+def test_commands_import_no_ml_library(mill, command):
+    make_samples.text(mill.folder)
+    lines = mill(*command.split(), PYTHONPROFILEIMPORTTIME="1").err.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "click" in imported and not imported & ML_LIBRARIES
+
+
+def test_the_migrations_give_the_declared_schema(any_mill):
+    def differences(db):
+        context = MigrationContext.configure(db, opts={"version_table": migrate.VERSION_TABLE})
+        return context.get_current_revision(), compare_metadata(context, metadata)
+
+    assert any_mill.ledger.read(differences) == (migrate.HEAD, [])
+    any_mill.ledger.write(
+        lambda db: db.exec_driver_sql("UPDATE batchmill_version SET version_num = '9999'")
+    )
+    with pytest.raises(api.InputError, match="Upgrade batchmill"):
+        Ledger(any_mill.ledger_url)
+
+
+def test_the_api_takes_every_setting():
+    assert set(SettingsArguments.__annotations__) == set(Settings.model_fields)
+
+
+def test_completion_offers_commands_tasks_and_flags(mill):
+    assert "_BATCHMILL_COMPLETE" in mill("completion", "bash").out
+    for words, offer in [
+        ("ve", "verify"),
+        ("run t5", "t5-encode"),
+        ("run t5-encode --sa", "--save-dir"),
+    ]:
+        asking = {"COMP_WORDS": f"batchmill {words}", "COMP_CWORD": str(len(words.split()))}
+        assert offer in mill(_BATCHMILL_COMPLETE="bash_complete", **asking).out
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_install_runs_the_main_job_both_ways_beside_a_users_own_modules(sqlite_cluster, origin):
+    mill, uv = sqlite_cluster, PROGRAMS / "uv"
+    copy, venv = mill.folder / "copy", mill.folder / "venv"
+    shutil.copytree(
+        REPOSITORY, copy, ignore=shutil.ignore_patterns(".*", "demo", "data", "build", "*.egg-info")
+    )
+    if origin == "wheel":
+        mill.spawn(uv, "build", "--wheel", "--python", sys.executable, cwd=copy).finish()
+        (wanted,) = (copy / "dist").glob("*.whl")
+        packed = {name for name in zipfile.ZipFile(wanted).namelist() if ".dist-info" not in name}
+        assert packed == {
+            f"batchmill/{f.relative_to(REPOSITORY)}" for layer in LAYERS for f in sources(layer)
+        }
+    else:
+        commit = "git init && git add . && git -c user.name=test -c user.email=test@localhost commit -m copy"
+        mill.spawn("sh", "-c", commit, cwd=copy).finish()
+        wanted = f"git+{copy.as_uri()}"
+    mill.spawn(uv, "venv", "--python", sys.executable, venv).finish()
+    mill.spawn(uv, "pip", "install", "--no-deps", "--python", venv, wanted).finish()
+    shutil.rmtree(copy)
+    # The libraries are borrowed, which leaves out the checkout: its own .pth file is not read.
+    (next(venv.glob("lib/*/site-packages")) / "libraries.pth").write_text(site.getsitepackages()[0])
+    for name in LAYERS:
+        (mill.folder / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    make_samples.text(mill.folder)
+    mill.settings |= {"BATCHMILL_TASKS": "", "CELERY_APP": "batchmill.worker"}
+    python, command = venv / "bin/python", venv / "bin/batchmill"
+    assert (
+        str(venv)
+        in mill.spawn(python, "-c", "import batchmill.api as a; print(a.__file__)").finish().out
+    )
+    assert mill.spawn(command, "--version").finish().out.startswith("batchmill 0.")
+    mill.spawn(python, "-m", "celery", "worker", "-Q", "gpu")
+    task = ["t5-encode", "--save-dir", "captions", "--model", "google/flan-t5-small", "--json"]
+    assert mill.spawn(command, "run", *task, "--end", 10).finish().json["computed"] == 10
+    assert mill.spawn(command, "enqueue", *task, "--wait").finish().json["computed"] == 14
