@@ -74,7 +74,13 @@ services:
 
   flower:
     <<: *batchmill
-    command: [celery, flower, --address=0.0.0.0, --port=5555, --max-tasks=10000]
+    command:
+      - celery
+      - flower
+      - --address=0.0.0.0
+      - --port=5555
+      - --max-tasks=10000
+      - --tasks-columns=name,state,kwargs,result,received,runtime,worker
     environment:
       <<: *environment
       FLOWER_BASIC_AUTH: batchmill:${FLOWER_PASSWORD:?run make .env}

@@ -60,7 +60,9 @@ class Soak:
 
     def run(self, faults):
         kinds = [name for name in WEIGHTS if self.postgres or name != "restart_postgres"]
-        chosen = self.chance.choices(kinds, [WEIGHTS[name] for name in kinds], k=faults)
+        weights = [WEIGHTS[name] for name in kinds]
+        chosen = kinds + self.chance.choices(kinds, weights, k=faults - len(kinds))
+        self.chance.shuffle(chosen)
         self._write([f"r{n}" for n in range(2 * BACKLOG)])
         for fault in chosen:
             status = self.job.status()

@@ -8,7 +8,7 @@ from typing import Any
 from celery import Celery
 from kombu.connection import Connection
 
-from ..db import Ledger, Scope, progress
+from ..db import Ledger, Scope, attempts, progress
 from ..db.jobs import JobRow
 from ..db.schema import State
 from ..storage.errors import InputError, describe
@@ -18,7 +18,7 @@ from .status import live_workers
 TURN = "batchmill.turn"
 DEFAULT_URL = "redis://localhost:6379/0"
 
-_MIN_WINDOW = 2
+_SPARE_CALLS = 4
 _MAX_WINDOW = 1024
 _TIMEOUT_SECONDS = 5
 
@@ -68,17 +68,24 @@ class Broker:
         )
 
     def top_up(self, ledger: Ledger, job: JobRow) -> None:
-        """Keep a message waiting for each worker child that could take one, and no more."""
+        """Keep a message waiting for each child that is not at this job, and no more."""
         listeners = [row for row in ledger.read(live_workers) if job.queue in row.queues]
-        window = min(max(sum(row.concurrency for row in listeners), _MIN_WINDOW), _MAX_WINDOW)
+        theirs = {row.id for row in listeners}
+        busy = {
+            a.process
+            for a in ledger.read(attempts.unclosed)
+            if a.job_id == job.id and a.worker_id in theirs
+        }
+        # With none waiting for a busy child, another job's call is the next that it hears.
+        window = min(max(sum(row.concurrency for row in listeners), 1), _MAX_WINDOW) - len(busy)
         if job.batch_size == 1:
-            window *= 4
-        wanted = ledger.read(progress.count_up_to, job.id, State.PENDING, Scope(), window)
+            window += _SPARE_CALLS
+        wanted = ledger.read(progress.count_up_to, job.id, State.PENDING, Scope(), max(window, 0))
         if wanted:
             for _ in range(wanted - self.waiting(job.queue, _mark(ledger, job))):
-                self.send(ledger, job)
+                self._send(ledger, job)
 
-    def send(self, ledger: Ledger, job: JobRow) -> None:
+    def _send(self, ledger: Ledger, job: JobRow) -> None:
         self._use(
             lambda connection: self._app.send_task(
                 TURN,

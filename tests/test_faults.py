@@ -246,4 +246,4 @@ def test_cancel_stops_a_batch_in_flight_and_the_same_command_takes_the_job_up(an
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
 def test_a_slice_of_the_soak(tmp_path, database):
     result = soak.soak(tmp_path, database, faults=12, seed=1)
-    assert len(result["faults"]) >= 6
+    assert set(soak.WEIGHTS) - set(result["faults"]) <= {"restart_postgres"}

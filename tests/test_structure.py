@@ -98,7 +98,7 @@ def test_an_install_runs_the_main_job_both_ways_beside_a_users_own_modules(sqlit
             f"batchmill/{f.relative_to(REPOSITORY)}" for layer in LAYERS for f in sources(layer)
         }
     else:
-        commit = "git init && git add . && git -c user.name=test -c user.email=test@localhost commit -m copy"
+        commit = "git init && git add . && git -c user.name=t -c user.email=t@t commit -m copy"
         mill.spawn("sh", "-c", commit, cwd=copy).finish()
         wanted = f"git+{copy.as_uri()}"
     mill.spawn(uv, "venv", "--python", sys.executable, venv).finish()

@@ -14,8 +14,8 @@ from typing import Any
 from billiard.process import current_process
 from celery import shared_task, signals
 
-from ..db import Ledger, Scope, jobs, progress
-from ..db.schema import JobState, State
+from ..db import Ledger, Scope, jobs
+from ..db.schema import JobState
 from ..scheduler.broker import TURN, Broker
 from ..scheduler.recovery import release
 from ..scheduler.status import status_of
@@ -118,9 +118,9 @@ def turn(ledger: str, job: int) -> dict[str, Any]:
         return {"job": job, "records": 0, "failed": 0}
     state.threads.apply(own)
     tally = state.turns.take(row, Scope())
-    if tally.records and own.read(progress.has, job, State.PENDING):
+    if tally.records:
         try:
-            state.broker.send(own, row)  # To the back of the queue, so that jobs take turns.
+            state.broker.top_up(own, row)  # At the back of the queue, so that jobs take turns.
         except BatchmillError as error:
             _log.warning("%s", error)
     fault = {"fault": tally.fault} if tally.fault else {}
