@@ -9,9 +9,8 @@ x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
 
 x-batchmill: &batchmill
-  build: .
   image: batchmill:local
-  pull_policy: build
+  pull_policy: never
   init: true
   user: ${HOST_UID:-1000}:${HOST_GID:-1000}
   environment: *environment
@@ -60,6 +59,7 @@ services:
 
   migrate:
     <<: *batchmill
+    build: .  # For all the services: several builds of one tag would collide.
     command: [batchmill, migrate]
     depends_on:
       postgres: {condition: service_healthy}

@@ -103,7 +103,7 @@ def _submit(
 def _scan(job: Job, scan: Scan, on_work: Callable[[], object]) -> None:
     try:
         job.scope = scan.run(on_work)
-    except InputError as error:
+    except (InputError, OSError) as error:
         raise ScanError(
             f"{describe(error)} Job {job.id} keeps its finished work; the same command goes on."
         ) from error

@@ -140,14 +140,24 @@ def flat(work, inputs, scale):
 
 def overlap(work, inputs, scale):
     """How much of the time a GPU that does 5,000 captions a second would be fed."""
-    count, result = int(40_000 * scale), {}
+    count, result = int(25_000 * scale), {}
     sentences = inputs.captions(5000)
     pairs = itertools.cycle(itertools.pairwise(sentences))  # Two make about 36 tokens.
     captions = [f"{a} {b} Take {n}." for n, (a, b) in zip(range(count), pairs, strict=False)]
-    for name, delay in {"local": 0, "delayed": 5}.items():
+    # Narrow outputs show the pipeline by itself, on a machine with too few cores for real ones.
+    cases = {"narrow": (16, 0), "narrow_delayed": (16, 5), "local": (1024, 0), "delayed": (1024, 5)}
+    for name, (width, delay) in cases.items():
         folder = work / name
         inputs.caption_folder(folder, captions)
-        task = [f"{HERE}/waiting_t5.py:WaitingT5", "--save-dir", folder, "--output", folder / "t5"]
+        task = [
+            f"{HERE}/waiting_t5.py:WaitingT5",
+            "--width",
+            width,
+            "--save-dir",
+            folder,
+            "--output",
+            folder / "t5",
+        ]
         ran = run(
             folder,
             *task,

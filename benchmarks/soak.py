@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -216,7 +217,15 @@ if __name__ == "__main__":
     )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    for database in ("sqlite", "postgres"):
-        with tempfile.TemporaryDirectory(prefix="batchmill-soak-") as folder:
-            result = soak(Path(folder), database, options.faults // 2, options.seed)
-        print(database, json.dumps(result), flush=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="batchmill-soak-") as work,
+        ProcessPoolExecutor() as pool,
+    ):
+        halves = {}
+        for database in ("sqlite", "postgres"):
+            (folder := Path(work, database)).mkdir()
+            halves[database] = pool.submit(
+                soak, folder, database, options.faults // 2, options.seed
+            )
+        for database, half in halves.items():
+            print(database, json.dumps(half.result()), flush=True)

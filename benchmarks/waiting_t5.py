@@ -9,15 +9,12 @@ import numpy as np
 from batchmill.tasks.encoders.t5 import LoadedT5, T5Encode
 
 CAPTIONS_PER_SECOND = 5000
-WIDTH = 1024
 
 
 class WaitingEncoder:
-    width = WIDTH
-
-    def __init__(self, log):
-        self._log = log
-        self._states = np.random.default_rng(0).normal(0, 0.1, (512, WIDTH)).astype(np.float32)
+    def __init__(self, log, width):
+        self._log, self.width = log, width
+        self._states = np.random.default_rng(0).normal(0, 0.1, (512, width)).astype(np.float32)
 
     def encode(self, texts, precision):
         started = time.time()
@@ -29,14 +26,15 @@ class WaitingEncoder:
 
 class WaitingT5(T5Encode):
     log: Path
+    width: int = 1024
     delay_ms: float = 0
 
     def load(self):
-        for name in ["open", "write", "close", "rename", "fsync", "stat", "mkdir"] * bool(
+        for name in ["open", "write", "close", "rename", "fsync", "stat", "access", "mkdir"] * bool(
             self.delay_ms
         ):
             setattr(os, name, self._delayed(getattr(os, name)))
-        return LoadedT5(Path(self.model), WaitingEncoder(self.log))
+        return LoadedT5(Path(self.model), WaitingEncoder(self.log, self.width))
 
     def _delayed(self, operation):
         def delayed(target, *arguments, **options):

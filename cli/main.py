@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..storage.errors import BatchmillError, InputError
+from ..storage.errors import BatchmillError, InputError, describe
 from . import job_commands, setup_commands, task_commands
 from .terminal import warn
 
@@ -47,6 +47,9 @@ def main() -> None:
     except BatchmillError as error:
         warn(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        warn(f"{describe(error)}. Check the path, its permissions and the disk.")
+        sys.exit(2)
 
 
 def _interrupt(*_: Any) -> None:

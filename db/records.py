@@ -18,8 +18,8 @@ _CLEAN_SLATE = {"tries": 0, "kills": 0, "max_batch": None, "not_before": None}
 _NO_RESULT = {"error": None, "result": None, "differs": 0}
 
 
-class KeyTaken(Exception):
-    """A record to insert is already there."""
+class Outpaced(Exception):
+    """A record is no longer as a scan found it, or is already there."""
 
 
 def last_id(db: Connection) -> int:
@@ -67,7 +67,7 @@ def add(db: Connection, job_id: int, columns: Sequence[str], rows: Sequence[Sequ
     except IntegrityError as error:
         if "unique" not in str(error.orig).lower():
             raise
-        raise KeyTaken from error
+        raise Outpaced from error
     counts = collections.Counter(total=len(rows))
     if "state" in columns:
         fates = map(operator.itemgetter(*map(columns.index, ["band", "state", "differs"])), rows)
@@ -88,14 +88,18 @@ def move(db: Connection, places: Sequence[Mapping[str, Any]]) -> None:
 
 
 def revise(db: Connection, revisions: Sequence[Mapping[str, Any]]) -> None:
-    """Give records new content or a new state, unless they are no longer as they `were`."""
+    """Give records new content or a new state. Each says how it `were`: its digest and state."""
     found = _lock(db, [revision["record_id"] for revision in revisions])
     changes = []
     for revision in map(dict, revisions):
-        row = found.get(revision["record_id"])
-        digest, state = revision.pop("were")
-        if row and row.digest == digest and (row.state == state or digest != revision["digest"]):
-            changes.append(revision | _CLEAN_SLATE | {"attempt": row.attempt})
+        row, (digest, state) = found.get(revision["record_id"]), revision.pop("were")
+        # An edit holds whatever workers have done since. Any other finding may be out of date.
+        is_edit = digest != revision["digest"] and revision["state"] != State.DONE
+        if row is None or row.digest != digest or not (is_edit or row.state == state):
+            raise Outpaced
+        if row.attempt and revision["state"] == State.DONE:  # Its artifact is being replaced.
+            revision["state"] = State.PENDING
+        changes.append(revision | _CLEAN_SLATE | {"attempt": row.attempt})
     _revoke(db, {change["attempt"] for change in changes})
     for change in changes:
         # Only once the revoked attempt is withdrawn may another take the record.
@@ -106,11 +110,13 @@ def revise(db: Connection, revisions: Sequence[Mapping[str, Any]]) -> None:
     move(db, changes)
 
 
-def set_aside(db: Connection, job_id: int, ids: Collection[int], state: State) -> None:
-    """Take records that a scan did not meet out of the job."""
-    rows = _lock(db, ids).values()
+def set_aside(db: Connection, job_id: int, unmet: Sequence[RecordRow], state: State) -> None:
+    """Take records that a scan did not meet out of the job, unless another has just moved them."""
+    places = {(row.id, row.source_id, row.position) for row in unmet}
+    locked = _lock(db, [row.id for row in unmet]).values()
+    rows = [row for row in locked if (row.id, row.source_id, row.position) in places]
     _revoke(db, {row.attempt for row in rows})
-    change = update(records).where(among(db, records.c.id, ids))
+    change = update(records).where(among(db, records.c.id, [row.id for row in rows]))
     db.execute(change.values(state=state, attempt=None, **_NO_RESULT))
     hold_gathers(db, job_id, {row.gathered_into for row in rows})
 
@@ -150,7 +156,9 @@ def end_back_off(db: Connection, job_id: int) -> None:
 def _lock(db: Connection, ids: Collection[int]) -> dict[int, RecordRow]:
     if not ids:
         return {}
-    columns = records.c["id", "state", "digest", "attempt", "gathered_into"]
+    columns = records.c[
+        "id", "state", "digest", "attempt", "gathered_into", "source_id", "position"
+    ]
     query = select(*columns).where(among(db, records.c.id, ids)).with_for_update()
     return {row.id: row for row in db.execute(query)}
 

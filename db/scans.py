@@ -11,13 +11,11 @@ from .sql import among, now, storable, upsert
 AnyRow = Row[*tuple[Any, ...]]
 
 
-def begin(db: Connection, token: str, lease: float, **fields: Any) -> None:
-    row = upsert(db, scans).values(token=token, lease_until=now() + lease, **fields)
-    db.execute(row.on_conflict_do_nothing())
-
-
-def renew(db: Connection, token: str, lease: float) -> None:
-    db.execute(update(scans).filter_by(token=token).values(lease_until=now() + lease))
+def hold(db: Connection, token: str, lease: float, **fields: Any) -> None:
+    """Begin a scan, or renew its lease."""
+    until = {"lease_until": now() + lease}
+    row = upsert(db, scans).values(token=token, **until, **fields)
+    db.execute(row.on_conflict_do_update(index_elements=["token"], set_=until))
 
 
 def break_off(db: Connection, token: str, error: str) -> None:
@@ -42,16 +40,21 @@ def sources_of(db: Connection, job_id: int) -> Sequence[AnyRow]:
     return db.execute(query.where(sources.c.job_id == job_id)).all()
 
 
-def open_source(db: Connection, job_id: int, name: str, location: str, sharded: bool) -> AnyRow:
+def open_source(
+    db: Connection, job_id: int, name: str, location: str, sharded: bool, token: str
+) -> AnyRow:
     """Register a source that is about to be read. Until it is closed, it counts as changed."""
     db.execute(upsert(db, roots).values(location=location).on_conflict_do_nothing())
     root_id = db.scalar(select(roots.c.id).filter_by(location=location))
-    values = {"root_id": root_id, "sharded": sharded, "digest": None}
+    values = {"root_id": root_id, "sharded": sharded, "digest": None, "stamp": token}
     row = upsert(db, sources).values(job_id=job_id, name=name, **values)
     row = row.on_conflict_do_update(index_elements=["job_id", "name"], set_=values)
     return db.execute(row.returning(sources)).one()
 
 
-def close_sources(db: Connection, found: Mapping[int, Mapping[str, Any]]) -> None:
+def close_sources(db: Connection, token: str, found: Mapping[int, Mapping[str, Any]]) -> None:
+    """A source keeps its digest only if no other scan or job has touched it since it was opened."""
     for source_id, values in found.items():
-        db.execute(update(sources).filter_by(id=source_id).values(dict(values)))
+        change = update(sources).filter_by(id=source_id)
+        if not db.execute(change.filter_by(stamp=token).values(dict(values))).rowcount:
+            db.execute(change.values(stamp=None, digest=None, skipped=values["skipped"]))

@@ -1,9 +1,12 @@
 """What a user can do to a job that exists."""
 
-from ..db import Ledger, attempts, jobs, records
+from ..db import Ledger, attempts, jobs, records, scans
 from ..db.jobs import JobRow
 from ..db.schema import State
 from ..storage.errors import InputError
+from ..storage.listing import Listing
+from ..storage.output import open_output
+from ..storage.paths import remap
 from .entries import REJECTED
 from .paging import pages
 from .recovery import recover, take_back
@@ -30,6 +33,12 @@ def forget(ledger: Ledger, job: JobRow) -> None:
     recover(ledger)
     if not ledger.read(status_of, job.id).is_at_rest:
         raise InputError(f"Job {job.id} is not over. First stop it: batchmill cancel {job.id}")
+    for source in ledger.read(scans.sources_of, job.id):
+        if source.sharded and not Listing(open_output(remap(source.location))).is_empty():
+            raise InputError(
+                f"Only job {job.id} knows which shard in {source.location} holds each record, and "
+                "a later job could then write one twice. Move the shards away first."
+            )
     cancel(ledger, job.id)
     while not ledger.write(jobs.forget_some, job.id):
         pass

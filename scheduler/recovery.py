@@ -1,11 +1,13 @@
 """Taking records back from attempts that are dead, silent or revoked."""
 
+import contextlib
 import secrets
 
 from ..db import Ledger, attempts, parts, progress, records
 from ..db.attempts import AttemptRow, Death
 from ..db.schema import AttemptState, State
 from ..storage import processes
+from ..storage.errors import BatchmillError
 from ..storage.output import open_output
 from ..storage.paths import remap
 
@@ -30,12 +32,18 @@ def take_back(ledger: Ledger, attempt: AttemptRow, death: Death | None = None) -
     """In this order: a worker that wakes late must find nothing that it could publish."""
     if not ledger.write(attempts.revoke, attempt.token):
         return
-    output = open_output(remap(attempt.location))
-    if output.is_reachable():
-        output.withdraw(attempt.token)
-    elif not _is_dead(attempt):
-        return  # It is left to a process that sees the output.
-    ledger.write(attempts.free, attempt.token, death)
+    # If its staging is out of our reach, a live attempt is left to a process that can reach it.
+    if _withdraw(attempt) or _is_dead(attempt):
+        ledger.write(attempts.free, attempt.token, death)
+
+
+def _withdraw(attempt: AttemptRow) -> bool:
+    with contextlib.suppress(OSError, BatchmillError):
+        output = open_output(remap(attempt.location))
+        if output.is_reachable():
+            output.withdraw(attempt.token)
+            return True
+    return False
 
 
 def release(ledger: Ledger, job_id: int) -> None:

@@ -26,7 +26,6 @@ from .entries import Entry
 from .plan import check_consent, stray_shards
 from .recovery import new_token, recover
 from .results import differs
-from .status import is_live_scan
 from .survey import Survey, Window
 
 Item = TypeVar("Item", Entry, Finding)
@@ -50,17 +49,20 @@ class Scan:
 
     def _begin(self, db: Connection) -> jobs.JobRow:
         job = jobs.submit(db, self._draft.fields)
-        fields = {"job_id": job.id, "process": processes.identify(), "selection": self._selection}
-        scans.begin(db, self.token, lease_seconds(), **fields)
+        self._renew(db, job.id)
         return job
+
+    def _renew(self, db: Connection, job_id: int) -> None:
+        fields = {"job_id": job_id, "process": processes.identify(), "selection": self._selection}
+        scans.hold(db, self.token, lease_seconds(), **fields)
 
     def run(self, on_work: Callable[[], object] = lambda: None) -> Scope:
         """Scan and seal. `on_work` is called whenever records have been added."""
         ledger, lease = self._ledger, lease_seconds()
-        renewal = Periodic(lease / 3, lambda: ledger.write(scans.renew, self.token, lease))
+        renewal = Periodic(lease / 3, lambda: ledger.write(self._renew, self.job.id), None)
         try:
             with renewal, _tuned_for_bulk():
-                scanner = _Scanner(ledger, self._draft, self.job.id, on_work)
+                scanner = _Scanner(ledger, self._draft, self.job.id, self.token, on_work)
                 scanner.check_unchanged(scanner.read_sources())
                 scanner.find_leavers()
         except BaseException as error:
@@ -74,14 +76,13 @@ class Scan:
     def _seal(self, db: Connection, scanner: "_Scanner") -> None:
         read = {r.id: {**r.fingerprint, "skipped": r.skipped} for r in scanner.readings}
         unlisted = [row for name, row in scanner.known.items() if name not in scanner.sources]
-        scans.close_sources(
-            db, read | {row.id: {"digest": None, "skipped": {}} for row in unlisted}
-        )
+        scans.close_sources(db, self.token, read | {row.id: {"skipped": {}} for row in unlisted})
+        # This scan has done the work of those. One that is still alive will say so again.
         completed = [
             scan.token
             for scan in scans.unsealed(db, self.job.id)
-            if not is_live_scan(scan)
-            and (scan.selection == self._selection or self._draft.settings.selects_all)
+            if scan.selection == self._selection or self._draft.settings.selects_all
+            if scan.error or not processes.find(scan.process)
         ]
         scans.seal(db, [self.token, *completed])
 
@@ -141,10 +142,10 @@ class _Changes:
 
 class _Scanner(Survey):
     def __init__(
-        self, ledger: Ledger, draft: Draft, job_id: int, on_work: Callable[[], object]
+        self, ledger: Ledger, draft: Draft, job_id: int, token: str, on_work: Callable[[], object]
     ) -> None:
         super().__init__(ledger, draft, job_id)
-        self._on_work = on_work
+        self._token, self._on_work = token, on_work
         self._cleared: set[str] = set()
 
     def open_source(self, source: Source, root: Root) -> int:
@@ -152,7 +153,9 @@ class _Scanner(Survey):
             self._cleared.add(root.location)
             self._retire(stray_shards(self, source, root), root)
         name, sharded = storable(source.name), bool(source.shard_size)
-        row = self.ledger.write(scans.open_source, self.job_id, name, root.location, sharded)
+        row = self.ledger.write(
+            scans.open_source, self.job_id, name, root.location, sharded, self._token
+        )
         root.id = row.root_id
         return row.id
 
@@ -232,7 +235,7 @@ class _Scanner(Survey):
             self._on_work()
 
     def leave(self, rows: Sequence[RecordRow], state: State) -> None:
-        self.ledger.write(records.set_aside, self.job_id, [row.id for row in rows], state)
+        self.ledger.write(records.set_aside, self.job_id, rows, state)
 
 
 def _in_batch_order(items: Sequence[Item], path: str) -> Sequence[Item]:
@@ -256,10 +259,8 @@ def _place(entry: Entry, source_id: int) -> dict[str, Any]:
 
 
 def _has_moved(row: RecordRow, entry: Entry, source_id: int) -> bool:
-    if (row.files, row.stamp) != (entry.files, entry.stamp):
-        return True
-    same_place = (row.source_id, row.position, row.line) == (source_id, entry.position, entry.line)
-    return not (same_place or entry.is_gather)
+    now = (source_id, entry.position, entry.line, entry.files, entry.stamp)
+    return (row.source_id, row.position, row.line, row.files, row.stamp) != now
 
 
 def _stands(row: RecordRow, entry: Entry, state: State, mode: Mode) -> bool:

@@ -104,7 +104,7 @@ def status_of(
 
     gathers = progress.troubled_gathers(db, job_id) if state == "finished" else []
     why = why or " ".join(f"{row.outputs}: {row.error.splitlines()[0]}" for row in gathers) or None
-    gather_failed = any(row.state == State.FAILED for row in gathers)
+    gather_failed = any(row.state == State.FAILED or scope.is_whole for row in gathers)
     differs = counts.differs + (0 if scope.is_whole else progress.partial_gathers(db, job_id))
     if state == "finished":
         exit_code = int(bool(counts.failed or differs or gather_failed))

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ..db import Ledger, Scope, records, scans
-from ..db.records import KeyTaken, RecordRow
+from ..db.records import Outpaced, RecordRow
 from ..db.schema import BAND_SIZE, COUNTED, GATHER_BAND, State
 from ..db.sql import storable
 from ..storage.digests import checksum, digest_value, stamp_files
@@ -34,7 +34,8 @@ class Reading:
     root: Root
     id: int
     skipped: collections.Counter[str] = field(default_factory=collections.Counter)
-    shares_keys: bool = False
+    depends_on_more: bool = False
+    """Whether its records also depend on other files, so that it must be read each time."""
     fingerprint: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -83,7 +84,7 @@ class Survey(ABC):
 
     @abstractmethod
     def changes_for(self, window: Window) -> Callable[[], None] | None:
-        """What to write for a window. That may raise KeyTaken, to have it looked at again."""
+        """What to write for a window. That may raise Outpaced, to have it looked at again."""
 
     @abstractmethod
     def redo(self, rows: Sequence[RecordRow], reason: Reason) -> None:
@@ -110,7 +111,7 @@ class Survey(ABC):
             self._source_names[reading.id] = name
             self.readings.append(reading)
             self._read(reading)
-            is_mirrored = self.settings.selects_all and not reading.shares_keys
+            is_mirrored = self.settings.selects_all and not reading.depends_on_more
             if source.file and is_mirrored and fingerprint["stamp"] == stamp_files([source.file]):
                 reading.fingerprint = fingerprint
         if self.settings.limit:
@@ -176,8 +177,10 @@ class Survey(ABC):
             gathers = self._assign_gathers(taken, rows, reading)
             rows |= self._rows(gathers)
             taken += gathers
+            with_files = [entry for entry in taken if entry.paths]
+            reading.depends_on_more |= any(not entry.is_gather for entry in with_files)
             if self.reads_files(reading.root):
-                self._read_files(taken, rows, reading.source)
+                self._read_files(with_files, rows, reading.source)
             if (
                 not rows
                 and self._currency.all_new(reading.root)
@@ -202,7 +205,7 @@ class Survey(ABC):
         for finding in findings:
             if finding.row and finding.row.id <= self._last_old_id:
                 self._seen[finding.row.id] = 1
-        reading.shares_keys |= contest.crosses_sources
+        reading.depends_on_more |= contest.crosses_sources
         if contest.repeats:
             reading.skipped["repeats of a record"] += contest.repeats
 
@@ -217,7 +220,7 @@ class Survey(ABC):
     def _succeeds(self, write: Callable[[], object]) -> bool:
         try:
             write()
-        except KeyTaken:
+        except Outpaced:
             self._expects_rows = True
             return False
         return True
@@ -235,7 +238,7 @@ class Survey(ABC):
             row = rows.get(entry.key)
             read_files(entry, (row.stamp, row.digest) if row else None, source)
 
-        fan_out(read, [entry for entry in entries if entry.paths and not entry.problem])
+        fan_out(read, [entry for entry in entries if not entry.problem])
 
     def _assign_gathers(
         self, entries: list[Entry], rows: dict[str, RecordRow], reading: Reading

@@ -19,7 +19,16 @@ import xxhash
 from . import processes
 from .digests import Checksum
 from .errors import InputError, JobError, WorkerFault, describe
-from .output import SILENT_SECONDS, WRITER_FILE, Output, Staged, Staging, Withdrawn, Writer
+from .output import (
+    SILENT_SECONDS,
+    WRITER_FILE,
+    Output,
+    Staged,
+    Staging,
+    Withdrawn,
+    Writer,
+    is_token,
+)
 from .parallel import fan_out
 from .paths import STAGING_FOLDER
 
@@ -92,7 +101,10 @@ class BucketOutput(Output):
         self.remove_below(self._hidden(token))
 
     def stagings(self) -> dict[str, Writer | None]:
-        return {token: self._live_writer(token) for token in self.names(STAGING_FOLDER)}
+        return {
+            token: self._live_writer(token)
+            for token in filter(is_token, self.names(STAGING_FOLDER))
+        }
 
     def _live_writer(self, token: str) -> Writer | None:
         with self.outages(), contextlib.suppress(FileNotFoundError):

@@ -29,6 +29,13 @@ class Row(NamedTuple):
     problem: str | None = None  # Why this row cannot be trusted.
 
 
+class Block(NamedTuple):
+    """Many rows, one to a line, as the cells of each wanted column."""
+
+    first_line: int
+    columns: Sequence[list[str]]
+
+
 def fold(name: object) -> str:
     """A column's name without what people vary: case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_\ufeff\u200b-]+", "", str(name)).casefold()
@@ -59,9 +66,15 @@ def missing_column(path: Path, columns: Sequence[Column], header: Sequence[Any])
 
 
 def choose_header(rows: Sequence[Sequence[Any]], columns: Sequence[Column]) -> int | None:
-    """Which of a table's first rows is its header. A title may use a column's name too."""
-    candidates = [index for index, cells in enumerate(rows) if holds_all(columns, cells)]
-    return max(candidates, key=lambda i: (sum(map(bool, rows[i])), -i), default=None)
+    """The header among a table's first rows: the first that could be, unless that is a title."""
+    filled = [(index, cells) for index, cells in enumerate(rows) if any(cells)]
+    first = next((index for index, cells in filled if holds_all(columns, cells)), None)
+    wide = [(index, cells) for index, cells in filled if sum(map(bool, cells)) > 1]
+    if first is not None and len(wide) > 1 and wide[0][0] > first:
+        (index, cells), (below, next_cells) = wide[:2]
+        if holds_all(columns, cells) and (below, len(next_cells)) == (index + 1, len(cells)):
+            return index
+    return first
 
 
 def rows_below(
@@ -69,6 +82,7 @@ def rows_below(
     body: Iterable[tuple[int, list[Any]]],
     columns: Sequence[Column],
     path: Path,
+    keeps_empty: bool = False,
 ) -> Iterator[Row]:
     """The rows of a grid, less the empty ones and repeats of the header."""
     names = ["" if name is None else str(name).strip() for name in header]
@@ -77,7 +91,9 @@ def rows_below(
     for line, cells in body:
         first = cells[0] if cells else ""
         if (not first or str(first).isspace()) and not any(str(c).strip() for c in cells):
-            continue
+            is_quoted_cell = keeps_empty and cells == [""]
+            if not is_quoted_cell:
+                continue
         if cells == header and width > 1:  # Files that were joined with cat.
             continue
         problem = None

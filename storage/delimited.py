@@ -1,17 +1,29 @@
 """CSV and its relatives. The header shows which separator a file uses."""
 
 import csv
+import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
-from .columns import HEADER_SEARCH_ROWS, Column, Row, choose_header, missing_column, rows_below
+from .columns import (
+    HEADER_SEARCH_ROWS,
+    Block,
+    Column,
+    Row,
+    choose_header,
+    find_column,
+    missing_column,
+    rows_below,
+)
 from .errors import InputError
 from .text import MAX_RECORD_CHARS, bounded_lines, open_text
 
 _SEPARATORS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)
+_BLOCK_CHARS = 1 << 17
 _END_OF_FILE_MARK = "\x1a"
 
 csv.field_size_limit(MAX_RECORD_CHARS)
@@ -19,16 +31,57 @@ csv.field_size_limit(MAX_RECORD_CHARS)
 
 def read_delimited(path: Path, columns: Sequence[Column], encoding: str | None) -> Iterator[Row]:
     with open_text(path, encoding) as file:
-        lines = bounded_lines(file, path)
-        head = _first_lines(lines)
-        separator, index = _find_header(head, columns, path)
+        yield from _Table(file, path, columns).rows()
+
+
+def read_blocks(
+    path: Path, columns: Sequence[Column], encoding: str | None
+) -> Iterator[Block | Row]:
+    """The same rows, many times faster for as long as the text is plain: no quotes, no gaps."""
+    with open_text(path, encoding) as file:
+        table = _Table(file, path, columns)
+        yield from table.blocks()
+        yield from table.rows()
+
+
+class _Table:
+    def __init__(self, file: TextIO, path: Path, columns: Sequence[Column]) -> None:
+        self._file, self._path, self._columns = file, path, columns
+        self._lines = bounded_lines(file, path)
+        head = _first_lines(self._lines)
+        self._separator, self._line = _find_header(head, columns, path)
+        self._header_line, *self._unread = head[self._line :]
         # "a, b" in the header means that the spaces belong to the separator.
-        spaced = separator != "\t" and f"{separator} " in head[index]
-        rows = _parse(itertools.chain(head[index:], lines), separator, spaced, index, path)
+        self._spaced = self._separator != "\t" and f"{self._separator} " in self._header_line
+
+    def blocks(self) -> Iterator[Block]:
+        separator, header = self._separator, self._header_line.rstrip("\r\n")
+        names = [name.strip() for name in header.split(separator)]
+        indexes = [find_column(column, names, self._path) for column in self._columns]
+        if self._spaced or '"' in header or None in indexes:
+            return
+        text, width = "".join(self._unread), len(names)
+        while text := text + self._file.read(_BLOCK_CHARS) + self._file.readline(_BLOCK_CHARS):
+            plain = text.replace("\r\n", "\n") if "\r" in text else text
+            lines = plain.split("\n")
+            is_plain = not (lines.pop() or '"' in plain or "\r" in plain or header in lines)
+            cells = separator.join(lines).split(separator)
+            widths = set(map(str.count, lines, itertools.repeat(separator)))
+            if not (is_plain and widths == {width - 1} and all(map(str.strip, cells[::width]))):
+                break
+            yield Block(self._line + 2, [cells[index::width] for index in indexes])
+            self._line, text = self._line + len(lines), ""
+        if text and text[-1] not in "\r\n":
+            text += next(self._lines, "")
+        self._unread = list(io.StringIO(text, newline=""))
+
+    def rows(self) -> Iterator[Row]:
+        lines = itertools.chain([self._header_line], self._unread, self._lines)
+        rows = _parse(lines, self._separator, self._spaced, self._line, self._path)
         _, header = next(rows)
         if len(header) == 1:
-            rows = ((line, [separator.join(cells)]) for line, cells in rows)
-        yield from rows_below(header, rows, columns, path)
+            rows = ((line, [self._separator.join(cells)]) for line, cells in rows if cells)
+        return rows_below(header, rows, self._columns, self._path, keeps_empty=len(header) == 1)
 
 
 def _first_lines(lines: Iterator[str]) -> list[str]:
@@ -62,7 +115,12 @@ def _find_header(head: list[str], columns: Sequence[Column], path: Path) -> tupl
         rows = [cells for row in zip(*grids.values(), strict=True) for cells in row]
         firsts = (cells for cells in rows[len(grids) * bool(hint) :] if len(cells) > 1)
         raise missing_column(path, columns, next(firsts, rows[0] if rows else []))
-    return max(headers, key=lambda found: len(grids[found[0]][found[1]]))
+
+    def rank(found: tuple[str, int]) -> tuple[bool, int, int]:
+        width = len(grids[found[0]][found[1]])
+        return width == 1, found[1], -width
+
+    return min(headers, key=rank)
 
 
 def _parse(

@@ -17,7 +17,16 @@ import xxhash
 from . import processes, syscalls
 from .digests import Checksum, checksum, digest_value
 from .errors import InputError
-from .output import SILENT_SECONDS, WRITER_FILE, Output, Staged, Staging, Withdrawn, Writer
+from .output import (
+    SILENT_SECONDS,
+    WRITER_FILE,
+    Output,
+    Staged,
+    Staging,
+    Withdrawn,
+    Writer,
+    is_token,
+)
 from .parallel import fan_out
 from .paths import STAGING_FOLDER
 
@@ -50,7 +59,8 @@ class FolderOutput(Output):
             yield from (entry.name for entry in entries)
 
     def holding(self, paths: Sequence[str]) -> set[str]:
-        found = fan_out(os.path.exists, [f"{self.root}/{path}" for path in paths])
+        root = f"{self.root}/"
+        found = fan_out(lambda path: os.access(root + path, os.F_OK), paths)
         return set(itertools.compress(paths, found))
 
     def free_bytes(self) -> int:
@@ -84,7 +94,7 @@ class FolderOutput(Output):
         if not tokens:
             with contextlib.suppress(OSError):
                 self._hidden.rmdir()
-        return {token: self._live_writer(token) for token in tokens}
+        return {token: self._live_writer(token) for token in filter(is_token, tokens)}
 
     def _live_writer(self, token: str) -> Writer | None:
         folder = self._hidden / token

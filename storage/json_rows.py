@@ -19,6 +19,8 @@ def read_json_values(path: Path, encoding: str | None) -> Iterator[tuple[int, An
     """The items of a top-level array, or else the top-level values, each with its line."""
     with open_text(path, encoding) as file:
         scanner = _Scanner(file, path)
+        if not scanner.peek() and path.name.lower().removesuffix(".gz").endswith(".json"):
+            raise scanner.malformed("The file is empty")
         if scanner.peek() != "[":
             while scanner.peek():
                 yield scanner.value()

@@ -60,9 +60,14 @@ def pin_model(name: str, revision: str | None, *, weights: bool, download: bool)
             raise InputError(f"The model folder {name} does not exist. Check the path.")
     else:
         folder = _cached_snapshot(name, revision)
-        if folder and revision and folder.name != revision and download:
-            with contextlib.suppress(InputError):  # The branch may have moved, if we can ask.
-                folder = _download(name, revision, weights)
+        # A branch may have moved, and other programs fetch only some files. Offline, go on.
+        if (
+            folder
+            and download
+            and (revision not in (None, folder.name) or not _whole_mark(folder, weights).exists())
+        ):
+            with contextlib.suppress(InputError):
+                folder = _download(name, revision or folder.name, weights)
         if folder is None or not _is_complete(folder, weights):
             if not download:
                 return None
@@ -170,13 +175,30 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
             f"did not give it ({type(error).__name__}). Check the name, the network and HF_TOKEN."
         ) from error
     files = [sibling.rfilename for sibling in info.siblings or []]
-    return _fetch(name, revision, _loaded_files(files, weights))
+    folder = _fetch(name, revision, _loaded_files(files, weights))
+    with contextlib.suppress(OSError):
+        _whole_mark(folder, weights).mkdir(parents=True)
+    return folder
+
+
+def _whole_mark(snapshot: Path, weights: bool) -> Path:
+    return (
+        platformdirs.user_cache_path("batchmill")
+        / "fetched"
+        / digest_value([str(snapshot), weights])
+    )
 
 
 def _fetch(name: str, revision: str | None, files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
+        if (
+            (folder := _cached_snapshot(name, revision))
+            and folder.name == revision
+            and all((folder / file).exists() for file in files)
+        ):
+            return folder
         return Path(str(snapshot_download(name, revision=revision, allow_patterns=files)))
     except Exception as error:
         raise InputError(

@@ -1,6 +1,7 @@
 """What the engine needs from a place that holds artifacts, be it a folder or a bucket."""
 
 import itertools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from .paths import is_url
 
 WRITER_FILE = "writer.json"
 SILENT_SECONDS = 120
+# Whatever else lies in the hidden folder is not ours to remove.
+is_token = re.compile(r"[0-9a-f]{24}").fullmatch
 
 
 class Staged(NamedTuple):

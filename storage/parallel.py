@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 _LANES = 64
 _SLOW_SECONDS = 0.0005
-_PROBES = 2
+_PROBES = 3
 _threads = ThreadPoolExecutor(4 * _LANES, thread_name_prefix="file")
 
 
@@ -18,9 +18,9 @@ def fan_out(operation: Callable[[Item], Result], items: Sequence[Item]) -> list[
     """Map in order. The first calls show whether threads would gain more than they cost."""
     results: list[Result] = []
     for item in items[:_PROBES]:
-        started = time.perf_counter()
+        waited = _time_off_core()
         results.append(operation(item))
-        if time.perf_counter() - started < _SLOW_SECONDS:
+        if _time_off_core() - waited < _SLOW_SECONDS:
             return results + [operation(item) for item in items[len(results) :]]
 
     def work_through(share: Sequence[Item]) -> list[Result]:
@@ -31,3 +31,7 @@ def fan_out(operation: Callable[[Item], Result], items: Sequence[Item]) -> list[
     lanes = [_threads.submit(work_through, rest[i : i + step]) for i in range(0, len(rest), step)]
     wait(lanes)  # Even after an error, no operation may outlive this call.
     return results + [result for lane in lanes for result in lane.result()]
+
+
+def _time_off_core() -> float:
+    return time.perf_counter() - time.thread_time()

@@ -15,7 +15,7 @@ MAX_PATH_BYTES = 1000
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
 _PLAINLY_SAFE = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_. -]{0,200}").fullmatch
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
-_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "lost+found", "$recycle.bin", "@eadir"}
 
 
 def is_url(location: object) -> bool:

@@ -13,7 +13,11 @@ _log = logging.getLogger("batchmill")
 class Periodic:
     """An error is logged once, and the duty goes on: what it needs may come back."""
 
-    def __init__(self, seconds: float, duty: Callable[[], object]) -> None:
+    def __init__(
+        self, seconds: float, duty: Callable[[], object], patience: float | None = 5
+    ) -> None:
+        """`patience` is how long leaving waits for a duty that is under way."""
+        self._patience = patience
         self._seconds = seconds
         self._duty = duty
         self._woken = threading.Event()
@@ -27,7 +31,7 @@ class Periodic:
     def __exit__(self, *_: object) -> None:
         self._stopped = True
         self.wake()
-        self._thread.join(timeout=5)
+        self._thread.join(timeout=self._patience)
 
     def wake(self) -> None:
         self._woken.set()

@@ -1,7 +1,9 @@
 """One reader for every kind of table. Text stays text: 007 and NA are never reinterpreted."""
 
+import contextlib
 import io
 import itertools
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,6 +33,7 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys(["xlsx", "xlsm"], "xlsx"),
     **dict.fromkeys(["fa", "fasta", "fna", "fas", "ffn"], "fasta"),
 }
+_FASTA_START = re.compile(rb">[^\n]*\n[ACGTUNacgtun]{8}")
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
 
@@ -43,12 +46,13 @@ def suffix_of(path: Path) -> str:
 def format_of(path: Path) -> Format:
     """Binary formats are told by their first bytes, text formats by the name."""
     with open_bytes(path) as file:
-        magic = file.read(4)
+        head = file.read(1024)
+    magic = head[:4]
     if magic == _OLD_EXCEL:
         raise InputError(f"{path} is an old or encrypted Excel file. Save it as .xlsx or .csv.")
     if magic in (b"PAR1", b"PK\x03\x04"):
         return "parquet" if magic == b"PAR1" else "xlsx"
-    return _FORMATS.get(suffix_of(path), "lines")
+    return _FORMATS.get(suffix_of(path), "fasta" if _FASTA_START.match(head) else "lines")
 
 
 def read_table(path: Path, columns: Sequence[Column], encoding: str | None = None) -> Iterator[Row]:
@@ -67,13 +71,18 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None = Non
         case "fasta":
             return _read_fasta(path, columns, encoding)
         case "lines" if not _has_header(path, columns, encoding):
-            return (
-                Row(line, (text, line)[: len(columns)], (columns[0].name,), (text,))
-                for line, text in enumerate(read_lines(path, encoding), 1)
-                if text.strip()
-            )
+            return _read_plain(path, columns, encoding)
         case _:
             return read_delimited(path, columns, encoding)
+
+
+def _read_plain(path: Path, columns: Sequence[Column], encoding: str | None) -> Iterator[Row]:
+    head = list(itertools.islice(read_lines(path, encoding), HEADER_SEARCH_ROWS))
+    if len(head) > 1 and "\t" in head[0] and len({line.count("\t") for line in head}) == 1:
+        raise missing_column(path, columns, head[0].split("\t"))
+    for line, text in enumerate(read_lines(path, encoding), 1):
+        if text.strip() and not (line == 1 and text == columns[0].name):
+            yield Row(line, (text, line)[: len(columns)], (columns[0].name,), (text,))
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -110,11 +119,19 @@ def cell_text(value: Any) -> str | None:
     """A cell as the text that its author saw. None for what is empty or not a plain value."""
     if isinstance(value, str):
         return value
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeError):
+            return value.decode()
     if isinstance(value, float):
         return None if value != value else str(int(value) if value.is_integer() else value)
     if value is None or isinstance(value, bool | list | dict | bytes):
         return None
     return str(value)
+
+
+def is_text(value: Any) -> bool:
+    """Whether a cell can be taken as text, if only as empty text."""
+    return not isinstance(value, list | dict | bytes | bool) or cell_text(value) is not None
 
 
 def _read_json(path: Path, columns: Sequence[Column], encoding: str | None) -> Iterator[Row]:

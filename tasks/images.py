@@ -20,6 +20,8 @@ _IMAGE_SUFFIXES = {
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".ico", ".heic", ".heif"),
 }
 _ORIENTATION = 0x0112
+_TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_UPRIGHTING = dict(enumerate(_TURNS.split(), 2))
 
 
 class ImageFile(NamedTuple):
@@ -68,7 +70,7 @@ def _looks_like_one(file: Path) -> bool:
 
 def open_rgb(file: Path, *, raw: bool = False) -> tuple["Image", list[str]]:
     """An image in RGB, and what had to be corrected. `raw` takes its pixels as they are stored."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     warnings.filterwarnings("ignore", module=r"PIL\.")
     content, corrections = file.read_bytes(), []
@@ -78,10 +80,9 @@ def open_rgb(file: Path, *, raw: bool = False) -> tuple["Image", list[str]]:
         image = Image.open(
             io.BytesIO(content), formats=[name for name in Image.ID if name != "EPS"]
         )
-        orientation = image.getexif().get(_ORIENTATION, 1) if image.format != "TIFF" else 1
         image.load()
-        if not raw and orientation in range(2, 9):
-            image = ImageOps.exif_transpose(image)
+        if not raw and (turn := _UPRIGHTING.get(_orientation(image))):
+            image = image.transpose(Image.Transpose[turn])
             corrections.append("images turned upright by their EXIF")
         if not raw and (narrowed := _to_eight_bits(image)):
             image = narrowed
@@ -98,6 +99,13 @@ def open_rgb(file: Path, *, raw: bool = False) -> tuple["Image", list[str]]:
         if blames_the_machine(error):
             raise
         raise InputError(f"{file} is damaged ({error}). Copy it again") from error
+
+
+def _orientation(image: "Image") -> int:
+    try:
+        return image.getexif().get(_ORIENTATION, 1)
+    except Exception:  # A damaged tag does not spoil the picture.
+        return 1
 
 
 def _to_eight_bits(image: "Image") -> "Image | None":

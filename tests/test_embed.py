@@ -89,7 +89,7 @@ def test_it_matches_siglip_on_images_and_texts(mill, captions, device):
         )
     np.testing.assert_allclose(vectors(mill, captions), expected.text_embeds, atol=1e-4)
     np.testing.assert_allclose(
-        vectors(mill, [file.name for file in files]), expected.image_embeds, atol=1e-4
+        vectors(mill, [f"images/{file.name}" for file in files]), expected.image_embeds, atol=1e-4
     )
 
 

@@ -28,7 +28,12 @@ def test_a_record_that_raises_is_tried_a_few_times_and_can_be_retried(any_mill):
 
 @pytest.mark.parametrize(
     ("text", "reason"),
-    [("hang", "timed out after 1 s"), ("hog", "ran out of memory"), ("cuda", "device-side assert")],
+    [
+        ("hang", "timed out after 1 s"),
+        ("hog", "ran out of memory"),
+        ("cuda", "device-side assert"),
+        ("exit", "SystemExit: 3"),
+    ],
 )
 def test_a_record_that_takes_its_child_down_fails_alone(mill, text, reason):
     options = ["--workers", 1, "--batch-size", 4] + ["--timeout", 1] * (text == "hang")

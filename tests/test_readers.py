@@ -11,7 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchmill.storage import delimited as delimited_module
 from batchmill.storage import json_rows, text
+from batchmill.storage.columns import Block
 from batchmill.tasks import Column, InputError, read_lines, read_table
 
 COLUMNS = [Column("caption", "--text-column"), Column("clip_id", "--id-column")]
@@ -151,3 +153,53 @@ def test_an_endless_record_is_refused_under_a_memory_cap(mill, start):
         OPENBLAS_NUM_THREADS="1",
     )
     assert "longer than" in ran.finish(2).err
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            ["a,1", "b c,2", ",3", ",", "", '"q\n,",4', "x,5,6", "caption,clip_id", "y"]
+        ),
+        max_size=50,
+    ),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.integers(1, 30),
+    st.integers(0, 60),
+)
+def test_blocks_hold_the_same_rows(folder, lines, ending, size, plain):
+    (folder / "b.csv").write_text(
+        ending.join(["caption,clip_id", *["p,0"] * plain, *lines]), newline=""
+    )
+    found = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited_module, "_BLOCK_CHARS", size)
+        for item in delimited_module.read_blocks(folder / "b.csv", COLUMNS, None):
+            is_block = isinstance(item, Block)
+            rows = (
+                enumerate(zip(*item.columns, strict=True), item.first_line)
+                if is_block
+                else [item[:2]]
+            )
+            found += [(line, list(values)) for line, values in rows]
+    assert found == [row[:2] for row in read_table(folder / "b.csv", COLUMNS)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("t.csv", ",text,kind\n0,Hello,text\n1,Bye,image\n", ["Hello", "Bye"]),
+        (
+            "t.tsv",
+            "id\ttext\n1\tWe take audio, text, and video\n",
+            ["We take audio, text, and video"],
+        ),
+        ("t.csv", 'text\nA\n""\n\nB\n', ["A", "", "B"]),
+        ("t.txt", "text\nA\n", ["A"]),
+        ("t.fasta.txt", ">one\nACGTACGT\nAC\n", ["ACGTACGTAC"]),
+    ],
+)
+def test_data_is_not_taken_for_a_header_nor_a_header_for_data(tmp_path, name, content, texts):
+    (tmp_path / name).write_text(content)
+    assert [
+        row.values[0] for row in read_table(tmp_path / name, [Column("text", "--text-column")])
+    ] == texts

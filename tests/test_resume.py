@@ -79,6 +79,24 @@ def test_unknown_files_need_a_flag_and_unrelated_ones_do_not(mill):
     mill.assert_whole()
 
 
+def test_a_file_that_came_between_two_runs_is_not_replaced(mill):
+    mill("run", *mill.shout({"a": "raise it", "b": "fine"}), code=1)
+    (mill.output / "a.txt").write_text("mine")
+    (mill.output / ".batchmill").mkdir()
+    (mill.output / ".batchmill/notes").write_text("mine too")
+    mill.sign("mended")
+    assert "--overwrite" in mill("run", *mill.shout(), code=1).out
+    assert (mill.outputs()["a.txt"], mill.outputs()[".batchmill/notes"]) == ("mine", "mine too")
+
+
+def test_adopt_halts_before_it_replaces_files_of_which_none_fits(mill):
+    mill.output.mkdir()
+    for number in range(9):
+        (mill.output / f"r{number}.txt").write_text("from another model")
+    assert "--overwrite" in mill("run", *mill.shout(9), "--adopt", "--workers", 1, code=2).out
+    assert set(mill.outputs().values()) == {"from another model"}
+
+
 def test_an_output_is_current_for_every_job_even_after_forget(any_mill):
     mill = any_mill
     mill("run", *mill.shout(8))
@@ -250,6 +268,24 @@ class TestGatheredFile:
         mill.sign("mended")
         assert mill.json("retry")["computed"] == 1
         assert mill.outputs() == {"all.txt": "A\nB\nRAISE C\n"}
+
+    def test_slices_at_once_finish_an_edited_file(self, any_mill):
+        mill = any_mill
+        mill("run", *self.task(mill, *range(3000)))
+        task = self.task(mill, *(f"a{n}" for n in range(3000)))
+        slices = [
+            mill.start("run", *task, "--start", n, "--end", n + 1000, "--workers", 1)
+            for n in (0, 1000, 2000)
+        ]
+        assert all("1,000 of 1,000 done" in run.finish().out for run in slices)
+        assert mill.outputs() == {"all.txt": "".join(f"A{n}\n" for n in range(3000))}
+
+    def test_an_input_edited_during_the_job_gives_no_file_and_exit_1(self, mill):
+        run = mill.start("run", *self.task(mill, "gate g"))
+        mill.await_event("at-g")
+        self.task(mill, "later")
+        mill.sign("open-g")
+        assert "changed during the job" in run.finish(1).out and mill.outputs() == {}
 
     def test_an_empty_input_gives_an_empty_file(self, mill):
         mill("run", *self.task(mill))

@@ -98,6 +98,8 @@ def test_the_shards_of_another_ledger_are_refused_or_moved_away(mill):
         shards.run(shards.task(shard_size=3))
     shards.run(shards.task(shard_size=3), overwrite=True)
     assert len(shards.read()) == 10
+    with pytest.raises(api.InputError, match="which shard"):
+        shards.job.forget()
 
 
 def test_datasets_reads_the_shards_that_celery_workers_wrote(sqlite_cluster, captions, tmp_path):

@@ -100,7 +100,10 @@ def test_bad_files_fail_alone_and_clutter_is_counted(sqlite_cluster, images):
 @pytest.mark.parametrize("model", [SIGLIP, SIGLIP2])
 def test_the_fast_resize_stays_within_its_bound(mill, images, model):
     noise = np.random.default_rng(0).integers(0, 256, (375, 500, 3), np.uint8)
-    Image.fromarray(noise).save(images / "noise.png")
+    for number, (height, width) in enumerate(
+        [(375, 500), (375, 250), (375, 320), (150, 100), (300, 90)]
+    ):
+        Image.fromarray(noise[:height, :width] // 128 * 255).save(images / f"noise{number}.png")
     preprocess(mill, fast_resize=True, pytorch_ckpt_path=model)
     for file in images.iterdir():
         exact = np.frombuffer(expected(Image.open(file), model), "<f4")

@@ -71,6 +71,8 @@ def misbehave(text, batch):
         ctypes.PyDLL(None).sleep(600)  # It keeps the interpreter lock.
     if word == "segfault":
         ctypes.string_at(0)
+    if word == "exit":
+        raise SystemExit(3)
     if word == "hog":
         hoard = [b"x" * (50 << 20) for _ in range(20)]
         time.sleep(len(hoard))

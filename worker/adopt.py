@@ -2,6 +2,7 @@
 
 import random
 
+from ..db import jobs
 from ..storage.digests import checksum
 from ..storage.errors import JobError
 from ..storage.output import Staged
@@ -27,19 +28,28 @@ def adopt(work: Assignment, batch: Batch) -> None:
         agreeing += others
     else:
         agreeing += _recompute(work, batch, others)
-    if not agreeing and len(fitting) >= _ENOUGH_TO_HALT:
-        raise JobError(
-            f"The files to adopt, such as {batch.output.root}/{fitting[0].row.outputs}, differ "
-            "from what this job computes. Name the model and options that made them, or pass "
-            "--overwrite in place of --adopt."
-        )
+    if not agreeing:
+        _doubt(work, batch)
     for item in agreeing:
         paths = item.record.outputs or ()
         item.staged = [Staged(path, "", checksum(batch.output.root / path)) for path in paths]
-        item.adopted = True
+        item.adopted = work.has_adopted = True
         item.notes.append(Note(item.record, "records adopted"))
     if unfit := _without(batch.items, fitting):
         compute(work, batch, unfit)
+
+
+def _doubt(work: Assignment, batch: Batch) -> None:
+    """A few bad files are recomputed. If none at all is good, the job is the wrong one for them."""
+    work.unadoptable += len(batch.items)
+    job = work.ledger.read(jobs.get, work.job.id)
+    has_adopted = work.has_adopted or (job and job.done > job.computed)
+    if work.unadoptable >= _ENOUGH_TO_HALT and not has_adopted:
+        raise JobError(
+            f"The files to adopt, such as {batch.output.root}/{batch.items[0].row.outputs}, differ "
+            "from what this job computes. Name the model and options that made them, or pass "
+            "--overwrite in place of --adopt."
+        )
 
 
 def _without(items: list[Item], others: list[Item]) -> list[Item]:

@@ -50,6 +50,7 @@ class Assignment:
         self.writer = Writer(child.claimant.process, job.target, job.recipe)
         self.pace = Pace(job.batch_size or kind.batch_size, job.timeout, fixed=bool(job.batch_size))
         self.load_seconds = 0.0
+        self.has_adopted, self.unadoptable = False, 0
         self._available = False
 
     def with_model_files(self) -> Task:
@@ -93,7 +94,7 @@ class Assignment:
             raise
         except InputError as error:  # The options are wrong, so no worker would do better.
             raise JobError(str(error)) from error
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             _log.info("The model did not load", exc_info=True)
             raise WorkerFault(f"The model did not load: {describe(error)}") from error
 

@@ -4,7 +4,7 @@ import os
 import pdb
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from ..db import jobs
 from ..scheduler.entries import with_contents
@@ -65,8 +65,13 @@ def require_record_fault(work: Assignment, error: Exception) -> None:
     if breaks_the_process(error):
         if work.child.in_process:
             raise WorkerFault(describe(error)) from error
-        work.child.pulse.update(last_words=describe(error)[:900])
-        os._exit(_EXIT_BROKEN)
+        die(work, describe(error))
+
+
+def die(work: Assignment, cause: str) -> NoReturn:
+    """End this child as a crash would, so that its parent narrows down the record to blame."""
+    work.child.pulse.update(last_words=cause[:600])
+    os._exit(_EXIT_BROKEN)
 
 
 def charge(work: Assignment, item: Item, error: Exception) -> None:

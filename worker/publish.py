@@ -1,5 +1,6 @@
 """The end of an attempt: write, make durable, check the token, rename, commit."""
 
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,12 +14,17 @@ from ..db.parts import PartRow
 from ..db.schema import COUNTED, Mode
 from ..scheduler import results
 from ..scheduler.currency import split
+from ..scheduler.status import is_live_scan
 from ..storage.errors import JobError
 from ..storage.parallel import fan_out
 from ..tasks import Part
+from ..tasks.hardware import allotted_cores
 from .assignment import Assignment
 from .batch import Batch, Item
 from .compute import charge, require_record_fault
+
+# On slow storage there are many writer threads. Only so many may compute at a time.
+_cores = threading.Semaphore(allotted_cores())
 
 
 def publish(work: Assignment, batch: Batch) -> None:
@@ -41,7 +47,9 @@ def write_contents(work: Assignment, batch: Batch, items: list[Item]) -> None:
         for artifact in item.unwritten:
             content = artifact.content
             try:
-                content = content() if callable(content) else content
+                if callable(content):
+                    with _cores:
+                        content = content()
                 content = content.encode() if isinstance(content, str) else content
                 if not isinstance(content, bytes):
                     raise JobError(f"{work.task.name} gave content that is not bytes. Give bytes.")
@@ -66,20 +74,13 @@ class _Fence:
     def __init__(self, work: Assignment, batch: Batch) -> None:
         self._work, self._batch, self._job = work, batch, work.job
         self._may_overwrite = batch.mode in (Mode.OVERWRITE, Mode.ADOPT)
-        paths: dict[str, None] = {}
-        unforeseen = []
-        for item in batch.items:
-            if item.error or item.postponed:
-                continue
-            foreseen = item.record.outputs or ()
-            paths.update(dict.fromkeys(foreseen))
-            for staged in item.staged if item.is_done else ():
-                paths[staged.path] = None
-                if staged.path not in foreseen or staged.is_folder:
-                    unforeseen.append(staged.path)
-        self.paths = list(paths)
-        # The scan has looked at the paths that the records declare.
-        self._occupied = batch.output.holding(unforeseen)
+        settled = [item for item in batch.items if not (item.error or item.postponed)]
+        staged = [staged for item in settled if item.is_done for staged in item.staged]
+        foreseen = [path for item in settled for path in item.record.outputs or ()]
+        self.paths = list(dict.fromkeys([*foreseen, *(each.path for each in staged)]))
+        # Files may have come since the scan, which does not know undeclared paths either.
+        guarded = [each.path for each in staged if each.is_folder or not self._may_overwrite]
+        self._occupied = batch.output.holding(guarded)
 
     def reserve(self, db: Connection) -> list[tuple[Item, str]]:
         """Reserve the new artifacts. Gives the outdated ones, which are to be moved away."""
@@ -150,8 +151,8 @@ class _Fence:
                         "options. Pass --overwrite to replace such files, or choose another output."
                     )
             elif artifact.key != key and self._still_owns(db, artifact):
-                if scans.unsealed(db, self._job.id) and item.row.tries == 0:
-                    item.error = _clash(path, artifact.key)  # The scan may yet find it gone.
+                if any(map(is_live_scan, scans.unsealed(db, self._job.id))):
+                    item.postponed = True  # The scan may yet find the owner gone.
                 else:
                     item.rejection = _clash(path, artifact.key)
 
@@ -161,13 +162,15 @@ class _Fence:
                 raise JobError(f"{path} is a folder that batchmill did not make. Choose another.")
         elif not self._may_overwrite:
             raise JobError(
-                f"{path} exists, and the ledger does not know it. "
-                "Pass --overwrite to replace such files, or choose another output."
+                f"{path} exists, and the ledger does not know it. Pass --overwrite to replace such "
+                "files or --adopt to take them over, or choose another output."
             )
 
     def _still_owns(self, db: Connection, artifact: ArtifactRow) -> bool:
         owner = ledger_records.by_key(db, self._job.id, [artifact.key]).get(artifact.key)
-        return bool(owner and owner.state in COUNTED and artifact.path in split(owner.outputs))
+        if not owner or owner.state not in COUNTED:
+            return False
+        return owner.digest == artifact.digest and artifact.path in split(owner.outputs)
 
 
 def _clash(path: str, key: str) -> str:

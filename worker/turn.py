@@ -29,7 +29,7 @@ from ..tasks.registry import find_task
 from .adopt import adopt
 from .assignment import Assignment, Child, not_mounted
 from .batch import Batch
-from .compute import check_files, compute, prepare
+from .compute import check_files, compute, die, prepare
 from .gather import gather
 from .publish import publish
 
@@ -112,6 +112,10 @@ class _Turn:
             ):
                 self._work_through(reader, writers)
                 self._drain(0)
+        except SystemExit as error:
+            if self._work.child.in_process:
+                raise
+            die(self._work, f"the worker child exited ({describe(error)})")
         finally:
             for claim in list(self._claims.values()):
                 self._hand_back(claim)

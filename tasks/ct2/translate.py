@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ...storage.table_writer import is_table_name, packed_as_named, table_bytes
-from ...storage.tables import cell_text, is_table
+from ...storage.tables import cell_text, is_table, is_text
 from .. import (
     Column,
     Input,
@@ -54,6 +54,13 @@ class Translate(TranslationTask):
             raise InputError(f"--output {self.output} is the input or a folder. Name a new file.")
         for model in (self.model, self.tokenizer):
             require_apart(self.output, model)
+        if is_table_name(self.output.name) and not is_table(
+            self.input, self._columns, self.encoding
+        ):
+            raise InputError(
+                f'{self.input} is plain lines, with no column "{self.text_column}", and --output '
+                "names a table. Name a text file, or the column with --text-column."
+            )
         return [Source(str(self.input), self._records, self.input, gathered_into=self.output.name)]
 
     def _records(self) -> Iterator[Record]:
@@ -68,7 +75,7 @@ class Translate(TranslationTask):
                     "Name the new one with --output-column."
                 )
             text, problem = cell_text(row.values[0]) or "", row.problem
-            if isinstance(row.values[0], list | dict):
+            if not is_text(row.values[0]):
                 problem = f'its "{self.text_column}" is not text'
             yield Record(f"row {number}", text, None, len(text), row.line, problem=problem)
 
@@ -97,7 +104,7 @@ class Translate(TranslationTask):
                 yield Note(record, f"translations cut at {limit}")
 
     def gather(self, path: str, members: Iterator[Member], /) -> Iterator[bytes]:
-        if is_table_name(path) and is_table(self.input, self._columns, self.encoding):
+        if is_table_name(path):
             return table_bytes(path, self._rows(members), like=self.input)
         return packed_as_named(path, _lines(members))
 

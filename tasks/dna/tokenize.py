@@ -7,8 +7,10 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
+from ...storage.columns import Block
+from ...storage.delimited import read_blocks
 from ...storage.paths import is_clutter, require_file, require_folder
-from ...storage.tables import cell_text, is_table, suffix_of
+from ...storage.tables import cell_text, format_of, is_table, is_text, suffix_of
 from .. import (
     Artifact,
     Column,
@@ -26,7 +28,7 @@ from .. import (
 from .kmers import DnaTokenizer
 
 _SPLITS = ("dev", "test", "train")
-_CHUNK_BASES = 1 << 17  # Its arrays then stay in the processor's cache.
+_CHUNK_BASES = 100_000  # Its arrays then stay in the processor's cache.
 _BYTES_PER_BASE = 0.85
 
 
@@ -134,22 +136,35 @@ class DnaTokenize(Task):
             columns.append(Column(self.label_column, "--label-column"))
             if not is_table(file, columns, self.encoding):
                 raise InputError(f"{file} has no column of labels. Leave out --only-positive")
+        read = read_blocks if format_of(file) == "csv" else read_table
         chunk, bases = [], 0
-        for row in read_table(file, columns, self.encoding):
-            if row.problem:
-                raise InputError(f"{file}, line {row.line}: {row.problem}")
-            if self.only_positive and not _is_positive(row, file):
-                continue
-            sequence = row.values[0]
-            if type(sequence) is not str:
-                sequence = cell_text(sequence) or ""
-            chunk.append(sequence)
-            bases += len(sequence) + 1
+        for item in read(file, columns, self.encoding):
+            sequences = (
+                self._of_block(item, file) if isinstance(item, Block) else self._of_row(item, file)
+            )
+            chunk += sequences
+            bases += sum(map(len, sequences)) + len(sequences)
             if bases >= _CHUNK_BASES:
                 yield chunk
                 chunk, bases = [], 0
         if chunk:
             yield chunk
+
+    def _of_block(self, block: Block, file: Path) -> list[str]:
+        if not self.only_positive:
+            return block.columns[0]
+        rows = enumerate(zip(*block.columns, strict=True), block.first_line)
+        return [sequence for line, (sequence, label) in rows if _is_positive(label, line, file)]
+
+    def _of_row(self, row: Row, file: Path) -> list[str]:
+        if row.problem or not is_text(row.values[0]):
+            problem = (
+                row.problem or f'its "{self.text_column}" is not text. Save one sequence per row'
+            )
+            raise InputError(f"{file}, line {row.line}: {problem}")
+        if self.only_positive and not _is_positive(row.values[1], row.line, file):
+            return []
+        return [cell_text(row.values[0]) or ""]
 
     def fits(self, model: DnaTokenizer, record: Record, file: Path, /) -> bool:
         """Tokenizing is as quick as parsing the file would be, so the whole of it is compared."""
@@ -161,8 +176,7 @@ class DnaTokenize(Task):
         return int(record.weight * _BYTES_PER_BASE)
 
 
-def _is_positive(row: Row, file: Path) -> bool:
-    label = row.values[1]
+def _is_positive(label: Any, line: int | None, file: Path) -> bool:
     if label in ("0", "1"):
         return label == "1"
     text = str(label).strip().lower().replace(",", ".")
@@ -170,6 +184,6 @@ def _is_positive(row: Row, file: Path) -> bool:
         return float({"true": 1, "false": 0, "": 0, "none": 0, "na": 0}.get(text, text)) == 1
     except ValueError:
         raise InputError(
-            f'{file}, line {row.line}: the label "{label}" is not a number. '
+            f'{file}, line {line}: the label "{label}" is not a number. '
             "Write 1 for positive rows, or name another column with --label-column"
         ) from None

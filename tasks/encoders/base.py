@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from ...storage.errors import require_extra
-from ...storage.tables import cell_text, format_of
+from ...storage.tables import cell_text, format_of, is_table
 from .. import (
     Artifact,
     Column,
@@ -69,6 +69,10 @@ class EncoderTask(Task):
             str(path), read, file, gathered_into="part-{}.parquet", shard_size=self.shard_size
         )
 
+    def key_prefix(self, path: Path) -> str:
+        """Keeps apart the line numbers and file names of several inputs."""
+        return f"{path.name}/" if len(getattr(self, "input", ())) > 1 else ""
+
     def outputs_of(self, key: str) -> Sequence[str] | None:
         return (key + self.suffix,) if self.format == "files" else None
 
@@ -77,12 +81,16 @@ class EncoderTask(Task):
 
     def _text_records(self, path: Path, text_column: Column, id_column: Column) -> Iterator[Record]:
         suffix = self.suffix if self.format == "files" else None
-        is_json = format_of(path) == "json"
+        kind = format_of(path)
+        is_json, is_numbered = (
+            kind == "json",
+            not is_table(path, [text_column], self.encoding) and kind == "lines",
+        )
         for number, row in enumerate(read_table(path, [text_column, id_column], self.encoding), 1):
             (text, key), problem = row.values, row.problem
             if type(key) is not str:
-                if key is None and not id_column.required:
-                    key = number
+                if is_numbered or (key is None and not id_column.required):
+                    key = f"{self.key_prefix(path)}{key or number}"
                 key = str(key) if is_json and type(key) is float else cell_text(key)
             if type(text) is not str:
                 text = cell_text(text)

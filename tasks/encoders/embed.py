@@ -59,11 +59,13 @@ class Embed(EncoderTask):
         ]
 
     def _images(self, path: Path) -> Iterator[Record | Skipped]:
+        prefix = self.key_prefix(path) if path.is_dir() else ""
         for found in image_files(path, "--input", skip=(self.output,)):
             if isinstance(found, Skipped):
                 yield found
             else:
-                yield Record.of_file(found.file, found.name, outputs=self.outputs_of(found.name))
+                key = prefix + found.name
+                yield Record.of_file(found.file, key, outputs=self.outputs_of(key))
 
     def load_key(self) -> Any:
         return [self.device, self.pooling, self.normalize, self.trust_remote_code]

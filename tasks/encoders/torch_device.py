@@ -24,6 +24,7 @@ class TorchDevice:
     def __init__(self, wanted: str) -> None:
         self.name = torch_device(wanted)
         self._copies: Any = torch.cuda.Stream() if self.name == "cuda" else None
+        torch.backends.cudnn.allow_tf32 = False  # Else fp32 convolutions would keep 10 bits.
         torch.set_num_threads(thread_count())
 
     def token_budget(self, width: int) -> int:

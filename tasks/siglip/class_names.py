@@ -10,6 +10,7 @@ from .. import InputError, read_text
 
 _SYNSET = re.compile(r"n\d{8}([\s,:;]+|$)")
 _ASSIGNMENT = re.compile(r"\A(\s*#.*\n)*\s*(\w+\s*=\s*(?=[{\[(]))?")
+_NUMBERED = re.compile(r"(\d+)[\s,:;]+(.+)")
 _MAX_CHARS = 8 << 20
 
 
@@ -19,7 +20,10 @@ def read_class_names(file: Path, encoding: str | None) -> list[str]:
         raise InputError(f"{file} is too long for a class list. Check --classnames-file.")
     literal = _ASSIGNMENT.sub("", text).strip()
     listed = _parse(literal, file) if literal.startswith(("{", "[")) else _lines(text, file)
+    is_literal = literal.startswith("{") and not literal[1:].lstrip().startswith(('"', "'"))
     names = [_name(entry, file) for entry in listed]
+    if not is_literal:  # In the script's own format, the whole string is the name.
+        names = [name.replace("_", " ") for name in names]
     if not names:
         raise InputError(f"{file} names no classes. Check --classnames-file.")
     return names
@@ -32,7 +36,8 @@ def _lines(text: str, file: Path) -> list[str]:
             f"{file}, line {lines.index('') + 1}: a blank line would shift every later class. "
             "Remove it, or name the class."
         )
-    return lines
+    numbered = [(match[1], match[2]) for line in lines if (match := _NUMBERED.fullmatch(line))]
+    return _by_key(tuple(numbered), file) if len(numbered) == len(lines) > 1 else lines
 
 
 def _parse(literal: str, file: Path) -> list[Any]:
@@ -81,4 +86,4 @@ def _name(entry: Any, file: Path) -> str:
             f"{file} has {entry!r:.80} in place of a class name. Give each class a name."
         )
     synset = _SYNSET.match(entry)
-    return (entry[synset.end() :] if synset else "").replace("_", " ") or entry.replace("_", " ")
+    return (entry[synset.end() :] if synset else "") or entry

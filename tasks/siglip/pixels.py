@@ -1,5 +1,6 @@
 """The bytes of a checkpoint's image processor, by a look-up table where that gives the same."""
 
+import functools
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,10 +71,28 @@ class Pixels:
         with warnings.catch_warnings(action="ignore"):  # The array is read-only, and is only read.
             stored = torch.frombuffer(image.tobytes("raw", "RGBX"), dtype=torch.uint8)
         pixels = stored.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
-        resized = torch.nn.functional.interpolate(
-            pixels, self._size[::-1], mode=_TORCH_FILTERS[self._filter], antialias=True
-        )
-        return resized[0, :3].numpy()
+        width, height = self._size
+        sizes = [(height, width)]
+        # Values are clipped between the two passes, so their order must be Pillow's.
+        if (
+            image.height - height > max(0, 2 * (image.width - width))
+            and _shortens_tall_images_first()
+        ):
+            sizes.insert(0, (height, image.width))
+        for size in sizes:
+            pixels = torch.nn.functional.interpolate(
+                pixels, size, mode=_TORCH_FILTERS[self._filter], antialias=True
+            )
+        return pixels[0, :3].numpy()
+
+
+@functools.cache
+def _shortens_tall_images_first() -> bool:
+    """Older releases of Pillow always resize across first."""
+    from PIL import Image
+
+    tall = Image.fromarray(np.random.default_rng(0).integers(0, 2, (40, 11), np.uint8) * 255)
+    return tall.resize((9, 30)) == tall.resize((11, 30)).resize((9, 30))
 
 
 def _is_plain_siglip(config: dict[str, Any]) -> bool:
