@@ -1,0 +1,38 @@
+"""The commands in the manual work as typed, and its links lead somewhere."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import make_samples
+import pytest
+from harness import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+
+
+def commands(page):
+    return "".join(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    subprocess.run([sys.executable, make_samples.__file__, folder], check=True)
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
+def test_the_commands_of_a_page_work(sqlite_cluster, demo, page):
+    shutil.copytree(demo, sqlite_cluster.folder / "demo")
+    assert "finished" in sqlite_cluster.spawn("bash", "-e", "-c", commands(page)).finish().out
+
+
+def test_links_lead_to_files_and_the_readme_lists_every_page():
+    linked = {
+        page: {(page.parent / target).resolve() for target in re.findall(r"\]\(([^)#]+)", page.read_text())}
+        for page in PAGES
+    }
+    assert not [target for targets in linked.values() for target in targets if not target.exists()]
+    assert set(PAGES[1:]) <= linked[PAGES[0]]
