@@ -50,7 +50,7 @@ def t5_large(work, inputs, scale):
     from transformers import AutoConfig, AutoTokenizer
 
     model = "google/flan-t5-large"
-    captions, result = _t5(work, inputs, int(1000 * scale), model, ["datasets"])
+    captions, result = _t5(work, inputs, int(800 * scale), model, ["datasets"])
     rates = json.loads(script("matrix_rate").output)
     config = AutoConfig.from_pretrained(model)
     weights = (
@@ -77,7 +77,7 @@ def dna(work, inputs, scale):
 
 
 def siglip(work, inputs, scale):
-    count = int(8000 * scale)
+    count = int(6000 * scale)
     inputs.images(work / "images", count)
     task = ["siglip-preprocess", "--data-dir", work / "images", "--pytorch-ckpt-path", SIGLIP]
     plain = script("siglip_plain", work / "images", work / "plain", SIGLIP)

@@ -23,7 +23,9 @@ def demo(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem
+)
 def test_the_commands_of_a_page_work(sqlite_cluster, demo, page):
     shutil.copytree(demo, sqlite_cluster.folder / "demo")
     assert "finished" in sqlite_cluster.spawn("bash", "-e", "-c", commands(page)).finish().out
@@ -31,7 +33,10 @@ def test_the_commands_of_a_page_work(sqlite_cluster, demo, page):
 
 def test_links_lead_to_files_and_the_readme_lists_every_page():
     linked = {
-        page: {(page.parent / target).resolve() for target in re.findall(r"\]\(([^)#]+)", page.read_text())}
+        page: {
+            (page.parent / target).resolve()
+            for target in re.findall(r"\]\(([^)#]+)", page.read_text())
+        }
         for page in PAGES
     }
     assert not [target for targets in linked.values() for target in targets if not target.exists()]
