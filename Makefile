@@ -10,8 +10,9 @@ demo: .venv/plain
 		--ledger demo/ledger.sqlite
 	@echo "The states are in demo/captions/t5. Run this again, and nothing is computed."
 
+# Three at a time keep two cores busy, since many tests wait for their processes.
 test: lint servers
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/full
 	$(BIN)/ruff check

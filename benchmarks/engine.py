@@ -54,7 +54,7 @@ def _through_celery(work, ledger, table, *flags):
 
 def celery(work, inputs, scale):
     """The plain way gets fewer records, since its rate does not depend on their number."""
-    count, fewer = int(300_000 * scale), int(15_000 * scale)
+    count, fewer = int(200_000 * scale), int(10_000 * scale)
     (work / "plain/out").mkdir(parents=True)
     with Redis() as redis:
         settings = {"BATCHMILL_BROKER": redis.url, "PLAIN_FOLDER": work / "plain"}
@@ -62,7 +62,7 @@ def celery(work, inputs, scale):
             table = inputs.many_captions(work / "fewer", fewer)
             plain = measure(sys.executable, HERE / "plain_celery.py", table, also=[pid], **settings)
     table, runs = inputs.many_captions(work / "all", count), {}
-    with Postgres() as postgres:
+    with Postgres(syncs=True) as postgres:
         for name, ledger in {
             "sqlite": work / "ledger.sqlite",
             "postgres": postgres.new_database(),
@@ -140,7 +140,7 @@ def flat(work, inputs, scale):
 
 def overlap(work, inputs, scale):
     """How much of the time a GPU that does 5,000 captions a second would be fed."""
-    count, result = int(25_000 * scale), {}
+    count, result = int(20_000 * scale), {}
     sentences = inputs.captions(5000)
     pairs = itertools.cycle(itertools.pairwise(sentences))  # Two make about 36 tokens.
     captions = [f"{a} {b} Take {n}." for n, (a, b) in zip(range(count), pairs, strict=False)]
@@ -194,7 +194,7 @@ def _stage_seconds(ledger):
 def commits(work, inputs, scale):
     """Batches a second through one PostgreSQL ledger, with one record in each."""
     count = int(2000 * scale)
-    with Postgres() as postgres:
+    with Postgres(syncs=True) as postgres:
         ledger, table = postgres.new_database(), inputs.many_captions(work, count)
         measure(BATCHMILL, "migrate", "--ledger", ledger)
         before = _cpu_seconds(postgres)

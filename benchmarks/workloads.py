@@ -99,7 +99,7 @@ def siglip(work, inputs, scale):
 
 
 def translate(work, inputs, scale):
-    lines, source, model = inputs.lines(int(4000 * scale)), work / "in.txt", work / "model"
+    lines, source, model = inputs.lines(int(3000 * scale)), work / "in.txt", work / "model"
     source.write_text("".join(line + "\n" for line in lines))
     run(work, "ct2-convert", "--model", "google-t5/t5-small", "--output", model)
     task = ["translate", "--model", model, "--input", source, "--prefix", PREFIX]

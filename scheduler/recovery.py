@@ -33,15 +33,16 @@ def take_back(ledger: Ledger, attempt: AttemptRow, death: Death | None = None) -
     if not ledger.write(attempts.revoke, attempt.token):
         return
     # If its staging is out of our reach, a live attempt is left to a process that can reach it.
-    if _withdraw(attempt) or _is_dead(attempt):
+    if withdraw(attempt.location, attempt.token) or _is_dead(attempt):
         ledger.write(attempts.free, attempt.token, death)
 
 
-def _withdraw(attempt: AttemptRow) -> bool:
+def withdraw(location: str, token: str) -> bool:
+    """Take an attempt's staging away. False if the output cannot be reached from here."""
     with contextlib.suppress(OSError, BatchmillError):
-        output = open_output(remap(attempt.location))
+        output = open_output(remap(location))
         if output.is_reachable():
-            output.withdraw(attempt.token)
+            output.withdraw(token)
             return True
     return False
 

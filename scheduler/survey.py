@@ -11,13 +11,14 @@ from ..db import Ledger, Scope, records, scans
 from ..db.records import Outpaced, RecordRow
 from ..db.schema import BAND_SIZE, COUNTED, GATHER_BAND, State
 from ..db.sql import storable
-from ..storage.digests import checksum, digest_value, stamp_files
+from ..storage.digests import checksum, stamp_files
 from ..storage.errors import InputError
 from ..storage.parallel import fan_out
 from ..tasks import Record, Skipped, Source
 from .currency import Currency, Finding, Reason, Root, split
 from .draft import Draft
 from .entries import REJECTED, Entry, entry_of, gather_entry, read_files
+from .membership import assign_gathers
 from .ownership import Ownership
 from .paging import pages
 from .status import is_at_work
@@ -174,7 +175,7 @@ class Survey(ABC):
             contest = self._ownership.settle(entries, rows, reading.source, reading.id)
             rows |= self._rows(contest.losers)
             taken = contest.owners + list({loser.key: loser for loser in contest.losers}.values())
-            gathers = self._assign_gathers(taken, rows, reading)
+            gathers = assign_gathers(taken, rows, reading.source, self._currency)
             rows |= self._rows(gathers)
             taken += gathers
             with_files = [entry for entry in taken if entry.paths]
@@ -239,33 +240,6 @@ class Survey(ABC):
             read_files(entry, (row.stamp, row.digest) if row else None, source)
 
         fan_out(read, [entry for entry in entries if not entry.problem])
-
-    def _assign_gathers(
-        self, entries: list[Entry], rows: dict[str, RecordRow], reading: Reading
-    ) -> list[Entry]:
-        """Tell members their file. Gives the entries of the shards that they belong to."""
-        name, size = reading.source.gathered_into, reading.source.shard_size
-        if not name:
-            return []
-        if not size:
-            for entry in entries:
-                entry.gathered_into = None if entry.is_gather else name
-            return []
-        # A record stays in its shard for good, whichever job put it there.
-        siblings = self._currency.from_siblings([e.key for e in entries if e.key not in rows])
-        for entry in entries:
-            sibling = siblings.get(entry.key)
-            row = rows.get(entry.key) or (sibling.row if sibling else None)
-            entry.gathered_into = row.gathered_into if row else None
-        homeless = [entry for entry in entries if not entry.gathered_into]
-        for first in range(0, len(homeless), size):
-            members = homeless[first : first + size]
-            keys = digest_value([member.key for member in members])[:8]
-            path = name.format(f"{members[0].position:08d}-{keys}")
-            for member in members:
-                member.gathered_into = path
-        shards = dict.fromkeys(entry.gathered_into or "" for entry in entries)
-        return [gather_entry(path, reading.source) for path in shards]
 
     def check_unchanged(self, unchanged: dict[int, Root]) -> None:
         """Find what failed or has lost its output, without reading the sources."""

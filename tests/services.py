@@ -116,9 +116,10 @@ class Redis(Server):
 class Postgres(Server):
     stop_signal = signal.SIGQUIT  # An immediate shutdown: the next start is a crash recovery.
 
-    def __init__(self, listen="127.0.0.1", trusted=None):
+    def __init__(self, listen="127.0.0.1", trusted=None, syncs=False):
+        """Without syncing it survives a crash of its own, though not one of the machine."""
         super().__init__()
-        self.listen = listen
+        self.listen, self.syncs = listen, syncs
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             self.user = pwd.getpwnam("nobody").pw_uid
             os.chown(self.folder, self.user, -1)
@@ -140,7 +141,8 @@ class Postgres(Server):
                 rules.write(f"host all all {trusted} trust\n")
 
     def command(self):
-        return [program("postgres"), "-D", "data", "-h", self.listen, "-p", self.port, "-k", ""]
+        address = ["-h", self.listen, "-p", self.port, "-k", ""]
+        return [program("postgres"), "-D", "data", *address, "-c", f"fsync={self.syncs}"]
 
     def connect(self):
         return psycopg.connect(f"postgresql://mill@127.0.0.1:{self.port}/postgres", autocommit=True)

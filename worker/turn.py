@@ -18,7 +18,7 @@ from ..db import Scope, attempts, jobs, progress, workers
 from ..db.attempts import Claim, Revoked
 from ..db.jobs import JobRow
 from ..db.schema import Mode, State
-from ..scheduler.recovery import new_token, release
+from ..scheduler.recovery import new_token, release, withdraw
 from ..scheduler.status import live_workers, own_queue
 from ..storage.errors import BatchmillError, JobError, describe
 from ..storage.output import Withdrawn, open_output
@@ -97,6 +97,7 @@ class _Turn:
         self._started = time.monotonic()
         self._load_seconds = 0.0
         self._claims: dict[str, Claim] = {}
+        self._staged: set[str] = set()
         self._publishing: collections.deque[Future[None]] = collections.deque()
         queues = {work.job.queue, own_queue(work.job.id)}
         listeners = [row for row in self._ledger.read(live_workers) if queues & {*row.queues}]
@@ -178,6 +179,7 @@ class _Turn:
         output = open_output(remap(claim.location))
         if not output.is_reachable():
             raise not_mounted(output.root)
+        self._staged.add(token)
         with self._unless_revoked(claim):
             batch = Batch(claim, output, output.stage(token, work.writer))
             if _needs_model(batch) and batch.mode != Mode.ADOPT and not alone and work.has_model():
@@ -242,13 +244,12 @@ class _Turn:
             self._hand_back(claim)
 
     def _hand_back(self, claim: Claim) -> None:
-        """If this fails too, the lease lapses, and another process does it."""
+        """Whatever fails here, recovery finishes later."""
         self._claims.pop(claim.token, None)
         self._pulse.let_go(claim.token)
         self._ledger.write(attempts.revoke, claim.token)
-        with contextlib.suppress(OSError, BatchmillError):
-            open_output(remap(claim.location)).withdraw(claim.token)
-        self._ledger.write(attempts.free, claim.token)
+        if claim.token not in self._staged or withdraw(claim.location, claim.token):
+            self._ledger.write(attempts.free, claim.token)
 
 
 def _needs_model(batch: Batch) -> bool:
