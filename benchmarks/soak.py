@@ -14,7 +14,8 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+import traceback
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -224,8 +225,12 @@ if __name__ == "__main__":
         halves = {}
         for database in ("sqlite", "postgres"):
             (folder := Path(work, database)).mkdir()
-            halves[database] = pool.submit(
-                soak, folder, database, options.faults // 2, options.seed
+            halves[pool.submit(soak, folder, database, options.faults // 2, options.seed)] = (
+                database
             )
-        for database, half in halves.items():
-            print(database, json.dumps(half.result()), flush=True)
+        for half in as_completed(halves):
+            if error := half.exception():
+                traceback.print_exception(error)
+            else:
+                print(halves[half], json.dumps(half.result()), flush=True)
+    sys.exit(any(half.exception() for half in halves))

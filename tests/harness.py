@@ -65,6 +65,14 @@ class Process:
         wait_until(lambda: not any(map(is_alive, family)), what="the children to die")
 
 
+def _has_stopped(tasks):
+    """A signal reaches each thread of a process in its own time."""
+    try:
+        return all(file.read_text().rpartition(") ")[2][0] in "TZ" for file in tasks.glob("*/stat"))
+    except OSError:
+        return False
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
@@ -156,6 +164,13 @@ class Mill:
             worker.signal_all(signal.SIGSTOP)
             if self.ledger_url.startswith("postgres"):
                 return
+            family = psutil.Process(worker.popen.pid).children(recursive=True)
+            threads = [
+                Path(f"/proc/{p}/task") for p in [worker.popen.pid, *(c.pid for c in family)]
+            ]
+            wait_until(
+                lambda threads=threads: all(map(_has_stopped, threads)), what="the worker to stop"
+            )
             probe = sqlite3.connect(self.ledger_url.removeprefix("sqlite:///"), timeout=0.5)
             try:
                 probe.execute("BEGIN IMMEDIATE")
