@@ -23,9 +23,10 @@ class LocalWorker:
     def __init__(self, job: Job, kind: type[Task], children: int | None, *, debug: bool) -> None:
         if children is not None and children < 0:
             raise InputError(f"--workers is {children}. Give 0 or more.")
-        children = (
-            0 if debug else default_concurrency([kind.queue]) if children is None else children
-        )
+        if debug:
+            children = 0
+        elif children is None:
+            children = default_concurrency([kind.queue])
         self._job, self._kind, self._debug = job, kind, debug
         self._scope: Scope | None = None
         self._pool = LocalPool(job.ledger, job.id, kind) if children else None

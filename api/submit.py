@@ -78,7 +78,7 @@ def enqueue(
     with contextlib.closing(Broker(broker)) as redis:
         redis.check()
         job, scan = _submit(task, ledger, Settings(**settings), queue or task.queue)
-        job.count_computed = lambda status: status.computed - scan.job.computed
+        job.count_from_now()
         with (
             Periodic(_TOP_UP_SECONDS, lambda: redis.top_up(job.ledger, scan.job)),
             job.reporting(on_progress),

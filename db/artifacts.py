@@ -3,12 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, delete, select, update
+from sqlalchemy import Connection, delete, select, update
 
 from .schema import AttemptState, artifacts, attempts, roots, sources
-from .sql import among, insert_rows
+from .sql import AnyRow, among, insert_rows
 
-ArtifactRow = Row[*tuple[Any, ...]]
+ArtifactRow = AnyRow
 
 
 class Reservation(NamedTuple):

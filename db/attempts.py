@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, case, insert, select, update
+from sqlalchemy import Connection, bindparam, case, insert, select, update
 
 from . import artifacts, jobs, parts
 from . import schema as tables
@@ -22,9 +22,9 @@ from .schema import (
     sources,
 )
 from .scope import Scope
-from .sql import among, now, storable
+from .sql import AnyRow, among, now, storable
 
-AttemptRow = Row[*tuple[Any, ...]]
+AttemptRow = AnyRow
 
 MAX_TRIES = 3
 # A kill with no known cause is most likely pre-emption, so it takes many to fail a record.

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, case, delete, or_, select, update
+from sqlalchemy import Connection, case, delete, or_, select, update
 
 from .schema import OPEN, JobState, State, attempts, faults, jobs, records, scans, sources
-from .sql import among, now, storable, upsert
+from .sql import AnyRow, among, now, storable, upsert
 
-JobRow = Row[*tuple[Any, ...]]
+JobRow = AnyRow
 
 # A job halts when this many alarms are raised before any record is done.
 ALARM_LIMIT = 100

@@ -1,14 +1,14 @@
 """Questions about a job's progress. Those that `status` asks never walk its records."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, func, select
 
 from .records import RecordRow
 from .schema import COUNTED, GATHER_BAND, State, attempts, jobs, records, workers
 from .scope import WHOLE, Scope
-from .sql import now
+from .sql import AnyRow, now
 
 _RATE_WINDOW_SECONDS = 60
 
@@ -79,7 +79,7 @@ def rate(db: Connection, job_id: int) -> float:
     return int(done) / max(clock - since, 0.001) if done else 0.0
 
 
-def results(db: Connection, job_id: int) -> Sequence[Row[*tuple[Any, ...]]]:
+def results(db: Connection, job_id: int) -> Sequence[AnyRow]:
     """Each distinct result, with a key that has it and how many do. Those that differ lead."""
     columns = (func.min(records.c.key).label("key"), func.count().label("records"))
     query = select(records.c.result, *columns).filter_by(job_id=job_id)
@@ -87,7 +87,7 @@ def results(db: Connection, job_id: int) -> Sequence[Row[*tuple[Any, ...]]]:
     return db.execute(query.order_by(records.c.differs.desc(), "key")).all()
 
 
-def history(db: Connection, job_id: int) -> Sequence[Row[*tuple[Any, ...]]]:
+def history(db: Connection, job_id: int) -> Sequence[AnyRow]:
     """The closed attempts, oldest first."""
     query = select(*attempts.c["started_at", "closed_at", "done", "seconds"], workers.c.name)
     query = query.join(workers, workers.c.id == attempts.c.worker_id, isouter=True)

@@ -5,13 +5,13 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, case, desc, func, select, tuple_, update
+from sqlalchemy import Connection, bindparam, case, desc, func, select, tuple_, update
 from sqlalchemy.exc import IntegrityError
 
 from .schema import COUNTED, GATHER_BAND, AttemptState, Mode, State, attempts, jobs, records
-from .sql import among, insert_rows, now
+from .sql import AnyRow, among, insert_rows, now
 
-RecordRow = Row[*tuple[Any, ...]]
+RecordRow = AnyRow
 
 PAGE_SIZE = 20_000
 _CLEAN_SLATE = {"tries": 0, "kills": 0, "max_batch": None, "not_before": None}

@@ -3,12 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, select, update
+from sqlalchemy import Connection, delete, select, update
 
 from .schema import roots, scans, sources
-from .sql import among, now, storable, upsert
-
-AnyRow = Row[*tuple[Any, ...]]
+from .sql import AnyRow, among, now, storable, upsert
 
 
 def hold(db: Connection, token: str, lease: float, **fields: Any) -> None:

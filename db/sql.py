@@ -11,6 +11,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Double,
+    Row,
     Table,
     any_,
     column,
@@ -22,6 +23,8 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
+
+AnyRow = Row[*tuple[Any, ...]]
 
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 _MAX_MESSAGE_CHARS = 4000

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, select, update
+from sqlalchemy import Connection, delete, select, update
 
 from .schema import faults, workers
-from .sql import now, storable, upsert
+from .sql import AnyRow, now, storable, upsert
 
-WorkerRow = Row[*tuple[Any, ...]]
+WorkerRow = AnyRow
 
 
 def check_in(db: Connection, worker_id: str, lease: float, **fields: Any) -> None:

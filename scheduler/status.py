@@ -8,9 +8,9 @@ from sqlalchemy import Connection
 
 from ..db import Ledger, Scope, attempts, jobs, progress, scans, workers
 from ..db.jobs import JobRow
-from ..db.scans import AnyRow
 from ..db.schema import OPEN, JobState, State
 from ..db.scope import WHOLE
+from ..db.sql import AnyRow
 from ..db.workers import WorkerRow
 from ..storage import processes
 from ..storage.errors import InputError
