@@ -1,0 +1,84 @@
+"""Two invocations at once, with the second one put into the worst moment of the first."""
+
+import pytest
+
+from batchmill import api
+from batchmill.db import Ledger, attempts
+from batchmill.tasks.registry import find_task
+
+
+@pytest.fixture
+def mill_run(any_mill):
+    def run(rows=None, **settings):
+        if rows:
+            any_mill.shout(rows)
+        task = find_task("shout")(input=any_mill.input, output=any_mill.output)
+        return api.run(task, ledger=any_mill.ledger, workers=0, **settings).status()
+
+    return run
+
+
+@pytest.fixture
+def just_before(monkeypatch):
+    """Do something once, right before the next transaction of a given name."""
+    waiting, write = {}, Ledger.write
+
+    def interrupted(self, change, *args, **kwargs):
+        waiting.pop(change.__name__, lambda: None)()
+        return write(self, change, *args, **kwargs)
+
+    monkeypatch.setattr(Ledger, "write", interrupted)
+    yield waiting.__setitem__
+    assert not waiting
+
+
+def test_an_edit_that_another_scan_has_dealt_with_is_not_done_again(
+    any_mill, mill_run, just_before
+):
+    mill_run({"a": "old", "b": "same"})
+    just_before("apply", lambda: mill_run(end=2))
+    assert mill_run({"a": "new", "b": "same"}).done == 2
+    assert sorted(any_mill.events("compute")) == ["a", "a", "b"]
+    any_mill.assert_whole()
+
+
+def test_a_slice_leaves_alone_a_record_that_has_moved_into_another(any_mill, mill_run, just_before):
+    mill_run({"a": "a", "b": "b"})
+    just_before("set_aside", lambda: mill_run(start=1))
+    mill_run({"b": "b", "a": "a"}, end=1)
+    assert any_mill.job().status().done == 2
+
+
+def test_a_scan_that_was_overtaken_does_not_vouch_for_its_source(any_mill, mill_run, just_before):
+    def edit_and_undo():
+        mill_run({"a": "second"}, end=1)
+        any_mill.shout({"a": "first"})
+
+    just_before("_seal", edit_and_undo)
+    mill_run({"a": "first"})
+    mill_run()
+    any_mill.assert_whole()
+
+
+def test_a_slice_does_not_pass_for_the_scan_that_broke_off(any_mill, mill_run, just_before):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    just_before("apply", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        mill_run({"a": "a", "b": "b"})
+    assert mill_run(end=1).state == "finished"
+    assert any_mill.job().status().state == "incomplete"
+    assert mill_run().state == "finished"
+    any_mill.assert_whole()
+
+
+def test_who_cannot_reach_a_staging_does_not_free_its_records(mill):
+    mill.sign("trap-fenced")
+    run = mill.start("run", *mill.shout({"a": "t"}))
+    mill.await_event("trapped")
+    mill.freeze(run)
+    mill("cancel", BATCHMILL_PATH_MAP=f"{mill.output}=/not/mounted")
+    assert len(mill.ledger.read(attempts.unclosed)) == 1
+    mill("cancel")
+    assert not mill.ledger.read(attempts.unclosed) and mill.outputs() == {}
