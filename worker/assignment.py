@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ class Child:
     claimant: Claimant
     pulse: Pulse
     residents: Residents
+    queues: Sequence[str]
     in_process: bool = False
     """It is the user's own process, which must not be made to exit."""
     debug: bool = False

@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from ..db.attempts import Claim, Claimed
+from ..scheduler import results
 from ..scheduler.currency import split
 from ..storage.errors import InputError, describe
 from ..storage.output import Output, Staged, Staging
@@ -42,6 +43,10 @@ class Item:
     @property
     def is_done(self) -> bool:
         return not (self.rejection or self.error or self.withheld or self.postponed)
+
+    @property
+    def result(self) -> str | None:
+        return results.encode(self.verdict, self.notes) if self.verdict or self.notes else None
 
     def clear(self) -> None:
         self.unwritten, self.staged, self.notes = [], [], []

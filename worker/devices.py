@@ -51,7 +51,8 @@ def new_child(post: Post, device: str, ledger: Ledger | None = None) -> Child:
     pulse = Pulse(Path(post.folder))
     pulse.update(device=device)
     claimant = Claimant(post.worker_id, processes.identify(), lease_seconds())
-    return Child(ledger or Ledger(post.ledger), claimant, pulse, Residents(post.concurrency))
+    residents = Residents(post.concurrency)
+    return Child(ledger or Ledger(post.ledger), claimant, pulse, residents, post.queues)
 
 
 class ThreadShare:

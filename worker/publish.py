@@ -12,7 +12,6 @@ from ..db.artifacts import ArtifactRow, Reservation
 from ..db.attempts import Report
 from ..db.parts import PartRow
 from ..db.schema import COUNTED, Mode
-from ..scheduler import results
 from ..scheduler.currency import split
 from ..scheduler.status import is_live_scan
 from ..storage.errors import JobError
@@ -84,7 +83,7 @@ class _Fence:
 
     def reserve(self, db: Connection) -> list[tuple[Item, str]]:
         """Reserve the new artifacts. Gives the outdated ones, which are to be moved away."""
-        token, root_id, job = self._batch.claim.token, self._batch.claim.root_id, self._job
+        token, root_id = self._batch.claim.token, self._batch.claim.root_id
         if self.paths:
             artifacts.lock_root(db, root_id)
         known = artifacts.at(db, root_id, self.paths)
@@ -96,26 +95,25 @@ class _Fence:
             if item.error or item.postponed:
                 continue
             if item.is_done:
-                key, digest, result = item.row.key, item.row.digest, _result(item)
-                for path, _, (size, checksum), _ in item.staged:
-                    rows[path] = Reservation(
-                        root_id, path, job.id, key, digest, job.recipe, size, checksum, token,
-                        item.adopted, result,
-                    )  # fmt: skip
+                for staged in item.staged:
+                    rows[staged.path] = self._reservation(item, staged.path, *staged.checksum)
             for path in item.record.outputs or ():
                 if path not in rows and self._is_outdated(item, known.get(path)):
                     outdated.append((item, path))
         outdated = [(item, path) for item, path in outdated if path not in rows]
-        for item, path in outdated:
-            key, digest = item.row.key, item.row.digest
-            rows[path] = Reservation(
-                root_id, path, job.id, key, digest, job.recipe, 0, None, token, False, None
-            )
+        rows |= {path: self._reservation(item, path, 0, None) for item, path in outdated}
         attempts.fence(db, token, rows)
         artifacts.reserve(
             db, list(rows.values()), replaced=[path for path in rows if path in known]
         )
         return outdated
+
+    def _reservation(self, item: Item, path: str, size: int, checksum: str | None) -> Reservation:
+        claim, job, row = self._batch.claim, self._job, item.row
+        return Reservation(
+            claim.root_id, path, job.id, row.key, row.digest, job.recipe, size, checksum,
+            claim.token, item.adopted, item.result,
+        )  # fmt: skip
 
     def _is_outdated(self, item: Item, artifact: ArtifactRow | None) -> bool:
         if artifact is None:
@@ -145,7 +143,7 @@ class _Fence:
                 if path in self._occupied:
                     self._check_unknown(self._batch.output.root / path, staged.is_folder)
             elif artifact.recipe != self._job.recipe:
-                if not self._may_overwrite and self._batch.output.holding([path]):
+                if not self._may_overwrite and path in self._occupied:
                     raise JobError(
                         f"{self._batch.output.root}/{path} was made with another task, model or "
                         "options. Pass --overwrite to replace such files, or choose another output."
@@ -196,10 +194,6 @@ def _retire(batch: Batch, outdated: list[tuple[Item, str]], refused: dict[str, s
     return [*refused, *(path for _, path in outdated)]
 
 
-def _result(item: Item) -> str | None:
-    return results.encode(item.verdict, item.notes) if item.verdict or item.notes else None
-
-
 def _report(work: Assignment, batch: Batch, vacated: list[str]) -> Report:
     report = Report(vacated=vacated, seconds=dict(batch.seconds))
     wholes: dict[str, str] = {}
@@ -219,10 +213,8 @@ def _report(work: Assignment, batch: Batch, vacated: list[str]) -> Report:
             report.done.append(row.id)
             report.computed += not (item.adopted or batch.is_gather)
             report.absorbed = batch.absorbed
-            outputs, result = (
-                "\n".join([staged.path for staged in item.staged]) or None,
-                _result(item),
-            )
+            outputs = "\n".join([staged.path for staged in item.staged]) or None
+            result = item.result
             if result or (outputs != row.outputs and not batch.is_gather):
                 differs = int(bool(item.verdict and item.verdict.differs))
                 report.details[row.id] = {"outputs": outputs, "result": result, "differs": differs}

@@ -24,7 +24,7 @@ from ..storage.errors import BatchmillError, JobError, describe
 from ..storage.output import Withdrawn, open_output
 from ..storage.paths import remap
 from ..storage.secrets import redact
-from ..tasks import Task
+from ..tasks import Task, thread_count
 from ..tasks.registry import find_task
 from .adopt import adopt
 from .assignment import Assignment, Child, not_mounted
@@ -38,7 +38,9 @@ _log = logging.getLogger("batchmill")
 _TURN_SECONDS = 10
 # A turn outlasts the loading of its model this many times, so that jobs do not thrash.
 _TURN_PER_LOAD = 10
-_PUBLISHERS = 3
+# The pipeline runs dry between turns, so one that keeps no other job waiting is this much longer.
+_UNCONTESTED_TURNS = 6
+_FEWEST_WRITERS, _MOST_WRITERS = 3, 8
 _FAULT_REST_SECONDS = 5
 _MAX_COUNTED = 20_000
 _MAX_ASSIGNMENTS = 64
@@ -96,6 +98,8 @@ class _Turn:
         self._ledger, self._pulse = work.ledger, work.child.pulse
         self._started = time.monotonic()
         self._load_seconds = 0.0
+        # A GPU's results take several cores to deflate.
+        self._writers = min(max(thread_count(), _FEWEST_WRITERS), _MOST_WRITERS)
         self._claims: dict[str, Claim] = {}
         self._staged: set[str] = set()
         self._publishing: collections.deque[Future[None]] = collections.deque()
@@ -109,7 +113,7 @@ class _Turn:
         try:
             with (
                 ThreadPoolExecutor(1, "read") as reader,
-                ThreadPoolExecutor(_PUBLISHERS, "write") as writers,
+                ThreadPoolExecutor(self._writers, "write") as writers,
             ):
                 self._work_through(reader, writers)
                 self._drain(0)
@@ -134,7 +138,7 @@ class _Turn:
                     self._publish(batch)
                 else:
                     self._publishing.append(writers.submit(self._publish, batch))
-            self._drain(_PUBLISHERS)
+            self._drain(self._writers)
             batch = upcoming.result() if upcoming else None
             if batch is None and self._has_time():
                 batch = self._fetch(alone=False)
@@ -144,10 +148,19 @@ class _Turn:
                     batch = self._fetch(alone=True)
 
     def _has_time(self) -> bool:
-        if self._work.job.batch_size == 1:
+        if self._work.job.batch_size == 1 or self._pulse.must_stop():
             return False
         length = max(_TURN_SECONDS, _TURN_PER_LOAD * self._load_seconds)
-        return time.monotonic() - self._started < length and not self._pulse.must_stop()
+        turns = (time.monotonic() - self._started) / length
+        return turns < 1 or (turns < _UNCONTESTED_TURNS and self._ledger.read(self._is_uncontested))
+
+    def _is_uncontested(self, db: Connection) -> bool:
+        """Whether no other job wants this child, and this one was not submitted anew."""
+        job = self._work.job
+        if any(other.id != job.id for other in jobs.on_queues(db, self._work.child.queues)):
+            return False
+        latest = jobs.get(db, job.id)
+        return latest is not None and latest.submitted_at == job.submitted_at
 
     def _drain(self, leaving: int) -> None:
         while self._publishing and (len(self._publishing) > leaving or self._publishing[0].done()):
