@@ -1,5 +1,6 @@
 """Opening a ledger, and running transactions that outlast a restart of the database."""
 
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -25,6 +26,8 @@ from .schema import identity
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_log = logging.getLogger("batchmill")
+
 _PATIENCE_SECONDS = 120
 _CONNECT_SECONDS = 5
 
@@ -36,8 +39,13 @@ class LedgerAway(WorkerFault):
 class Ledger:
     """A database of jobs. Transactions may run twice, so each must be safe to repeat."""
 
-    def __init__(self, url: str | os.PathLike[str] | None = None, *, create: bool = True) -> None:
-        """Without `create`, a SQLite file that is not there opens as an empty ledger."""
+    def __init__(
+        self, url: str | os.PathLike[str] | None = None, *, create: bool = True, wait: bool = False
+    ) -> None:
+        """Without `create`, a SQLite file that is not there opens as an empty ledger.
+
+        With `wait`, a server that is away gets as long to come back as it does in a transaction.
+        """
         parsed = _parse(os.fspath(url or os.environ.get("BATCHMILL_LEDGER") or _default_file()))
         self.url = parsed.render_as_string(hide_password=False)
         self.name = redact(self.url)
@@ -46,9 +54,7 @@ class Ledger:
         self._engine = sqlite.open_engine(parsed, create) if is_sqlite else _postgres(parsed)
         self._writer = self._engine.execution_options(writes=True)
         try:
-            with self._engine.begin() as db:
-                is_current = migrate.is_current(db)
-            if not is_current:
+            if not self._is_current(wait):
                 self.write(migrate.upgrade)
             self.id: str = self.read(lambda db: db.execute(select(identity.c.id)).scalar_one())
         except DBAPIError as error:
@@ -57,6 +63,16 @@ class Ledger:
                 f"Cannot open the ledger {self.name}: {_cause(error)}. "
                 "Check --ledger or BATCHMILL_LEDGER, and that the server is up."
             ) from error
+
+    def _is_current(self, wait: bool) -> bool:
+        try:
+            with self._engine.begin() as db:
+                return migrate.is_current(db)
+        except OperationalError as error:
+            if not wait or sqlite.is_lasting(error):
+                raise
+            _log.warning("Waiting for the ledger %s: %s.", self.name, _cause(error))
+        return self.read(migrate.is_current)
 
     def read(
         self,

@@ -147,6 +147,24 @@ def test_postgres_may_restart(sqlite_cluster):
         mill("verify")
 
 
+def test_workers_and_children_that_start_while_postgres_is_away_wait_for_it(sqlite_cluster):
+    mill = sqlite_cluster
+    with Postgres() as postgres:
+        mill.use_ledger(postgres.new_database())
+        mill.sign("trap-claimed")
+        first = mill.worker()
+        mill("enqueue", *mill.shout(5))
+        child = int(mill.await_event("trapped"))
+        postgres.stop()
+        os.kill(child, signal.SIGKILL)
+        second = mill.worker()
+        wait_until(lambda: all("Waiting for the ledger" in each.text for each in (first, second)))
+        postgres.start()
+        mill.ready(second)
+        mill("wait")
+        mill.assert_whole()
+
+
 def test_a_commit_that_lands_but_reports_an_error_does_no_harm(any_mill, monkeypatch):
     mill = any_mill
     mill.shout({f"r{n}": "reject" if n == 3 else "fine" for n in range(50)})

@@ -52,7 +52,8 @@ def new_child(post: Post, device: str, ledger: Ledger | None = None) -> Child:
     pulse.update(device=device)
     claimant = Claimant(post.worker_id, processes.identify(), lease_seconds())
     residents = Residents(post.concurrency)
-    return Child(ledger or Ledger(post.ledger), claimant, pulse, residents, post.queues)
+    ledger = ledger or Ledger(post.ledger, wait=True)
+    return Child(ledger, claimant, pulse, residents, post.queues)
 
 
 class ThreadShare:

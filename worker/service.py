@@ -34,7 +34,7 @@ _POST_VARIABLE = "BATCHMILL_WORKER_POST"
 class _Parent:
     def __init__(self, name: str, queues: list[str], concurrency: int, broker_url: str) -> None:
         task_names()  # A mistake in BATCHMILL_TASKS shows now.
-        self._ledger, self._broker = Ledger(), Broker(broker_url)
+        self._ledger, self._broker = Ledger(wait=True), Broker(broker_url)
         self._queues = queues
         self._idle_limit = number("BATCHMILL_EXIT_WHEN_IDLE")
         self._needed_at = time.monotonic()
