@@ -8,7 +8,6 @@ from pathlib import Path
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FEW_FILES = 4
 
 
@@ -47,13 +46,6 @@ def exchange(new: str, old: str) -> None:
             raise _last_error(old)
     os.rename(old, f"{new}.replaced")
     os.rename(new, old)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large buffers. By default, each one's pages are faulted in anew."""
-    if hasattr(_libc, "mallopt"):
-        _libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        _libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def _last_error(path: Path | str) -> OSError:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..db import Ledger
 from ..db.attempts import Claimant
 from ..scheduler.status import live_workers
-from ..storage import processes, syscalls
+from ..storage import processes
 from ..storage.settings import lease_seconds
 from ..tasks.hardware import allotted_cores, visible_gpus
 from .assignment import Child
@@ -40,7 +40,6 @@ def take_gpu(index: int) -> str:
 def settle_in(child: Child) -> None:
     """For a process that is nothing but a worker child."""
     child.pulse.record_crashes()
-    syscalls.keep_freed_memory()
     # A batch is thousands of small objects, each of which would count towards a collection.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -1,7 +1,8 @@
-"""How much memory there is, within a container's or a batch system's limit too."""
+"""Memory: how much a container or a batch system leaves, and how a child takes or lacks it."""
 
 import contextlib
 import functools
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +12,14 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|can(not|'t) allocate memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.I
 )
 _BROKEN_CUDA = re.compile(r"CUDA (error|failed)|device-side assert|CUBLAS_STATUS|CUDNN_STATUS")
+# By default, glibc faults in the pages of each large buffer anew, and 4 KB at a time.
+_MALLOC = {"mmap_threshold": 16 << 20, "trim_threshold": 128 << 20, "hugetlb": 1}
+
+
+def allocator_settings() -> dict[str, str]:
+    """For the environment of a child. The user's own settings come last, and so win."""
+    ours = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, [*ours, os.environ.get("GLIBC_TUNABLES")]))}
 
 
 def is_out_of_memory(error: BaseException) -> bool:

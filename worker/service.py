@@ -23,6 +23,7 @@ from ..storage.errors import BatchmillError
 from ..storage.settings import number
 from ..tasks.registry import task_names
 from .devices import ThreadShare, default_concurrency, new_child, settle_in, take_gpu
+from .memory import allocator_settings
 from .supervisor import Post, Supervisor
 from .turn import Turns
 
@@ -70,6 +71,7 @@ def _start_parent(sender: str, conf: Any, options: dict[str, Any], **_: Any) -> 
     except BatchmillError as error:
         sys.exit(f"batchmill: {error}")  # Celery would swallow an ordinary exception.
     os.environ[_POST_VARIABLE] = json.dumps(dataclasses.asdict(parent.supervisor.post))
+    os.environ.update(allocator_settings())
     os.environ["CELERY_BROKER_URL"] = os.environ["BATCHMILL_BROKER"] = conf.broker_url
 
     def stop_soon(**_: Any) -> None:
