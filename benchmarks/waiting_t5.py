@@ -16,7 +16,10 @@ class WaitingEncoder:
         self._log, self.width = log, width
         self._states = np.random.default_rng(0).normal(0, 0.1, (512, width)).astype(np.float32)
 
-    def encode(self, texts, precision):
+    def start(self, texts, precision):
+        return lambda: self._encode(texts)
+
+    def _encode(self, texts):
         started = time.time()
         time.sleep(len(texts) / CAPTIONS_PER_SECOND)
         with open(self._log, "a") as log:

@@ -126,7 +126,7 @@ def test_each_kind_of_t5_matches_at_any_length(
     encoder = T5Encode(save_dir=tmp_path, model=str(tmp_path), device="cpu").load().encoder
     assert isinstance(encoder, t5_onnx.OnnxEncoder) == is_covered
     texts = [np.random.default_rng(n).integers(0, 32000, n).tolist() for n in (1, 300, 2, 17, 140)]
-    for text, ours in zip(texts, encoder.encode(texts, "fp32"), strict=True):
+    for text, ours in zip(texts, encoder.start(texts, "fp32")(), strict=True):
         with torch.no_grad():
             expected = model(torch.tensor([text])).last_hidden_state[0].numpy()
         np.testing.assert_allclose(ours(), expected, atol=1e-4)
@@ -147,11 +147,11 @@ def test_the_quick_tokenizer_equals_transformers(model_folder):
 
 
 def test_repeats_are_computed_once(mill, data, monkeypatch):
-    seen, encode = [], t5_onnx.OnnxEncoder.encode
+    seen, start = [], t5_onnx.OnnxEncoder.start
     monkeypatch.setattr(
         t5_onnx.OnnxEncoder,
-        "encode",
-        lambda self, texts, p: seen.extend(texts) or encode(self, texts, p),
+        "start",
+        lambda self, texts, p: seen.extend(texts) or start(self, texts, p),
     )
     write(data, [{"segment_id": n, "caption": f"Caption {n % 3}."} for n in range(30)])
     api.run(T5Encode(save_dir=data, model=MODEL, device="cpu"), workers=0, batch_size=10)

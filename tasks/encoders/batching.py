@@ -1,33 +1,46 @@
 """Grouping texts of like length under a token budget."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from .base import Deferred
 
 Tokens = Sequence[int]
+Started = Callable[[], list[Deferred]]
+"""Finishes encoding some texts, and gives their results."""
 
 # Attention's memory grows with the square of the length, so long texts get a smaller budget.
 _QUADRATIC_FROM = 256
 
 
-def in_groups(
-    texts: Sequence[Tokens], budget: int, encode: Callable[[list[Tokens]], Sequence[Deferred]]
-) -> list[Deferred]:
-    """Encode group by group, longest first, and give the results in the order of the texts."""
+def groups_of(texts: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
+    """The indexes of each group's texts, longest first."""
     order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
-    results: dict[int, Deferred] = {}
     first = 0
     while first < len(order):
         longest, left = len(texts[order[first]]), len(order) - first
         room = max(1, int(budget / (longest * max(1, longest / _QUADRATIC_FROM))))
         groups_left = -(-left // room)
         group = order[first : first + -(-left // groups_left)]  # No tiny group at the end.
-        results.update(zip(group, encode([texts[index] for index in group]), strict=True))
+        yield group
         first += len(group)
-    return [results[index] for index in range(len(texts))]
+
+
+def in_order(groups: Iterable[list[int]], results: Iterable[Sequence[Deferred]]) -> list[Deferred]:
+    """The results of the groups, in the order of the texts."""
+    by_index: dict[int, Deferred] = {}
+    for group, found in zip(groups, results, strict=True):
+        by_index.update(zip(group, found, strict=True))
+    return [by_index[index] for index in range(len(by_index))]
+
+
+def in_groups(
+    texts: Sequence[Tokens], budget: int, encode: Callable[[list[Tokens]], Sequence[Deferred]]
+) -> list[Deferred]:
+    groups = list(groups_of(texts, budget))
+    return in_order(groups, (encode([texts[index] for index in group]) for group in groups))
 
 
 def padded(texts: Sequence[Tokens], pad_id: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from pydantic import PositiveInt, model_validator
@@ -14,8 +14,8 @@ from ...storage.paths import is_clutter, require_folder
 from ...storage.tables import suffix_of
 from .. import Column, Input, InputError, Model, Outcome, Record, Rejection, Source, Tuning
 from ..hardware import choose_device
-from .base import Deferred, EncoderTask, by_text
-from .batching import Tokens
+from .base import EncoderTask, by_text
+from .batching import Started, Tokens
 
 _CHARS_PER_TOKEN = 4.2
 _MOST_CHARS_PER_TOKEN = 100
@@ -26,9 +26,17 @@ _AGREEMENT = {"fp32": 1e-3, "bf16": 0.1}
 class Encoder(Protocol):
     width: int
 
-    def encode(self, texts: Sequence[Tokens], precision: str) -> list[Deferred]:
-        """The states of each text, as (tokens, width)."""
+    def start(self, texts: Sequence[Tokens], precision: str) -> Started:
+        """For the states of each text, as (tokens, width). This itself does not block."""
         ...
+
+
+class _Prepared(NamedTuple):
+    too_long: list[Record]
+    fitting: list[list[Record]]
+    """The records of each distinct text."""
+    texts: list[Tokens]
+    finish: Started
 
 
 class LoadedT5:
@@ -115,30 +123,29 @@ class T5Encode(EncoderTask):
 
         return LoadedT5(folder, TorchEncoder(folder, self.device))
 
-    def prepare(self, model: LoadedT5, batch: list[Record], /) -> list[tuple[list[Record], Tokens]]:
-        groups = by_text(batch)
-        tokens = model.tokenize([text[: self._longest] for text in groups])
-        return list(zip(groups.values(), tokens, strict=True))
-
-    def process(
-        self, model: LoadedT5, batch: list[tuple[list[Record], Tokens]], /
-    ) -> Iterator[Outcome]:
-        fitting = []
-        for records, tokens in batch:
-            if len(tokens) <= self.max_tokens and len(records[0].data) <= self._longest:
-                fitting.append((records, tokens))
+    def prepare(self, model: LoadedT5, batch: list[Record], /) -> _Prepared:
+        groups, too_long, fitting, texts = by_text(batch), [], [], []
+        tokenized = model.tokenize([text[: self._longest] for text in groups])
+        for (text, records), tokens in zip(groups.items(), tokenized, strict=True):
+            if len(tokens) <= self.max_tokens and len(text) <= self._longest:
+                fitting.append(records)
+                texts.append(tokens)
             else:
-                reason = f"its caption has over {self.max_tokens:,} tokens. Raise --max-tokens"
-                yield from (Rejection(record, reason) for record in records)
-        if not fitting:
+                too_long += records
+        return _Prepared(too_long, fitting, texts, model.encoder.start(texts, self.precision))
+
+    def process(self, model: LoadedT5, batch: _Prepared, /) -> Iterator[Outcome]:
+        reason = f"its caption has over {self.max_tokens:,} tokens. Raise --max-tokens"
+        yield from (Rejection(record, reason) for record in batch.too_long)
+        if not batch.fitting:
             return
-        texts = [tokens for _, tokens in fitting]
         yield from self.check_precision(
-            model.checked, model.encoder.encode, texts, fitting[0][0][0]
+            model.checked,
+            lambda sample, precision: model.encoder.start(sample, precision)(),
+            batch.texts,
+            batch.fitting[0][0],
         )
-        for (records, _), states in zip(
-            fitting, model.encoder.encode(texts, self.precision), strict=True
-        ):
+        for records, states in zip(batch.fitting, batch.finish(), strict=True):
             yield from self.outcomes(records, states)
 
     @property

@@ -8,6 +8,7 @@ import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from onnx import TensorProto, helper
 
 from .. import thread_count
 from .base import Deferred
-from .batching import Tokens, in_groups, padded, unpacked
+from .batching import Started, Tokens, groups_of, in_order, padded, unpacked
 
 _TOKEN_BUDGET = 1024
+_MOST_LANES = 4
 _MICROSOFT = "com.microsoft"
 _ACTIVATIONS = {"relu": ("Relu", ""), "gelu_new": ("FastGelu", _MICROSOFT)}
 _DTYPES = {"F32": "<f4", "F16": "<f2"}
@@ -65,7 +67,10 @@ class OnnxEncoder:
         self.width: int = self._embeddings.shape[1]
         graph = _Graph(config, weights, activation)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = thread_count()
+        # Groups side by side beat all cores on one group, where each operator ends in a wait.
+        self._lanes = min(thread_count(), _MOST_LANES)
+        self._threads = ThreadPoolExecutor(self._lanes, "t5")
+        options.intra_op_num_threads = thread_count() - self._lanes + 1
         options.enable_mem_pattern = False  # No two batches have one shape.
         options.log_severity_level = 3
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -74,8 +79,12 @@ class OnnxEncoder:
         options.add_external_initializers(graph.used, values)
         self._session = onnxruntime.InferenceSession(graph.model, options, ["CPUExecutionProvider"])
 
-    def encode(self, texts: Sequence[Tokens], precision: str) -> list[Deferred]:
-        return in_groups(texts, _TOKEN_BUDGET, self._encode_group)
+    def start(self, texts: Sequence[Tokens], precision: str) -> Started:
+        """Queued behind the running batch, so that no lane waits for that one's last group."""
+        share = max(map(len, texts), default=0) * -(-len(texts) // self._lanes)
+        groups = list(groups_of(texts, min(_TOKEN_BUDGET, share)))
+        members = ([texts[index] for index in group] for group in groups)
+        return functools.partial(in_order, groups, self._threads.map(self._encode_group, members))
 
     def _encode_group(self, texts: list[Tokens]) -> list[Deferred]:
         ids, mask = padded(texts, 0)

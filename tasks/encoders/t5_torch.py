@@ -7,7 +7,7 @@ import numpy as np
 
 from ..pretrained import load_pretrained
 from .base import Deferred
-from .batching import Tokens, in_groups, padded, unpacked
+from .batching import Started, Tokens, in_groups, padded, unpacked
 from .torch_device import TorchDevice
 
 
@@ -19,7 +19,10 @@ class TorchEncoder:
         self.width: int = model.config.d_model
         self._budget = self._device.token_budget(self.width)
 
-    def encode(self, texts: Sequence[Tokens], precision: str) -> list[Deferred]:
+    def start(self, texts: Sequence[Tokens], precision: str) -> Started:
+        return lambda: self._encode(texts, precision)
+
+    def _encode(self, texts: Sequence[Tokens], precision: str) -> list[Deferred]:
         with self._device.computing(precision):
             return in_groups(texts, self._budget, self._encode_group)
 
