@@ -80,6 +80,7 @@ def open_rgb(file: Path, *, raw: bool = False) -> tuple["Image", list[str]]:
         image = Image.open(
             io.BytesIO(content), formats=[name for name in Image.ID if name != "EPS"]
         )
+        vars(image)["decodermaxblock"] = len(content)  # In one piece it decodes faster.
         image.load()
         if not raw and (turn := _UPRIGHTING.get(_orientation(image))):
             image = image.transpose(Image.Transpose[turn])

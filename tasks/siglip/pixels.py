@@ -51,11 +51,10 @@ class Pixels:
         if self._processor:
             values = self._processor(images=image, return_tensors="np")["pixel_values"]
             return values.astype("<f4").tobytes()
-        bands = self._resize(image).split()
-        tensor = np.empty((3, bands[0].height, bands[0].width), "<f4")
-        for table, band, channel in zip(self._tables, bands, tensor, strict=True):
-            table.take(np.asarray(band), out=channel, mode="clip")
-        return tensor.tobytes()
+        resized = self._resize(image)
+        planes = (np.frombuffer(resized.tobytes("raw", band), np.uint8) for band in "RGB")
+        pairs = zip(self._tables, planes, strict=True)
+        return b"".join([table.take(plane, mode="wrap").data for table, plane in pairs])
 
 
 def _is_plain_siglip(config: dict[str, Any]) -> bool:
