@@ -23,12 +23,13 @@ from .. import (
     WorkerFault,
     thread_count,
 )
+from ..grouping import groups_of
 from ..hardware import choose_device
 from ..pretrained import load_tokenizer
 from .converter import MARK_FILE, Quantization, cached_conversion, is_converted, require_ctranslate2
 from .languages import set_languages
 
-_BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 _MOST_TOKENS = 1024
 _MOST_CHARS_PER_TOKEN = 100
 
@@ -131,20 +132,21 @@ class Translator:
         }
         too_long = f"it has over {most:,} tokens. Split it, or raise --max-input-tokens"
         problems = {text: too_long for text in distinct if text not in sources}
-        share = -(-sum(map(len, sources.values())) // self._lanes)
-        results = self._engine.translate_batch(
-            list(sources.values()),
-            target_prefix=[self.target_prefix] * len(sources) if self.target_prefix else None,
-            beam_size=options.beam_size,
-            batch_type="tokens",
-            max_batch_size=min(_BATCH_TOKENS[self.device], share + 1),
-            max_input_length=0,
-            min_decoding_length=0 if self.target_prefix else 1,
-            max_decoding_length=most_out,
-            return_end_token=True,
-            asynchronous=True,
-        )
-        return Pending(dict(zip(sources, results, strict=True)), problems, most_out)
+        fitting, results = list(sources), {}
+        for group in groups_of(list(sources.values()), _BATCH_TOKENS[self.device], self._lanes):
+            members = [fitting[index] for index in group]
+            started = self._engine.translate_batch(
+                [sources[text] for text in members],
+                target_prefix=[self.target_prefix] * len(members) if self.target_prefix else None,
+                beam_size=options.beam_size,
+                max_input_length=0,
+                min_decoding_length=0 if self.target_prefix else 1,
+                max_decoding_length=most_out,
+                return_end_token=True,
+                asynchronous=True,
+            )
+            results.update(zip(members, started, strict=True))
+        return Pending(results, problems, most_out)
 
     def finish(self, pending: Pending, text: str) -> Translation:
         if text not in pending.results:

@@ -1,31 +1,16 @@
-"""Grouping texts of like length under a token budget."""
+"""Encoding texts group by group: padding, and putting the results back in order."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from ..grouping import groups_of
 from .base import Deferred
 
 Tokens = Sequence[int]
 Started = Callable[[], list[Deferred]]
 """Finishes encoding some texts, and gives their results."""
-
-# Attention's memory grows with the square of the length, so long texts get a smaller budget.
-_QUADRATIC_FROM = 256
-
-
-def groups_of(texts: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
-    """The indexes of each group's texts, longest first."""
-    order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
-    first = 0
-    while first < len(order):
-        longest, left = len(texts[order[first]]), len(order) - first
-        room = max(1, int(budget / (longest * max(1, longest / _QUADRATIC_FROM))))
-        groups_left = -(-left // room)
-        group = order[first : first + -(-left // groups_left)]  # No tiny group at the end.
-        yield group
-        first += len(group)
 
 
 def in_order(groups: Iterable[list[int]], results: Iterable[Sequence[Deferred]]) -> list[Deferred]:
@@ -39,7 +24,7 @@ def in_order(groups: Iterable[list[int]], results: Iterable[Sequence[Deferred]])
 def in_groups(
     texts: Sequence[Tokens], budget: int, encode: Callable[[list[Tokens]], Sequence[Deferred]]
 ) -> list[Deferred]:
-    groups = list(groups_of(texts, budget))
+    groups = groups_of(texts, budget)
     return in_order(groups, (encode([texts[index] for index in group]) for group in groups))
 
 

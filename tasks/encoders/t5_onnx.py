@@ -17,8 +17,9 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 from .. import thread_count
+from ..grouping import groups_of
 from .base import Deferred
-from .batching import Started, Tokens, groups_of, in_order, padded, unpacked
+from .batching import Started, Tokens, in_order, padded, unpacked
 
 _TOKEN_BUDGET = 1024
 _MOST_LANES = 4
@@ -81,8 +82,7 @@ class OnnxEncoder:
 
     def start(self, texts: Sequence[Tokens], precision: str) -> Started:
         """Queued behind the running batch, so that no lane waits for that one's last group."""
-        share = max(map(len, texts), default=0) * -(-len(texts) // self._lanes)
-        groups = list(groups_of(texts, min(_TOKEN_BUDGET, share)))
+        groups = groups_of(texts, _TOKEN_BUDGET, self._lanes)
         members = ([texts[index] for index in group] for group in groups)
         return functools.partial(in_order, groups, self._threads.map(self._encode_group, members))
 
