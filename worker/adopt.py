@@ -10,7 +10,7 @@ from ..tasks import Note
 from .assignment import Assignment
 from .batch import Batch, Item
 from .compute import compute, require_record_fault
-from .publish import write_contents
+from .contents import write_contents
 
 _MIN_SAMPLE = 2
 _SAMPLE_SHARE = 0.01

@@ -1,6 +1,5 @@
 """The end of an attempt: write, make durable, check the token, rename, commit."""
 
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,15 +14,9 @@ from ..db.schema import COUNTED, Mode
 from ..scheduler.currency import split
 from ..scheduler.status import is_live_scan
 from ..storage.errors import JobError
-from ..storage.parallel import fan_out
-from ..tasks import Part
-from ..tasks.hardware import allotted_cores
 from .assignment import Assignment
 from .batch import Batch, Item
-from .compute import charge, require_record_fault
-
-# On slow storage there are many writer threads. Only so many may compute at a time.
-_cores = threading.Semaphore(allotted_cores())
+from .contents import write_contents
 
 
 def publish(work: Assignment, batch: Batch) -> None:
@@ -39,32 +32,6 @@ def publish(work: Assignment, batch: Batch) -> None:
         vacated = _retire(batch, outdated, refused)
         batch.staging.discard()
     work.ledger.write(attempts.commit, batch.claim.token, _report(work, batch, vacated))
-
-
-def write_contents(work: Assignment, batch: Batch, items: list[Item]) -> None:
-    def write(item: Item) -> None:
-        for artifact in item.unwritten:
-            content = artifact.content
-            try:
-                if callable(content):
-                    with _cores:
-                        content = content()
-                content = content.encode() if isinstance(content, str) else content
-                if not isinstance(content, bytes):
-                    raise JobError(f"{work.task.name} gave content that is not bytes. Give bytes.")
-            except Exception as error:
-                require_record_fault(work, error)
-                charge(work, item, error)
-                return
-            if isinstance(artifact, Part):
-                item.part = content
-            else:
-                item.staged.append(batch.staging.write(artifact.path, (content,)))
-        item.unwritten = []
-
-    deferred = any(callable(a.content) for item in items for a in item.unwritten)
-    with work.child.pulse.within(work.job.timeout if deferred else None):
-        fan_out(write, [item for item in items if item.unwritten and item.is_done])
 
 
 class _Fence:

@@ -40,7 +40,8 @@ _TURN_SECONDS = 10
 _TURN_PER_LOAD = 10
 # The pipeline runs dry between turns, so one that keeps no other job waiting is this much longer.
 _UNCONTESTED_TURNS = 6
-_FEWEST_WRITERS, _MOST_WRITERS = 3, 8
+# Writers mostly wait for the disk, but the results of a GPU also take several cores to deflate.
+_WRITERS_PER_CORE, _MOST_WRITERS = 3, 9
 _FAULT_REST_SECONDS = 5
 _MAX_COUNTED = 20_000
 _MAX_ASSIGNMENTS = 64
@@ -98,8 +99,7 @@ class _Turn:
         self._ledger, self._pulse = work.ledger, work.child.pulse
         self._started = time.monotonic()
         self._load_seconds = 0.0
-        # A GPU's results take several cores to deflate.
-        self._writers = min(max(thread_count(), _FEWEST_WRITERS), _MOST_WRITERS)
+        self._writers = min(_WRITERS_PER_CORE * thread_count(), _MOST_WRITERS)
         self._claims: dict[str, Claim] = {}
         self._staged: set[str] = set()
         self._publishing: collections.deque[Future[None]] = collections.deque()
