@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -52,6 +53,8 @@ class Ledger:
         self.patience: float = _PATIENCE_SECONDS
         is_sqlite = parsed.get_backend_name() == "sqlite"
         self._engine = sqlite.open_engine(parsed, create) if is_sqlite else _postgres(parsed)
+        # SQLite's last connection folds the log into the ledger, which is then one whole file.
+        weakref.finalize(self, self._engine.dispose)
         self._writer = self._engine.execution_options(writes=True)
         try:
             if not self._is_current(wait):

@@ -1,6 +1,7 @@
 """The same command again does just what is not current, and never replaces work unasked."""
 
 import os
+import shutil
 import stat
 
 import pytest
@@ -43,6 +44,12 @@ def test_a_deleted_output_is_seen_when_the_input_is_untouched(any_mill):
     assert (plan["reasons"], plan["current"]) == ({"output missing": 1}, 9)
     assert mill.json("run", *mill.shout())["computed"] == 1
     mill.assert_whole()
+
+
+def test_between_commands_a_sqlite_ledger_is_one_file_that_can_be_copied(mill):
+    mill("run", *mill.shout(5))
+    shutil.copy(mill.folder / "ledger.sqlite", mill.folder / "copy.sqlite")
+    assert mill.json("status", "--ledger", "copy.sqlite", 1)["done"] == 5
 
 
 def test_plan_changes_nothing(mill):
