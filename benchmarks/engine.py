@@ -1,6 +1,7 @@
 """The engine alone: through Celery, at a million records and at ten million, and feeding a GPU."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -10,7 +11,7 @@ import subprocess
 import sys
 
 import psutil
-from measure import BATCHMILL, HERE, PROGRAMS, figures, measure, run, script
+from measure import BATCHMILL, HERE, PROGRAMS, emptied, figures, in_turns, measure, run, script
 from services import Postgres, Redis, wait_until
 from waiting_t5 import CAPTIONS_PER_SECOND
 
@@ -86,16 +87,22 @@ def million(work, inputs, scale):
     """Enqueueing, and resuming when all is done."""
     count = int(1_000_000 * scale)
     task = [KILOBYTE, "--input", inputs.many_captions(work, count), "--output", work / "out"]
-    for ledger in ("ledger", "bare"):
-        measure(BATCHMILL, "migrate", "--ledger", work / f"{ledger}.sqlite")
-    bare = script("bare_inserts", work, work / "bare.sqlite")
+
+    def migrated(name):
+        measure(BATCHMILL, "migrate", "--ledger", emptied(work / name) / "ledger.sqlite")
+        return work / name
+
     with Redis() as redis:
-        enqueue = run(work, *task, "--broker", redis.url, command="enqueue")
-    run(work, *task)
+        bare, enqueue = in_turns(
+            3,
+            bare=lambda: script("bare_inserts", work, migrated("bare") / "ledger.sqlite"),
+            ours=lambda: run(migrated("ours"), *task, "--broker", redis.url, command="enqueue"),
+        ).values()
+    run(work / "ours", *task)
     plain = script("exists_check", work, work / "out")
-    resume = run(work, *task, "--json")
+    resume = run(work / "ours", *task, "--json")
     (work / f"out/clip{count // 2:08}.bin").unlink()
-    repair = run(work, *task, "--json")
+    repair = run(work / "ours", *task, "--json")
     assert [json.loads(ran.output)["computed"] for ran in (resume, repair)] == [0, 1]
     return {
         "records": count,
@@ -115,17 +122,13 @@ def million(work, inputs, scale):
 
 def flat(work, inputs, scale):
     """Records without artifacts, since ten million files would measure the file system."""
-    runs, redis_mb, counts = (
-        {},
-        {},
-        {"ten": 10, "million": int(1e6 * scale), "ten_million": int(1e7 * scale)},
-    )
+    counts = {"ten": 10, "million": int(1e6 * scale), "ten_million": int(1e7 * scale)}
+    runs, redis_mb = {}, {}
     for name, count in counts.items():
         folder = work / name
         table, ledger = inputs.many_captions(folder, count), folder / "ledger.sqlite"
         runs[name], redis_mb[name] = _through_celery(folder, ledger, table, "--no-writes")
-        statuses = (run(folder, command="status") for _ in range(5))
-        runs[f"status_{name}"] = min(statuses, key=lambda ran: ran.seconds)
+        runs |= in_turns(5, **{f"status_{name}": functools.partial(run, folder, command="status")})
         ledger_bytes = ledger.stat().st_size / count
         shutil.rmtree(folder)
     runs["help"] = measure(BATCHMILL, "--help")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -45,6 +46,21 @@ def measure(*command, also=(), **settings):
     seconds = time.perf_counter() - started
     assert process.returncode == 0, f"{command} failed:\n{output[-1000:]}\n{errors[-3000:]}"
     return Measured(seconds, peak / 1e6, output)
+
+
+def in_turns(rounds, **contenders):
+    """The quickest round of each. For close contests, which one slow spell would decide."""
+    runs = [{name: start() for name, start in contenders.items()} for _ in range(rounds)]
+    return {
+        name: min((each[name] for each in runs), key=lambda ran: ran.seconds) for name in contenders
+    }
+
+
+def emptied(folder):
+    """The folder, without what an earlier round has left in it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
 
 
 def script(name, *arguments, **settings):

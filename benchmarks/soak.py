@@ -66,12 +66,17 @@ class Soak:
         chosen = kinds + self.chance.choices(kinds, weights, k=faults - len(kinds))
         self.chance.shuffle(chosen)
         self._write([f"r{n}" for n in range(2 * BACKLOG)])
-        for fault in chosen:
+        for number, fault in enumerate(chosen):
             status = self.job.status()
             if status.total - status.done < BACKLOG:
                 self._write(self.chance.sample(sorted(self.versions), BACKLOG))
-            getattr(self, fault)()
-            self._check_nothing_is_corrupt()
+            try:
+                getattr(self, fault)()
+                self._check_nothing_is_corrupt()
+                assert all(w.popen.poll() is None for w in self.workers), "a worker has exited"
+            except Exception as error:
+                error.add_note(f"At fault {number}. The latest were {chosen[: number + 1][-5:]}.")
+                raise
         self._enqueue()
         status = self.job.wait(timeout=300)
         assert (status.state, status.done, status.failed) == ("finished", len(self.versions), 0)

@@ -6,7 +6,7 @@ import shutil
 
 import make_samples
 import numpy as np
-from measure import figures, run, script
+from measure import emptied, figures, in_turns, run, script
 
 SIGLIP = "google/siglip-base-patch16-224"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -50,7 +50,7 @@ def t5_large(work, inputs, scale):
     from transformers import AutoConfig, AutoTokenizer
 
     model = "google/flan-t5-large"
-    captions, result = _t5(work, inputs, int(800 * scale), model, ["datasets"])
+    captions, result = _t5(work, inputs, int(1200 * scale), model, ["datasets"])
     rates = json.loads(script("matrix_rate").output)
     config = AutoConfig.from_pretrained(model)
     weights = (
@@ -80,20 +80,28 @@ def siglip(work, inputs, scale):
     count = int(6000 * scale)
     inputs.images(work / "images", count)
     task = ["siglip-preprocess", "--data-dir", work / "images", "--pytorch-ckpt-path", SIGLIP]
-    plain = script("siglip_plain", work / "images", work / "plain", SIGLIP)
-    runs, levels = {}, {}
-    for name, flags in {"batchmill": [], "fast_resize": ["--fast-resize"]}.items():
-        runs[name] = run(work, *task, "--image-save-dir", work / name, *flags)
+
+    def ours(name, *flags):
+        return run(emptied(work / name), *task, "--image-save-dir", work / name / "out", *flags)
+
+    runs = in_turns(
+        3,
+        plain=lambda: script("siglip_plain", work / "images", emptied(work / "plain"), SIGLIP),
+        batchmill=lambda: ours("batchmill"),
+        fast_resize=lambda: ours("fast_resize", "--fast-resize"),
+    )
+    levels, ratios = {}, {}
+    for name in ("batchmill", "fast_resize"):
         worst = _worst_difference(
-            work / name, work / "plain", lambda file: np.fromfile(file, "<f4")
+            work / name / "out", work / "plain", lambda file: np.fromfile(file, "<f4")
         )
         levels[name] = worst * 255 / 2
-        shutil.rmtree(work / name)
+        ratios[name] = round(runs["plain"].seconds / runs[name].seconds, 2)
     assert levels["batchmill"] == 0 and levels["fast_resize"] < 2.01
     return {
         "records": count,
-        "runs": figures(**runs, plain=plain),
-        "ratios": {name: round(plain.seconds / ours.seconds, 2) for name, ours in runs.items()},
+        "runs": figures(**runs),
+        "ratios": ratios,
         "levels_off": round(levels["fast_resize"]),
     }
 
@@ -101,17 +109,19 @@ def siglip(work, inputs, scale):
 def translate(work, inputs, scale):
     lines, source, model = inputs.lines(int(3000 * scale)), work / "in.txt", work / "model"
     source.write_text("".join(line + "\n" for line in lines))
+    output = work / "ours/out.txt"
     run(work, "ct2-convert", "--model", "google-t5/t5-small", "--output", model)
     task = ["translate", "--model", model, "--input", source, "--prefix", PREFIX]
     limit = ["--max-output-tokens", 256, "--allow-cut"]  # As the bare call has it.
-    ours = run(work, *task, "--output", work / "ours.txt", *limit)
-    bare = {
-        f"bare_{size}_{kind}": script(
-            "translate_bare", source, work / "bare.txt", model, PREFIX, kind, size
-        )
-        for kind, size in [("examples", 32), ("tokens", 2048)]
-    }
-    outputs = [(work / name).read_text().splitlines() for name in ("ours.txt", "bare.txt")]
+    call = ["translate_bare", source, work / "bare.txt", model, PREFIX]
+    bare = in_turns(
+        2,
+        batchmill=lambda: run(emptied(work / "ours"), *task, "--output", output, *limit),
+        bare_32_examples=lambda: script(*call, "examples", 32),
+        bare_2048_tokens=lambda: script(*call, "tokens", 2048),
+    )
+    ours = bare.pop("batchmill")
+    outputs = [file.read_text().splitlines() for file in (output, work / "bare.txt")]
     same = sum(a == b for a, b in zip(*outputs, strict=True)) / len(lines)
     assert same > 0.9  # With int8, a sentence's batch-mates can tip a near tie.
     return {
