@@ -1,5 +1,6 @@
 """Opening a ledger, and running transactions that outlast a restart of the database."""
 
+import contextlib
 import logging
 import os
 import time
@@ -31,6 +32,7 @@ _log = logging.getLogger("batchmill")
 
 _PATIENCE_SECONDS = 120
 _CONNECT_SECONDS = 5
+_CONNECTIONS = 5
 
 
 class LedgerAway(WorkerFault):
@@ -75,7 +77,9 @@ class Ledger:
             if not wait or sqlite.is_lasting(error):
                 raise
             _log.warning("Waiting for the ledger %s: %s.", self.name, _cause(error))
-        return self.read(migrate.is_current)
+            with contextlib.suppress(LedgerAway):
+                return self.read(migrate.is_current)
+            raise  # It may be the URL that is wrong.
 
     def read(
         self,
@@ -147,7 +151,9 @@ def _postgres(url: URL) -> Engine:
     defaults = {"connect_timeout": _CONNECT_SECONDS, "tcp_user_timeout": lease_ms}
     defaults |= {"keepalives_idle": 5, "keepalives_interval": 2}
     arguments = {name: value for name, value in defaults.items() if name not in url.query}
-    return create_engine(url, pool_size=2, connect_args={**arguments, "options": " ".join(options)})
+    # A process's threads share a few connections and keep them: each new one forks the server.
+    pool = {"pool_size": _CONNECTIONS, "max_overflow": 0, "pool_timeout": None}
+    return create_engine(url, connect_args={**arguments, "options": " ".join(options)}, **pool)
 
 
 def _cause(error: DBAPIError) -> str:

@@ -82,3 +82,15 @@ def test_who_cannot_reach_a_staging_does_not_free_its_records(mill):
     assert len(mill.ledger.read(attempts.unclosed)) == 1
     mill("cancel")
     assert not mill.ledger.read(attempts.unclosed) and mill.outputs() == {}
+
+
+def test_what_another_job_publishes_during_a_sync_is_not_replaced(mill, just_before):
+    def run(word, ending):
+        (folder := mill.folder / word).mkdir()
+        (folder / f"{word}.txt").write_text("x")
+        task = find_task("shout-files")(folder=folder, output=mill.output, ending=ending)
+        return api.run(task, ledger=mill.ledger, workers=0).status()
+
+    just_before("reserve", lambda: run("quick", "!"))
+    assert "--overwrite" in run("slow", "?").why
+    assert mill.outputs() == {"x": "X!"}

@@ -72,6 +72,7 @@ class Batch:
         self.model: Any = None
         self.prepared: list[Any] = []
         """What `Task.prepare` gave for the whole batch, if it has run and did not raise."""
+        self.packed_bytes = 0
         self.absorbed: tuple[str, list[str]] | None = None
         self.seconds: dict[str, float] = collections.defaultdict(float)
 

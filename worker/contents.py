@@ -20,35 +20,36 @@ _File = tuple[Item, str, bytes]
 
 def write_contents(work: Assignment, batch: Batch, items: list[Item]) -> None:
     """Packing is apart from writing, so that `fan_out` sees how long the storage alone takes."""
-    waiting = iter(items)
-    while files := _pack_some(work, waiting):
+    waiting = ((item, outcome) for item in items for outcome in item.unwritten if item.is_done)
+    while files := _pack_some(work, batch, waiting):
+        files = [file for file in files if file[0].is_done]
         staged = fan_out(lambda file: batch.staging.write(file[1], (file[2],)), files)
         for (item, _, _), each in zip(files, staged, strict=True):
             item.staged.append(each)
+    for item in items:
+        item.unwritten = []
 
 
-def _pack_some(work: Assignment, items: Iterator[Item]) -> list[_File]:
+def _pack_some(
+    work: Assignment, batch: Batch, waiting: Iterator[tuple[Item, Artifact | Part]]
+) -> list[_File]:
     files: list[_File] = []
-    size = 0
+    enough = batch.packed_bytes + _BYTES_AT_ONCE
     with _cores, work.child.pulse.within(work.job.timeout):
-        for item in items:
-            if not item.is_done:
-                continue
+        for item, outcome in waiting:
             try:
-                contents = [(each, _bytes_of(work, each)) for each in item.unwritten]
+                content = _bytes_of(work, outcome)
             except Exception as error:
                 require_record_fault(work, error)
                 charge(work, item, error)
                 continue
-            item.unwritten = []
-            for outcome, content in contents:
-                if isinstance(outcome, Part):
-                    item.part = content
-                else:
-                    files.append((item, outcome.path, content))
-                    size += len(content)
-            if size >= _BYTES_AT_ONCE:
-                break
+            batch.packed_bytes += len(content)
+            if isinstance(outcome, Part):
+                item.part = content
+            else:
+                files.append((item, outcome.path, content))
+                if batch.packed_bytes >= enough:
+                    break
     return files
 
 

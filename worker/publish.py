@@ -110,7 +110,8 @@ class _Fence:
                 if path in self._occupied:
                     self._check_unknown(self._batch.output.root / path, staged.is_folder)
             elif artifact.recipe != self._job.recipe:
-                if not self._may_overwrite and path in self._occupied:
+                # Looked for anew: the other job may have published since `_occupied` was taken.
+                if not self._may_overwrite and self._batch.output.holding([path]):
                     raise JobError(
                         f"{self._batch.output.root}/{path} was made with another task, model or "
                         "options. Pass --overwrite to replace such files, or choose another output."

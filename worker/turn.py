@@ -24,13 +24,14 @@ from ..storage.errors import BatchmillError, JobError, describe
 from ..storage.output import Withdrawn, open_output
 from ..storage.paths import remap
 from ..storage.secrets import redact
-from ..tasks import Task, thread_count
+from ..tasks import Task
 from ..tasks.registry import find_task
 from .adopt import adopt
 from .assignment import Assignment, Child, not_mounted
 from .batch import Batch
 from .compute import check_files, compute, die, prepare
 from .gather import gather
+from .pace import MOST_WRITERS
 from .publish import publish
 
 _log = logging.getLogger("batchmill")
@@ -40,8 +41,6 @@ _TURN_SECONDS = 10
 _TURN_PER_LOAD = 10
 # The pipeline runs dry between turns, so one that keeps no other job waiting is this much longer.
 _UNCONTESTED_TURNS = 6
-# Writers mostly wait for the disk, but the results of a GPU also take several cores to deflate.
-_WRITERS_PER_CORE, _MOST_WRITERS = 3, 9
 _FAULT_REST_SECONDS = 5
 _MAX_COUNTED = 20_000
 _MAX_ASSIGNMENTS = 64
@@ -99,7 +98,6 @@ class _Turn:
         self._ledger, self._pulse = work.ledger, work.child.pulse
         self._started = time.monotonic()
         self._load_seconds = 0.0
-        self._writers = min(_WRITERS_PER_CORE * thread_count(), _MOST_WRITERS)
         self._claims: dict[str, Claim] = {}
         self._staged: set[str] = set()
         self._publishing: collections.deque[Future[None]] = collections.deque()
@@ -113,7 +111,7 @@ class _Turn:
         try:
             with (
                 ThreadPoolExecutor(1, "read") as reader,
-                ThreadPoolExecutor(self._writers, "write") as writers,
+                ThreadPoolExecutor(MOST_WRITERS, "write") as writers,
             ):
                 self._work_through(reader, writers)
                 self._drain(0)
@@ -138,7 +136,7 @@ class _Turn:
                     self._publish(batch)
                 else:
                     self._publishing.append(writers.submit(self._publish, batch))
-            self._drain(self._writers)
+            self._drain(self._work.pace.writers)
             batch = upcoming.result() if upcoming else None
             if batch is None and self._has_time():
                 batch = self._fetch(alone=False)
@@ -155,9 +153,11 @@ class _Turn:
         return turns < 1 or (turns < _UNCONTESTED_TURNS and self._ledger.read(self._is_uncontested))
 
     def _is_uncontested(self, db: Connection) -> bool:
-        """Whether no other job wants this child, and this one was not submitted anew."""
-        job = self._work.job
-        if any(other.id != job.id for other in jobs.on_queues(db, self._work.child.queues)):
+        """Whether nothing else wants this child, and its job was not submitted anew."""
+        job, child = self._work.job, self._work.child
+        if child.in_process:  # Its caller reports progress between turns.
+            return False
+        if any(other.id != job.id for other in jobs.on_queues(db, child.queues)):
             return False
         latest = jobs.get(db, job.id)
         return latest is not None and latest.submitted_at == job.submitted_at
@@ -240,6 +240,8 @@ class _Turn:
             if batch.mode != Mode.REJECT:
                 check_files(self._work, batch)
             publish(self._work, batch)
+            if batch.packed_bytes:
+                self._work.pace.observe_written(len(batch.items), batch.packed_bytes)
             del self._claims[batch.claim.token]
             self._pulse.let_go(batch.claim.token)
             self._tally.records += len(batch.items)

@@ -1,0 +1,73 @@
+"""How long a child stays at a job, and how much it holds at a time."""
+
+import math
+import tracemalloc
+from pathlib import Path
+
+from batchmill import api
+from batchmill.db import Scope
+from batchmill.tasks import Artifact, Record, Task
+from batchmill.tasks.registry import find_task
+from batchmill.worker import contents, turn
+from batchmill.worker.devices import new_child
+from batchmill.worker.pace import Pace
+from batchmill.worker.supervisor import Post
+
+MB = 1 << 20
+
+
+class Frames(Task):
+    output: Path
+
+    def records(self):
+        return [Record("whole"), Record("broken")]
+
+    def process(self, model, batch):
+        for record in batch:
+            for number in range(40):
+                size = -1 if (record.key, number) == ("broken", 30) else MB
+                yield Artifact(record, f"{record.key}{number}", lambda size=size: bytes(size))
+
+
+def test_a_turn_that_is_over_goes_on_unless_another_job_waits(mill, redis, monkeypatch):
+    monkeypatch.setattr(turn, "_TURN_SECONDS", 1e-9)
+    monkeypatch.setattr(turn, "_TURN_PER_LOAD", 0)
+    monkeypatch.setattr(turn, "_UNCONTESTED_TURNS", math.inf)
+    mill.shout(30)
+    tasks = [find_task("shout")(input=mill.input, output=mill.folder / name) for name in "ab"]
+    job, other = (api.enqueue(task, broker=redis.url, batch_size=5) for task in tasks)
+    post = Post(mill.ledger_url, "worker", str(mill.signs), ["cpu"], 1)
+    turns = turn.Turns(new_child(post, "cpu"))
+    assert turns.take(job.row(), Scope()).records == 5
+    other.pause()
+    assert turns.take(job.row(), Scope()).records == 25
+
+
+def test_deferred_artifacts_are_made_a_few_at_a_time_and_fail_together(mill, monkeypatch):
+    monkeypatch.setattr(contents, "_BYTES_AT_ONCE", 2 * MB)
+    api.run(Frames(output=mill.output), workers=0, limit=1)  # So that the imports are done.
+    tracemalloc.start()
+    try:
+        job = api.run(Frames(output=mill.folder / "again"), workers=0)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 * MB
+    assert [failure.key for failure in job.failures()] == ["broken"]
+    assert {file.name[:5] for file in (mill.folder / "again").iterdir()} == {"whole"}
+
+
+def test_large_results_shrink_the_batch_or_else_the_queue_of_writers():
+    free, fixed = Pace(1024, None, fixed=False), Pace(1024, None, fixed=True)
+    for pace in (free, fixed):
+        for _ in range(6):
+            pace.observe(pace.size, 0.01, 0)
+            pace.observe_written(pace.size, pace.size * 2 * MB)
+    assert (free.size, fixed.size, fixed.writers) == (128, 1024, 1)
+
+
+def test_one_batch_that_seems_free_does_not_grow_the_next():
+    pace = Pace(1024, None, fixed=False)
+    pace.observe(8, 4, 0)
+    pace.observe(8, 0, 0)
+    assert pace.size == 8
