@@ -11,7 +11,8 @@ demo: .venv/plain
 	@echo "The states are in demo/captions/t5. Run this again, and nothing is computed."
 
 # Three at a time keep two cores busy, since many tests wait for their processes.
-test: lint servers
+test:
+	$(MAKE) -j 2 lint servers
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/full

@@ -1,6 +1,5 @@
 """Each built-in workload beside its plain loop and its best peer, with the outputs compared."""
 
-import filecmp
 import json
 import shutil
 
@@ -66,14 +65,20 @@ def t5_large(work, inputs, scale):
 
 
 def dna(work, inputs, scale):
+    """The plain loop gets a tenth of the rows. Its time is scaled up, but not its start-up."""
     count, table = int(1_000_000 * scale), work / "data/group/task/train.csv"
     inputs.dna_table(table, count)
     tokenizer = make_samples.dna_tokenizer(work / "tokenizer")
     ours = run(work, "dna-tokenize", "--data-dir", work / "data", "--tokenizer", tokenizer)
-    plain = script("dna_plain", table, work / "plain.json", tokenizer)
-    assert filecmp.cmp(work / "plain.json", table.with_name("train_NT.json"), shallow=False)
-    ratios = {"plain": round(plain.seconds / ours.seconds, 1)}
-    return {"records": count, "runs": figures(batchmill=ours, plain=plain), "ratios": ratios}
+    plain = {}
+    for name, rows in {"plain_start_up": 1, "plain_tenth": count // 10}.items():
+        inputs.dna_table(work / name / "train.csv", rows)
+        plain[name] = script("dna_plain", work / name / "train.csv", work / "plain.json", tokenizer)
+    theirs = (work / "plain.json").read_bytes()
+    assert table.with_name("train_NT.json").read_bytes().startswith(theirs[:-1] + b", ")
+    start_up, tenth = (ran.seconds for ran in plain.values())
+    ratios = {"plain": round((start_up + 10 * (tenth - start_up)) / ours.seconds, 1)}
+    return {"records": count, "runs": figures(batchmill=ours, **plain), "ratios": ratios}
 
 
 def siglip(work, inputs, scale):
@@ -117,9 +122,9 @@ def translate(work, inputs, scale):
     bare = in_turns(
         2,
         batchmill=lambda: run(emptied(work / "ours"), *task, "--output", output, *limit),
-        bare_32_examples=lambda: script(*call, "examples", 32),
         bare_2048_tokens=lambda: script(*call, "tokens", 2048),
     )
+    bare["bare_32_examples"] = script(*call, "examples", 32)
     ours = bare.pop("batchmill")
     outputs = [file.read_text().splitlines() for file in (output, work / "bare.txt")]
     same = sum(a == b for a, b in zip(*outputs, strict=True)) / len(lines)

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -8,12 +9,16 @@ import pytest
 from harness import Mill
 from services import S3, Postgres, Redis
 
+from batchmill.db import Ledger
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 for name in list(os.environ):
     if name.startswith(("BATCHMILL_", "CELERY_", "AWS_", "PYTHONDONTWRITEBYTECODE")):
         del os.environ[name]
+# In a shell's background job SIGINT is ignored, and every command of a test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PATH"] = os.pathsep.join(
     [
         str(Path(sys.executable).parent),
@@ -64,6 +69,7 @@ def any_mill(request, mill, monkeypatch):
     if request.param == "postgres":
         mill.use_ledger(request.getfixturevalue("postgres").new_database())
         monkeypatch.setenv("BATCHMILL_LEDGER", mill.ledger_url)
+    Ledger(mill.ledger_url).close()  # Here, Alembic is imported already.
     return mill
 
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -19,6 +21,7 @@ from batchmill.db import Ledger
 REPOSITORY = Path(__file__).parents[1]
 PROGRAMS = Path(sys.executable).parent
 TOYS = Path(__file__).with_name("toy_tasks.py")
+PROGRESS = re.compile(r"job \d+ \S+: [\d,]+/")
 SHORT_LEASE = {"BATCHMILL_LEASE_SECONDS": "1.5"}
 
 
@@ -126,6 +129,9 @@ class Mill:
         return self.processes[-1]
 
     def start(self, *arguments, **settings):
+        is_toy_run = arguments[0] == "run" and str(arguments[1]).startswith("shout")
+        if is_toy_run and "--workers" not in arguments:  # Starting children is most of its cost.
+            arguments = (*arguments, "--workers", 1)
         return self.spawn(PROGRAMS / "batchmill", *arguments, **settings)
 
     def __call__(self, *arguments, code=0, **settings):
@@ -136,7 +142,8 @@ class Mill:
 
     def refuses(self, *arguments, code=2, **settings):
         """The one line with which a command gives up."""
-        (line,) = self(*arguments, code=code, **settings).text.splitlines()
+        lines = self(*arguments, code=code, **settings).text.splitlines()
+        (line,) = itertools.filterfalse(PROGRESS.match, lines)
         return line
 
     def worker(self, queue="cpu", *options, before=(), **settings):
