@@ -58,19 +58,21 @@ class LocalWorker:
         step = (lambda: None) if self._pool else self._step_in_process()
 
         def check(status: Status) -> None:
+            if status.faults:
+                self._raise_own_fault()
             if on_progress:
                 on_progress(status)
             step()
-            for fault in (
-                self._job.ledger.read(workers.faults_of, self._job.id) if status.faults else ()
-            ):
-                if fault.worker_id == self._id:
-                    raise WorkerFault(
-                        f"{fault.message.rstrip('.')}. "
-                        "Finished work is kept, and the same command goes on."
-                    )
 
         return self._job.wait(on_progress=check)
+
+    def _raise_own_fault(self) -> None:
+        for fault in self._job.ledger.read(workers.faults_of, self._job.id):
+            if fault.worker_id == self._id:
+                raise WorkerFault(
+                    f"{fault.message.rstrip('.')}. "
+                    "Finished work is kept, and the same command goes on."
+                )
 
     def _step_in_process(self) -> Callable[[], object]:
         child = new_child(self._supervisor.post, "cpu", self._job.ledger)
