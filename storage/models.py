@@ -71,7 +71,8 @@ def pin_model(name: str, revision: str | None, *, weights: bool, download: bool)
         if folder is None or not _is_complete(folder, weights):
             if not download:
                 return None
-            folder = _download(name, revision or (folder and folder.name), weights)
+            # Not the cached commit: all that is here of it is a part, and the hub may have lost it.
+            folder = _download(name, revision, weights)
         commit = folder.name
     files = _loaded_files(_files_in(folder), weights)
     if not files or (weights and not _has_weights(folder)):
