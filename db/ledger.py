@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 import platformdirs
-from sqlalchemy import URL, Connection, Engine, create_engine, make_url, select
+from sqlalchemy import URL, Connection, Engine, make_url, select
 from sqlalchemy.exc import (
     ArgumentError,
     DBAPIError,
@@ -21,8 +21,7 @@ from sqlalchemy.exc import (
 
 from ..storage.errors import InputError, WorkerFault
 from ..storage.secrets import redact
-from ..storage.settings import lease_seconds
-from . import migrate, sqlite
+from . import migrate, postgres, sqlite
 from .schema import identity
 
 Arguments = ParamSpec("Arguments")
@@ -31,8 +30,6 @@ Result = TypeVar("Result")
 _log = logging.getLogger("batchmill")
 
 _PATIENCE_SECONDS = 120
-_CONNECT_SECONDS = 5
-_CONNECTIONS = 5
 
 
 class LedgerAway(WorkerFault):
@@ -54,7 +51,9 @@ class Ledger:
         self.name = redact(self.url)
         self.patience: float = _PATIENCE_SECONDS
         is_sqlite = parsed.get_backend_name() == "sqlite"
-        self._engine = sqlite.open_engine(parsed, create) if is_sqlite else _postgres(parsed)
+        self._engine = (
+            sqlite.open_engine(parsed, create) if is_sqlite else postgres.open_engine(parsed)
+        )
         # SQLite's last connection folds the log into the ledger, which is then one whole file.
         weakref.finalize(self, self._engine.dispose)
         self._writer = self._engine.execution_options(writes=True)
@@ -133,27 +132,6 @@ def _parse(location: str) -> URL:
         f"{redact(location)} is not a ledger. "
         "Name one as sqlite:///file.sqlite or postgresql://user@host/database."
     )
-
-
-def _postgres(url: URL) -> Engine:
-    # A client that freezes or is cut off inside a transaction must not keep its locks for long.
-    lease_ms = int(max(lease_seconds(), 5) * 1000)
-    settings = {
-        "lock_timeout": 2 * lease_ms,
-        "idle_in_transaction_session_timeout": lease_ms,
-        # Statistics lag far behind a queue table, and every query here has its index.
-        "enable_seqscan": "off",
-        "enable_bitmapscan": "off",
-        "jit": "off",
-    }
-    options = [*url.normalized_query.get("options", ())]
-    options += [f"-c {name}={value}" for name, value in settings.items()]
-    defaults = {"connect_timeout": _CONNECT_SECONDS, "tcp_user_timeout": lease_ms}
-    defaults |= {"keepalives_idle": 5, "keepalives_interval": 2}
-    arguments = {name: value for name, value in defaults.items() if name not in url.query}
-    # A process's threads share a few connections and keep them: each new one forks the server.
-    pool = {"pool_size": _CONNECTIONS, "max_overflow": 0, "pool_timeout": None}
-    return create_engine(url, connect_args={**arguments, "options": " ".join(options)}, **pool)
 
 
 def _cause(error: DBAPIError) -> str:

@@ -7,10 +7,12 @@ import pytest
 import soak
 from harness import SHORT_LEASE
 from services import Postgres, wait_until
+from sqlalchemy import make_url
 from sqlalchemy.exc import OperationalError
 
 from batchmill import api
 from batchmill.db import Ledger
+from batchmill.db.postgres import open_engine
 from batchmill.tasks.registry import find_task
 
 STAGES = ["claimed", "half-written", "fenced", "renamed"]
@@ -163,6 +165,17 @@ def test_workers_and_children_that_start_while_postgres_is_away_wait_for_it(sqli
         mill.ready(second)
         mill("wait")
         mill.assert_whole()
+
+
+def test_a_client_frozen_in_the_middle_of_a_statement_loses_its_locks(mill, postgres):
+    mill.use_ledger(postgres.new_database())
+    mill("run", *mill.shout({"a": "old"}))
+    frozen = open_engine(make_url(mill.ledger.url)).raw_connection()
+    frozen.cursor().execute("SELECT id FROM roots FOR UPDATE")
+    frozen.driver_connection.pgconn.exec_(b"COPY artifacts FROM STDIN")
+    mill("run", *mill.shout({"a": "new"}), **SHORT_LEASE)
+    mill.assert_whole()
+    frozen.invalidate()
 
 
 def test_a_commit_that_lands_but_reports_an_error_does_no_harm(any_mill, monkeypatch):
