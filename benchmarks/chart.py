@@ -9,7 +9,6 @@ HERE = Path(__file__).parent
 BARS = [
     ("t5_large", "plain", "t5-encode, large: plain loop"),
     ("t5_large", "datasets", "t5-encode, large: sorted datasets.map"),
-    ("t5_small", "plain", "t5-encode, small: plain loop"),
     ("t5_small", "datasets", "t5-encode, small: sorted datasets.map"),
     ("t5_small", "daft", "t5-encode, small: sorted Daft"),
     ("dna", "plain", "dna-tokenize: plain loop"),
