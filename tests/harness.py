@@ -129,7 +129,7 @@ class Mill:
         return self.processes[-1]
 
     def start(self, *arguments, **settings):
-        is_toy_run = arguments[0] == "run" and str(arguments[1]).startswith("shout")
+        is_toy_run = " ".join(map(str, arguments)).startswith("run shout")
         if is_toy_run and "--workers" not in arguments:  # Starting children is most of its cost.
             arguments = (*arguments, "--workers", 1)
         return self.spawn(PROGRAMS / "batchmill", *arguments, **settings)
