@@ -1,5 +1,6 @@
 """A Celery worker: its one task, and the signals that start and stop its parent's duties."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -8,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from billiard.process import current_process
@@ -65,14 +66,15 @@ def _start_parent(sender: str, conf: Any, options: dict[str, Any], **_: Any) -> 
     queues = named.split(",") if isinstance(named, str) else list(named)
     concurrency = options.get("concurrency") or default_concurrency(queues)
     conf.worker_concurrency = concurrency
-    try:
+    with _exit_on_error():
         parent = _Parent(sender, queues, concurrency, conf.broker_url)
-        parent.supervisor.__enter__()
-    except BatchmillError as error:
-        sys.exit(f"batchmill: {error}")  # Celery would swallow an ordinary exception.
     os.environ[_POST_VARIABLE] = json.dumps(dataclasses.asdict(parent.supervisor.post))
     os.environ.update(allocator_settings())
     os.environ["CELERY_BROKER_URL"] = os.environ["BATCHMILL_BROKER"] = conf.broker_url
+
+    def start(**_: Any) -> None:
+        with _exit_on_error():
+            parent.supervisor.__enter__()
 
     def stop_soon(**_: Any) -> None:
         parent.supervisor.stop_soon()
@@ -80,8 +82,18 @@ def _start_parent(sender: str, conf: Any, options: dict[str, Any], **_: Any) -> 
     def stop(**_: Any) -> None:
         parent.supervisor.__exit__()
 
+    # Only once we and Celery have set our variables: beside setenv, a thread's getenv can segfault.
+    signals.celeryd_after_setup.connect(start, weak=False)
     signals.worker_shutting_down.connect(stop_soon, weak=False)
     signals.worker_shutdown.connect(stop, weak=False)
+
+
+@contextlib.contextmanager
+def _exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except BatchmillError as error:
+        sys.exit(f"batchmill: {error}")  # Celery would swallow an ordinary exception.
 
 
 class _ChildState:
