@@ -13,6 +13,7 @@ from onnx import numpy_helper
 from batchmill import api
 from batchmill.tasks.parity.cases import read_case
 from batchmill.tasks.parity.check import OnnxParity
+from batchmill.tasks.parity.runtimes import PaddleModel
 
 CASE = "static_ds2online_inputs.pickle"
 
@@ -112,6 +113,22 @@ def test_a_folder_is_a_record_per_case_or_one_stream_of_chunks(mill, speech):
     assert "Drift" in mill("run", "onnx-parity", "--input-file", chunks, *carry).out
     drift = json.loads((speech / "parity/chunks.json").read_text())["drift"]
     assert [row["chunk"] for row in drift] == ["chunk_1.npz", "chunk_2.npz", "chunk_10.npz"]
+
+
+def test_a_model_warms_up_once_for_cases_of_one_shape(mill, speech, monkeypatch):
+    case, cases, lengths, run = read_case(speech / CASE), speech / "cases", [], PaddleModel.run
+    cases.mkdir()
+    for number, length in enumerate([7, 7, 7, 3]):
+        np.savez(cases / f"{number}.npz", **case | {"audio_chunk": case["audio_chunk"][:, :length]})
+
+    def counted(self, inputs):
+        lengths.append(inputs["audio_chunk"].shape[1])
+        return run(self, inputs)
+
+    monkeypatch.setattr(PaddleModel, "run", counted)
+    monkeypatch.chdir(speech)
+    assert api.run(OnnxParity(input_file=cases), workers=0).status().done == 4
+    assert sorted(lengths) == [3, 3, 7, 7, 7, 7]
 
 
 @pytest.mark.parametrize("protocol", range(2, pickle.HIGHEST_PROTOCOL + 1))

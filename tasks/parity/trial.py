@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,13 @@ _SPELLINGS = {"chunk_state_c_box": "chunk_state_c_bos", "chunk_state_c_bos": "ch
 _DRIFT_ROWS = 20
 
 
-class Models(NamedTuple):
+@dataclasses.dataclass
+class Models:
     paddle: PaddleModel
     onnx: OnnxModel
     digest: str
+    last_shapes: dict[str, list[tuple[int, ...]]] = dataclasses.field(default_factory=dict)
+    """Of the inputs that each side has run on."""
 
     def output_pairs(self) -> list[tuple[str, str]]:
         """By name; those that are left, by order."""
@@ -45,7 +48,7 @@ class Trial:
         """Of the ONNX model, once it has run on them."""
 
     def run(self, files: Sequence[Path]) -> None:
-        paddle, onnx, _ = self._models
+        paddle, onnx = self._models.paddle, self._models.onnx
         pairs = self._models.output_pairs()
         if set(paddle.inputs) != set(onnx.inputs):
             self.problem = f"the inputs: {sorted(onnx.inputs)} in place of {sorted(paddle.inputs)}"
@@ -57,7 +60,7 @@ class Trial:
 
     def _run_chunk(self, file: Path, pairs: list[tuple[str, str]]) -> bool:
         """False if states cannot be carried on from here."""
-        case, (paddle, onnx, _) = read_case(file), self._models
+        case, paddle, onnx = read_case(file), self._models.paddle, self._models.onnx
         original_inputs, export_inputs = (
             self._inputs(case | states, file) for states in self._states
         )
@@ -96,8 +99,10 @@ class Trial:
         return inputs
 
     def _timed(self, side: str, model: PaddleModel | OnnxModel, inputs: Arrays) -> Arrays:
-        if not self.chunks:
+        shapes = [array.shape for array in inputs.values()]
+        if self._models.last_shapes.get(side) != shapes:
             model.run(inputs)  # The first run of a shape pays for allocating.
+            self._models.last_shapes[side] = shapes
         started = time.perf_counter()
         outputs = model.run(inputs)
         self.milliseconds[side] += 1000 * (time.perf_counter() - started)
