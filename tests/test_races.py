@@ -94,3 +94,15 @@ def test_what_another_job_publishes_during_a_sync_is_not_replaced(mill, just_bef
     just_before("reserve", lambda: run("quick", "!"))
     assert "--overwrite" in run("slow", "?").why
     assert mill.outputs() == {"x": "X!"}
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_two_who_find_a_ledger_empty_end_up_with_the_same(kind, request, tmp_path, just_before):
+    url = tmp_path / "new.sqlite"
+    if kind == "postgres":
+        url = request.getfixturevalue("postgres").new_database()
+    ledgers = []
+    just_before("upgrade", lambda: ledgers.append(Ledger(url)))
+    ledgers.append(Ledger(url))
+    first, second = (ledger.id for ledger in ledgers)
+    assert first == second

@@ -196,6 +196,17 @@ def test_bad_input_gives_one_line_and_starts_nothing(mill, data):
     assert not (data / "t5").exists()
 
 
+def test_a_cached_part_of_a_commit_that_the_hub_lacks_is_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, lost = tmp_path / "models--google--flan-t5-small", "0" * 40
+    (repository / "snapshots" / lost).mkdir(parents=True)
+    (repository / "snapshots" / lost / "config.json").write_text("{}")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(lost)
+    pin = pin_model(MODEL, None, weights=False, download=True)
+    assert pin["commit"] != lost and (folder_of(pin) / "tokenizer.json").is_file()
+
+
 def test_a_local_model_is_its_files(mill, data, model_folder):
     tiny_t5(mill.folder / "tiny", model_folder)
     task = T5Encode(save_dir=data, model=str(mill.folder / "tiny"))
