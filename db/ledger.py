@@ -50,9 +50,9 @@ class Ledger:
         self.url = parsed.render_as_string(hide_password=False)
         self.name = redact(self.url)
         self.patience: float = _PATIENCE_SECONDS
-        is_sqlite = parsed.get_backend_name() == "sqlite"
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
         self._engine = (
-            sqlite.open_engine(parsed, create) if is_sqlite else postgres.open_engine(parsed)
+            sqlite.open_engine(parsed, create) if self.is_sqlite else postgres.open_engine(parsed)
         )
         # SQLite's last connection folds the log into the ledger, which is then one whole file.
         weakref.finalize(self, self._engine.dispose)

@@ -3,7 +3,6 @@
 from sqlalchemy import URL, Connection, Engine, create_engine, text
 
 from ..storage.settings import lease_seconds
-from .sql import is_sqlite
 
 _APPLICATION = "batchmill"
 _CONNECT_SECONDS = 5
@@ -40,8 +39,7 @@ def open_engine(url: URL) -> Engine:
 
 def end_stalled_sessions(db: Connection) -> None:
     """No timeout before PostgreSQL 17 ends a client that stops within a statement, such as COPY."""
-    if not is_sqlite(db):
-        db.execute(_END_STALLED, {"name": _APPLICATION, "seconds": _stall_seconds()})
+    db.execute(_END_STALLED, {"name": _APPLICATION, "seconds": _stall_seconds()})
 
 
 def _stall_seconds() -> float:

@@ -76,7 +76,10 @@ class Task(BaseModel):
         return self.options()
 
     def prepare(self, model: Any, batch: list[Record], /) -> Any:
-        """Read or tokenize a batch for `process`, on a thread, while the last one computes."""
+        """Ready a batch for `process`, on a thread, while the last one computes.
+
+        It may read, tokenize, or queue work on the model's own threads.
+        """
         return batch
 
     def process(self, model: Any, batch: Any, /) -> Iterable[Outcome]:

@@ -73,8 +73,8 @@ def _by_value(kind: type[Task]) -> bytes:
 
 def _start(orders: Orders) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", f"{__package__}.child"]
-    # What a task prints must not mix with --json on stdout.
     settings = os.environ | allocator_settings()
+    # What a task prints must not mix with --json on stdout.
     child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, bufsize=0, env=settings)
     assert child.stdin
     threading.Thread(target=_send, args=(child, pickle.dumps(orders)), daemon=True).start()

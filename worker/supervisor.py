@@ -84,10 +84,11 @@ class Supervisor:
             Periodic(min(_CHECK_IN_SECONDS, self._lease / 4), self._check_in)
         )
         self._duties.enter_context(self._recovery)
-        # On a thread of its own, since the others may be waiting for a stalled session's locks.
-        self._duties.enter_context(
-            Periodic(self._lease / 2, lambda: self._ledger.read(postgres.end_stalled_sessions))
-        )
+        if not self._ledger.is_sqlite:
+            # On a thread of its own, since the others may be waiting for a stalled session's locks.
+            self._duties.enter_context(
+                Periodic(self._lease / 2, lambda: self._ledger.read(postgres.end_stalled_sessions))
+            )
         return self
 
     def __exit__(self, *_: object) -> None:

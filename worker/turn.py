@@ -150,13 +150,13 @@ class _Turn:
             return False
         length = max(_TURN_SECONDS, _TURN_PER_LOAD * self._load_seconds)
         turns = (time.monotonic() - self._started) / length
-        return turns < 1 or (turns < _UNCONTESTED_TURNS and self._ledger.read(self._is_uncontested))
+        # In the user's own process, progress is reported between turns.
+        most = 1 if self._work.child.in_process else _UNCONTESTED_TURNS
+        return turns < 1 or (turns < most and self._ledger.read(self._is_uncontested))
 
     def _is_uncontested(self, db: Connection) -> bool:
         """Whether nothing else wants this child, and its job was not submitted anew."""
         job, child = self._work.job, self._work.child
-        if child.in_process:  # Its caller reports progress between turns.
-            return False
         if any(other.id != job.id for other in jobs.on_queues(db, child.queues)):
             return False
         latest = jobs.get(db, job.id)
