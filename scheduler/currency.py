@@ -67,6 +67,8 @@ class Currency:
     def __init__(self, ledger: Ledger, draft: Draft, rivals: Sequence[JobRow]) -> None:
         self._ledger = ledger
         self._recipe = draft.recipe
+        self.other_recipes: set[str] = set()
+        """Of the artifacts that were found in the way."""
         self._siblings = sorted(draft.siblings, key=lambda job: job.recipe != draft.recipe)
         self._rivals = rivals
 
@@ -126,6 +128,7 @@ class Currency:
         ours = [artifact for artifact in files if artifact]
         others = [artifact.recipe for artifact in ours if artifact.recipe != self._recipe]
         if others:
+            self.other_recipes.update(others)
             in_code = all(differs_only_in_code(recipe, self._recipe) for recipe in others)
             reason = Reason.CODE_CHANGED if in_code else Reason.RECIPE_CHANGED
         elif len(ours) < len(files):

@@ -31,19 +31,25 @@ class Draft:
     def recipe(self) -> str:
         return self.fields["recipe"]
 
+    def differences_from(self, other: JobRow) -> list[str]:
+        """The flags, or the version, by which another job of this task gives other results."""
+        options, pins = self.fields["options"], self.fields["pins"]
+        names = [n for n in _shaping(self.task) if other.options.get(n, options[n]) != options[n]]
+        names += [n for n in pins if _files(pins[n]) != _files(other.pins.get(n))]
+        flags = ["--" + name.replace("_", "-") for name in names]
+        return flags + ["task version"] * (other.version != self.task.version)
+
 
 def draft_job(
     ledger: Ledger, task: Task, settings: Settings, queue: str | None, *, download: bool
 ) -> Draft:
     options, code = task.options(), code_digest(type(task))
-    inputs = [*task.path_options(), *task.options_marked(Input)]
     target = digest_value([task.name, options.get("output") or str(task.output_folder())])
-    command = digest_value([target, _changed(task, inputs)])
+    command = digest_value([target, _changed(task, _inputs(task))])
     related = ledger.read(jobs.newest_first, target=target)
     pins = _pin_models(task, sorted(related, key=lambda job: job.command != command), download)
 
-    unshaping = {*inputs, *task.options_marked(Tuning), *task.model_options()}
-    shaping = _changed(task, [name for name in options if name not in unshaping])
+    shaping = _changed(task, _shaping(task))
     models = {name: pin["files"] if pin else options[name] for name, pin in pins.items()}
     basis = digest_value([task.name, task.version, shaping, models])
     recipe = _recipe(basis, code, related, settings.keep)
@@ -86,6 +92,20 @@ def _recipe(basis: str, code: str, related: Sequence[JobRow], keep: bool) -> str
         alike = [job for job in alike if job.done] or alike
     accepted = (job.recipe for job in alike if keep or job.code == code)
     return next(accepted, f"{basis}-{code}")
+
+
+def _inputs(task: Task) -> list[str]:
+    return [*task.path_options(), *task.options_marked(Input)]
+
+
+def _shaping(task: Task) -> list[str]:
+    """The options that shape a result, apart from models."""
+    others = {*_inputs(task), *task.options_marked(Tuning), *task.model_options()}
+    return [name for name in task.options() if name not in others]
+
+
+def _files(pin: Pin | None) -> dict[str, str] | None:
+    return pin["files"] if pin else None
 
 
 def _changed(task: Task, names: Sequence[str]) -> dict[str, Any]:

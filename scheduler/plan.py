@@ -210,6 +210,12 @@ class _Planner(Survey):
         root_id = roots[0].id if roots else None
         return list(self.ledger.read(artifacts.some_sizes, root_id)) if root_id else []
 
+    def _other_recipe(self) -> str:
+        """The jobs that made the outputs may be forgotten, or of another task."""
+        makers = [job for job in self.draft.siblings if job.recipe in self._currency.other_recipes]
+        names = dict.fromkeys(name for job in makers for name in self.draft.differences_from(job))
+        return "another " + (" and ".join(names) or "task, model or option")
+
     def refusal(self) -> str | None:
         counts, settings = self._unconsented, self.settings
         if settings.overwrite:
@@ -217,9 +223,8 @@ class _Planner(Survey):
         where = ", ".join(dict.fromkeys(root.location for root in self.roots.values()))
         if count := counts[Reason.RECIPE_CHANGED]:
             return (
-                f"{count:,} of these outputs in {where} were made with another model, other "
-                "options or another task version. Pass --overwrite to replace them, or choose "
-                "another output."
+                f"{count:,} of these outputs in {where} were made with {self._other_recipe()}. "
+                "Pass --overwrite to replace them, or choose another output."
             )
         if count := counts[Reason.CODE_CHANGED]:
             return (

@@ -63,7 +63,8 @@ def test_other_options_need_overwrite_in_both_directions(any_mill):
     mill = any_mill
     mill("run", *mill.shout(6))
     refusal = mill.refuses("run", *mill.shout(), "--ending", "!")
-    assert refusal.startswith("6 of these outputs") and "--overwrite" in refusal
+    assert refusal.startswith("6 of these outputs")
+    assert "with another --ending. Pass --overwrite" in refusal
     assert mill.json("plan", *mill.shout(), "--ending", "!")["reasons"] == {
         "options or model changed": 6
     }

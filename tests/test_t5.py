@@ -80,7 +80,8 @@ def test_run_matches_the_plain_loop_and_resumes_by_content(mill, data, plain):
     write(data, rows)
     (data / "t5/clip_05.npz").unlink()
     assert mill.json("run", *task, HF_HUB_OFFLINE="1")["computed"] == 2
-    assert "--overwrite" in mill.refuses("run", *task[:-1], "google-t5/t5-small")
+    refusal = mill.refuses("run", *task[:-1], "google-t5/t5-small")
+    assert "with another --model. Pass --overwrite" in refusal
 
 
 def test_two_celery_workers_match_the_plain_loop_and_load_the_model_once_each(cluster, data, plain):
