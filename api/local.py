@@ -71,7 +71,7 @@ class LocalWorker:
             if fault.worker_id == self._id:
                 raise WorkerFault(
                     f"{fault.message.rstrip('.')}. "
-                    "Finished work is kept, and the same command goes on."
+                    "Any finished work is kept, and the job goes on from there."
                 )
 
     def _step_in_process(self) -> Callable[[], object]:

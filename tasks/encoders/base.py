@@ -141,13 +141,13 @@ class EncoderTask(Task):
         error = float(np.max([np.max(each) for each in errors]))
         if not error <= self.tolerance:
             raise JobError(
-                f"{self.precision} differs from fp32 by {error:.1%} on a sample, which is beyond "
+                f"{self.precision} differs from fp32 by {error:.2g} on a sample, which is beyond "
                 f"--tolerance {self.tolerance:g}. Use --precision fp32, or raise the tolerance."
             )
         checked.add(job)
         yield Note(
             record,
-            f"records compared with fp32 ({self.precision} is within {error:.2%})",
+            f"sampled records on which {self.precision} is within {error:.2%} of fp32",
             len(sample),
         )
 
