@@ -114,7 +114,7 @@ def million(work, inputs, scale):
             exists_check=plain,
         ),
         "ratios": {
-            "enqueue_over_bare": round(enqueue.seconds / bare.seconds, 2),
+            "enqueue": round(bare.seconds / enqueue.seconds, 2),
             "resume": round(plain.seconds / resume.seconds, 2),
         },
     }

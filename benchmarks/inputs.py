@@ -3,20 +3,25 @@
 import csv
 import itertools
 import json
+import pickle
 import random
 import shutil
+import sys
 
 import make_samples
 import numpy as np
-from measure import HERE
+from measure import HERE, measure
 
 
 class Inputs:
     def __init__(self, data):
         self._data = data
+        self.are_real = True
 
     def _real(self, pattern):
-        return sorted(self._data.rglob(pattern)) if self._data else []
+        found = sorted(self._data.rglob(pattern)) if self._data else []
+        self.are_real &= bool(found)
+        return found
 
     def sentences(self, count):
         sample = json.loads((HERE.parent / "examples/captions/jsons/sample.json").read_text())
@@ -69,3 +74,27 @@ class Inputs:
         folder.mkdir()
         for number, original in zip(range(count), itertools.cycle(originals)):
             shutil.copy(original, folder / f"{number:06}.jpg")
+
+    def exported_model(self, folder):
+        """A Paddle program, its export, and one case for both."""
+        for program in self._real("inference.pdmodel"):
+            case = {"x": np.zeros((1, 3, 48, 192), np.float32)}
+            return program, program.with_name("export.onnx"), case
+        # Not in this process: importing paddle would limit every later command to one thread.
+        measure(sys.executable, make_samples.__file__, folder, "parity")
+        speech = folder / "speech"
+        case = pickle.loads((speech / "static_ds2online_inputs.pickle").read_bytes())
+        case["chunk_state_c_box"] = case.pop("chunk_state_c_bos")
+        return speech / "avg_1.jit.json", speech / "model.old.onnx", case
+
+    def cases(self, folder, like, count):
+        folder.mkdir()
+        chance = np.random.default_rng(0)
+        for number in range(count):
+            noise = {
+                name: chance.standard_normal(array.shape, np.float32)
+                for name, array in like.items()
+                if array.dtype == np.float32
+            }
+            np.savez(folder / f"{number:06}.npz", **like | noise)
+        return folder

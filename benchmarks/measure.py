@@ -63,15 +63,25 @@ def emptied(folder):
     return folder
 
 
-def script(name, *arguments, **settings):
-    """Run one function of rivals.py as a process."""
-    return measure(sys.executable, HERE / "rivals.py", name, *arguments, **settings)
+def script(name, *arguments):
+    """Run one function of rivals.py as a process. Like batchmill, it does not ask the hub."""
+    return measure(sys.executable, HERE / "rivals.py", name, *arguments, HF_HUB_OFFLINE=1)
 
 
 def run(work, *arguments, command="run", **settings):
     return measure(
         BATCHMILL, command, *arguments, BATCHMILL_LEDGER=work / "ledger.sqlite", **settings
     )
+
+
+def start_up(work, *arguments):
+    """A job of one record, whose output lies in `work`. The first round warms the caches."""
+    return in_turns(3, job=lambda: run(emptied(work), *arguments))["job"]
+
+
+def scaled_up(tenth, one):
+    """The seconds of a whole job, from a tenth of it and from one record. Start-up counts once."""
+    return one.seconds + 10 * max(0, tenth.seconds - one.seconds)
 
 
 def _memory(pid):

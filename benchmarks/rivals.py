@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+CORES = len(os.sched_getaffinity(0))
+
 
 def _captions(folder):
     return [
@@ -111,6 +113,21 @@ def dna_plain(table, output, tokenizer, only_positive=False, separator=","):
         json.dump(rows, file)
 
 
+def dna_datasets(table, output, tokenizer):
+    import datasets
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+
+    def tokenize(batch):
+        return {"ids": [" ".join(map(str, ids)) for ids in tokenizer(batch["sequence"]).input_ids]}
+
+    rows = datasets.Dataset.from_csv(table, cache_dir=f"{output}.cache").map(
+        tokenize, batched=True, num_proc=CORES, new_fingerprint="benchmark"
+    )
+    Path(output).write_text(json.dumps(rows.data["ids"].to_pylist()))
+
+
 def _siglip_chunk(files, output, model):
     from PIL import Image
     from transformers import AutoImageProcessor
@@ -128,23 +145,48 @@ def siglip_plain(folder, output, model):
 
     os.makedirs(output, exist_ok=True)
     files = sorted(Path(folder).iterdir())
-    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+    with multiprocessing.get_context("fork").Pool(CORES) as pool:
         pool.starmap(_siglip_chunk, [(files[n::10], output, model) for n in range(10)], 1)
 
 
-def translate_bare(source, output, model, prefix, batch_type, batch_size):
+def siglip_datasets(folder, output, model):
+    import datasets
+    from transformers import AutoImageProcessor  # noqa: F401 - once, before the fork
+
+    os.makedirs(output, exist_ok=True)
+    datasets.Dataset.from_dict({"file": sorted(map(str, Path(folder).iterdir()))}).map(
+        lambda batch: _siglip_chunk(map(Path, batch["file"]), output, model),
+        batched=True,
+        num_proc=CORES,
+        new_fingerprint="benchmark",
+    )
+
+
+def translate_plain(source, output, model, prefix):
+    import ctranslate2
+    from transformers import AutoTokenizer
+
+    tokenizer, translator = AutoTokenizer.from_pretrained(model), ctranslate2.Translator(model)
+    with open(output, "w") as file:
+        for line in Path(source).read_text().splitlines():
+            tokens = tokenizer.convert_ids_to_tokens(tokenizer.encode(prefix + line))
+            (result,) = translator.translate_batch([tokens], beam_size=2)
+            ids = tokenizer.convert_tokens_to_ids(result.hypotheses[0])
+            print(tokenizer.decode(ids, skip_special_tokens=True), file=file)
+
+
+def translate_bare(source, output, model, prefix, batch_tokens):
     import ctranslate2
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
-    cores = len(os.sched_getaffinity(0))
-    translator = ctranslate2.Translator(model, inter_threads=cores, intra_threads=1)
+    translator = ctranslate2.Translator(model, inter_threads=CORES, intra_threads=1)
     ids = tokenizer([prefix + line for line in Path(source).read_text().splitlines()])["input_ids"]
     results = translator.translate_batch(
         list(map(tokenizer.convert_ids_to_tokens, ids)),
         beam_size=2,
-        batch_type=batch_type,
-        max_batch_size=int(batch_size),
+        batch_type="tokens",
+        max_batch_size=int(batch_tokens),
     )
     outputs = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
     Path(output).write_text(
@@ -161,6 +203,30 @@ def embed_sentence_transformers(folder, output, model):
     vectors = SentenceTransformer(model).encode([row["caption"] for row in rows])
     for row, vector in zip(rows, vectors, strict=True):
         np.save(os.path.join(output, f"{row['segment_id']}.npy"), vector)
+
+
+def parity_plain(folder, output, program, export, atol):
+    import numpy as np
+    import onnxruntime
+    from paddle import inference
+
+    config = inference.Config(program, str(Path(program).with_suffix(".pdiparams")))
+    config.disable_mkldnn()
+    config.switch_ir_optim(False)
+    predictor, session = inference.create_predictor(config), onnxruntime.InferenceSession(export)
+    for file in sorted(Path(folder).iterdir()):
+        case = dict(np.load(file))
+        for name in predictor.get_input_names():
+            predictor.get_input_handle(name).copy_from_cpu(case[name])
+        predictor.run()
+        names = predictor.get_output_names()
+        originals = [predictor.get_output_handle(name).copy_to_cpu() for name in names]
+        pairs = list(zip(session.run(None, case), originals, strict=True))
+        report = {
+            "agrees": all(np.allclose(a, b, atol=float(atol)) for a, b in pairs),
+            "errors": [float(np.abs(a - b).max()) for a, b in pairs],
+        }
+        Path(output, f"{file.name}.json").write_text(json.dumps(report))
 
 
 def bare_inserts(folder, ledger):
@@ -227,7 +293,7 @@ def matrix_rate():
         )
         model.graph.initializer.append(onnx.numpy_helper.from_array(right, "w"))
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+        options.intra_op_num_threads = CORES
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
         for name, multiply in {
             "onnxruntime": lambda x, _, session=session: session.run(None, {"x": x}),

@@ -1,12 +1,13 @@
 """Each built-in workload beside its plain loop and its best peer, with the outputs compared."""
 
+import functools
 import json
-import shutil
 
 import make_samples
 import numpy as np
-from measure import emptied, figures, in_turns, run, script
+from measure import emptied, figures, in_turns, run, scaled_up, script, start_up
 
+T5_LARGE = "google/flan-t5-large"
 SIGLIP = "google/siglip-base-patch16-224"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PREFIX = "translate English to German: "
@@ -19,135 +20,230 @@ def _worst_difference(ours, theirs, read):
     return max(float(np.abs(a - b).max()) if a.shape == b.shape else np.inf for a, b in pairs)
 
 
-def _t5(work, inputs, count, model, peers):
-    captions = inputs.captions(count)
-    inputs.caption_folder(work / "one", captions[:1])
-    inputs.caption_folder(work, captions)
-    run(work, "t5-encode", "--save-dir", work / "one", "--model", model)  # Warms the caches.
-    shutil.rmtree(work / "one/t5")
-    start_up = run(work, "t5-encode", "--save-dir", work / "one", "--model", model)
-    ours = run(work, "t5-encode", "--save-dir", work, "--model", model)
-    rivals = {name: script(f"t5_{name}", work, work / name, model) for name in ["plain", *peers]}
+def _ratios(runs, *rivals):
+    return {name: round(runs[name].seconds / runs["batchmill"].seconds, 2) for name in rivals}
+
+
+def _ours(work, name, *task):
+    """A contender whose ledger and output lie in a folder that each round empties."""
+    return lambda: run(emptied(work / name), *task, "--output", work / name / "out")
+
+
+def _t5(work, inputs, count, model, peers, rounds):
+    table = inputs.caption_folder(work, inputs.captions(count))
+    one = inputs.caption_folder(work / "one", inputs.captions(1))
+    task = ["t5-encode", "--model", model, "--input"]
+
+    def rival(name):
+        return script(f"t5_{name}", work, emptied(work / name), model)
+
+    runs = {"start_up": start_up(work / "start", *task, one, "--output", work / "start/out")}
+    runs |= in_turns(
+        rounds,
+        batchmill=_ours(work, "ours", *task, table),
+        **{name: functools.partial(rival, name) for name in peers},
+    )
+    runs["plain"] = rival("plain")
     errors = [
-        _worst_difference(work / "t5", work / name, lambda file: np.load(file)["arr_0"])
-        for name in rivals
+        _worst_difference(work / "ours/out", work / name, lambda file: np.load(file)["arr_0"])
+        for name in ["plain", *peers]
     ]
     assert max(errors) < 1e-4
-    return captions, {
-        "records": len(captions),
-        "runs": figures(batchmill=ours, start_up=start_up, **rivals),
-        "ratios": {name: round(rival.seconds / ours.seconds, 2) for name, rival in rivals.items()},
+    return {
+        "records": count,
+        "runs": figures(**runs),
+        "ratios": _ratios(runs, "plain", *peers),
         "worst_difference": errors[0],
     }
 
 
 def t5_small(work, inputs, scale):
-    return _t5(work, inputs, int(4875 * scale), "google/flan-t5-small", ["datasets", "daft"])[1]
+    return _t5(work, inputs, int(4875 * scale), "google/flan-t5-small", ["datasets", "daft"], 2)
 
 
 def t5_large(work, inputs, scale):
+    return _t5(work, inputs, int(1200 * scale), T5_LARGE, ["datasets"], 1)
+
+
+def t5_limit(work, inputs, scale):
+    """All the captions, beside the best matrix product before and after. No rival is as quick."""
     from transformers import AutoConfig, AutoTokenizer
 
-    model = "google/flan-t5-large"
-    captions, result = _t5(work, inputs, int(1200 * scale), model, ["datasets"])
-    rates = json.loads(script("matrix_rate").output)
-    config = AutoConfig.from_pretrained(model)
-    weights = (
-        config.num_layers * config.d_model * (4 * config.d_kv * config.num_heads + 3 * config.d_ff)
-    )
-    tokens = sum(map(len, AutoTokenizer.from_pretrained(model)(list(set(captions)))["input_ids"]))
-    achieved = 2 * weights * tokens / result["runs"]["batchmill"]["seconds"] / 1e9
-    result["gflops"] = {
-        name: round(rate) for name, rate in (rates | {"batchmill": achieved}).items()
+    captions = inputs.captions(int(4875 * scale))
+    inputs.caption_folder(work, captions)
+    before = json.loads(script("matrix_rate").output)
+    ours = run(work, "t5-encode", "--save-dir", work, "--model", T5_LARGE)
+    after = json.loads(script("matrix_rate").output)
+    rates = {name: max(before[name], after[name]) for name in before}
+    config = AutoConfig.from_pretrained(T5_LARGE)
+    per_layer = config.d_model * (4 * config.d_kv * config.num_heads + 3 * config.d_ff)
+    tokens = sum(map(len, AutoTokenizer.from_pretrained(T5_LARGE)(list(set(captions))).input_ids))
+    achieved = 2 * config.num_layers * per_layer * tokens / ours.seconds / 1e9
+    return {
+        "records": len(captions),
+        "tokens": tokens,
+        "runs": figures(batchmill=ours),
+        "gflops": {name: round(rate) for name, rate in (rates | {"batchmill": achieved}).items()},
+        "ratios": {"matrix_rate": round(achieved / max(rates.values()), 2)},
     }
-    result["ratios"]["matrix_rate"] = round(achieved / max(rates.values()), 2)
-    return result
 
 
 def dna(work, inputs, scale):
-    """The plain loop gets a tenth of the rows. Its time is scaled up, but not its start-up."""
-    count, table = int(1_000_000 * scale), work / "data/group/task/train.csv"
-    inputs.dna_table(table, count)
-    tokenizer = make_samples.dna_tokenizer(work / "tokenizer")
-    ours = run(work, "dna-tokenize", "--data-dir", work / "data", "--tokenizer", tokenizer)
-    plain = {}
-    for name, rows in {"plain_start_up": 1, "plain_tenth": count // 10}.items():
-        inputs.dna_table(work / name / "train.csv", rows)
-        plain[name] = script("dna_plain", work / name / "train.csv", work / "plain.json", tokenizer)
-    theirs = (work / "plain.json").read_bytes()
-    assert table.with_name("train_NT.json").read_bytes().startswith(theirs[:-1] + b", ")
-    start_up, tenth = (ran.seconds for ran in plain.values())
-    ratios = {"plain": round((start_up + 10 * (tenth - start_up)) / ours.seconds, 1)}
-    return {"records": count, "runs": figures(batchmill=ours, **plain), "ratios": ratios}
+    """The rivals get a tenth of the rows."""
+    count, tokenizer = int(1_000_000 * scale), make_samples.dna_tokenizer(work / "tokenizer")
+    tables = {name: work / name / "group/task/train.csv" for name in ("all", "tenth", "one")}
+    for table, rows in zip(tables.values(), (count, count // 10, 1), strict=True):
+        inputs.dna_table(table, rows)
+
+    def ours(name):
+        tables[name].with_name("train_NT.json").unlink(missing_ok=True)
+        task = ["dna-tokenize", "--data-dir", work / name, "--tokenizer", tokenizer]
+        return run(emptied(work / "ledger"), *task)
+
+    def rival(name, part):
+        return script(f"dna_{name}", tables[part], emptied(work / name) / "out.json", tokenizer)
+
+    rivals = ("plain", "datasets")
+    runs = in_turns(
+        2,
+        start_up=lambda: ours("one"),
+        batchmill=lambda: ours("all"),
+        **{
+            f"{name}_{part}": functools.partial(rival, name, part)
+            for name in rivals
+            for part in ("one", "tenth")
+        },
+    )
+    whole, ratios = tables["all"].with_name("train_NT.json").read_bytes(), {}
+    for name in rivals:
+        assert whole.startswith((work / name / "out.json").read_bytes()[:-1] + b", ")
+        seconds = scaled_up(runs[f"{name}_tenth"], runs[f"{name}_one"])
+        ratios[name] = round(seconds / runs["batchmill"].seconds, 1)
+    return {"records": count, "runs": figures(**runs), "ratios": ratios}
 
 
 def siglip(work, inputs, scale):
     count = int(6000 * scale)
     inputs.images(work / "images", count)
-    task = ["siglip-preprocess", "--data-dir", work / "images", "--pytorch-ckpt-path", SIGLIP]
+    inputs.images(work / "one", 1)
+
+    def task(images, name):
+        folders = ["--data-dir", work / images, "--image-save-dir", work / name / "out"]
+        return ["siglip-preprocess", *folders, "--pytorch-ckpt-path", SIGLIP]
 
     def ours(name, *flags):
-        return run(emptied(work / name), *task, "--image-save-dir", work / name / "out", *flags)
+        return run(emptied(work / name), *task("images", name), *flags)
 
-    runs = in_turns(
-        3,
-        plain=lambda: script("siglip_plain", work / "images", emptied(work / "plain"), SIGLIP),
+    def rival(name):
+        return script(f"siglip_{name}", work / "images", emptied(work / name) / "out", SIGLIP)
+
+    runs = {"start_up": start_up(work / "start", *task("one", "start"))}
+    runs |= in_turns(
+        2,
+        plain=lambda: rival("plain"),
         batchmill=lambda: ours("batchmill"),
+        datasets=lambda: rival("datasets"),
         fast_resize=lambda: ours("fast_resize", "--fast-resize"),
     )
-    levels, ratios = {}, {}
-    for name in ("batchmill", "fast_resize"):
-        worst = _worst_difference(
-            work / name / "out", work / "plain", lambda file: np.fromfile(file, "<f4")
-        )
-        levels[name] = worst * 255 / 2
-        ratios[name] = round(runs["plain"].seconds / runs[name].seconds, 2)
-    assert levels["batchmill"] == 0 and levels["fast_resize"] < 2.01
+    exact, peer, fast = (
+        _worst_difference(work / name / "out", work / "plain/out", _levels)
+        for name in ("batchmill", "datasets", "fast_resize")
+    )
+    assert exact == peer == 0 and fast < 2.01
+    fast_ratio = round(runs["plain"].seconds / runs["fast_resize"].seconds, 2)
     return {
         "records": count,
         "runs": figures(**runs),
-        "ratios": ratios,
-        "levels_off": round(levels["fast_resize"]),
+        "ratios": _ratios(runs, "plain", "datasets") | {"fast_resize": fast_ratio},
+        "levels_off": round(fast),
     }
 
 
+def _levels(file):
+    return np.fromfile(file, "<f4").astype(float) * 255 / 2
+
+
 def translate(work, inputs, scale):
-    lines, source, model = inputs.lines(int(3000 * scale)), work / "in.txt", work / "model"
-    source.write_text("".join(line + "\n" for line in lines))
-    output = work / "ours/out.txt"
+    """The plain loop gets every tenth line."""
+    lines, model = inputs.lines(int(3000 * scale)), work / "model"
+    for name, some in {"all": lines, "tenth": lines[::10], "one": lines[:1]}.items():
+        (work / f"{name}.txt").write_text("".join(line + "\n" for line in some))
     run(work, "ct2-convert", "--model", "google-t5/t5-small", "--output", model)
-    task = ["translate", "--model", model, "--input", source, "--prefix", PREFIX]
     limit = ["--max-output-tokens", 256, "--allow-cut"]  # As the bare call has it.
-    call = ["translate_bare", source, work / "bare.txt", model, PREFIX]
-    bare = in_turns(
-        2,
-        batchmill=lambda: run(emptied(work / "ours"), *task, "--output", output, *limit),
-        bare_2048_tokens=lambda: script(*call, "tokens", 2048),
+    task = ["translate", "--model", model, "--prefix", PREFIX, *limit, "--input"]
+
+    def rival(name, part, *arguments):
+        files = work / f"{part}.txt", work / f"{name}.txt"
+        return script(f"translate_{name}", *files, model, PREFIX, *arguments)
+
+    def same(ours, name):
+        theirs = (work / f"{name}.txt").read_text().splitlines()
+        return round(sum(a == b for a, b in zip(ours, theirs, strict=True)) / len(ours), 3)
+
+    first = [*task, work / "one.txt", "--output", work / "start/out"]
+    runs = {"start_up": start_up(work / "start", *first)}
+    runs |= in_turns(
+        3,
+        bare_1024=lambda: rival("bare", "all", 1024),
+        batchmill=_ours(work, "ours", *task, work / "all.txt"),
+        bare_2048=lambda: rival("bare", "all", 2048),
     )
-    bare["bare_32_examples"] = script(*call, "examples", 32)
-    ours = bare.pop("batchmill")
-    outputs = [file.read_text().splitlines() for file in (output, work / "bare.txt")]
-    same = sum(a == b for a, b in zip(*outputs, strict=True)) / len(lines)
-    assert same > 0.9  # With int8, a sentence's batch-mates can tip a near tie.
+    runs |= {f"plain_{part}": rival("plain", part) for part in ("one", "tenth")}
+    ours = (work / "ours/out").read_text().splitlines()
+    identical = {"bare": same(ours, "bare"), "plain": same(ours[::10], "plain")}
+    # With int8, a sentence's batch-mates can tip a near tie. The plain loop's is a small sample.
+    assert identical["bare"] > 0.9 and identical["plain"] > 0.8
+    plain = scaled_up(runs["plain_tenth"], runs["plain_one"])
     return {
         "records": len(lines),
-        "runs": figures(batchmill=ours, **bare),
-        "ratios": {"bare": round(min(call.seconds for call in bare.values()) / ours.seconds, 2)},
-        "identical": round(same, 3),
+        "runs": figures(**runs),
+        "ratios": {
+            "bare": min(_ratios(runs, "bare_1024", "bare_2048").values()),
+            "plain": round(plain / runs["batchmill"].seconds, 2),
+        },
+        "identical": identical,
     }
 
 
 def embed(work, inputs, scale):
     count = int(4875 * scale)
     table = inputs.caption_folder(work, inputs.captions(count))
-    columns = ["--id-column", "segment_id", "--text-column", "caption"]
-    ours = run(work, "embed", "--input", table, "--output", work / "ours", *columns)
-    theirs = script("embed_sentence_transformers", work, work / "theirs", MINILM)
-    worst = _worst_difference(work / "ours", work / "theirs", np.load)
+    one = inputs.caption_folder(work / "one", inputs.captions(1))
+    task = ["embed", "--id-column", "segment_id", "--text-column", "caption", "--input"]
+    runs = {"start_up": start_up(work / "start", *task, one, "--output", work / "start/out")}
+    runs |= in_turns(
+        2,
+        batchmill=_ours(work, "ours", *task, table),
+        sentence_transformers=lambda: script(
+            "embed_sentence_transformers", work, emptied(work / "theirs"), MINILM
+        ),
+    )
+    worst = _worst_difference(work / "ours/out", work / "theirs", np.load)
     assert worst < 1e-4
     return {
         "records": count,
-        "runs": figures(batchmill=ours, sentence_transformers=theirs),
-        "ratios": {"sentence_transformers": round(theirs.seconds / ours.seconds, 2)},
+        "runs": figures(**runs),
+        "ratios": _ratios(runs, "sentence_transformers"),
         "worst_difference": worst,
     }
+
+
+def parity(work, inputs, scale):
+    count, atol = int(2000 * scale), 1e-4
+    program, export, like = inputs.exported_model(work)
+    cases, one = inputs.cases(work / "cases", like, count), inputs.cases(work / "one", like, 1)
+    models = ["--model-dir", program.parent, "--model-prefix", program.stem, "--onnx-model", export]
+    task = ["onnx-parity", *models, "--atol", atol, "--input-file"]
+    runs = {"start_up": start_up(work / "start", *task, one, "--output", work / "start/out")}
+    runs |= in_turns(
+        2,
+        batchmill=_ours(work, "ours", *task, cases),
+        plain=lambda: script("parity_plain", cases, emptied(work / "plain"), program, export, atol),
+    )
+    for case in cases.iterdir():
+        ours, theirs = (
+            json.loads((work / side / f"{case.name}.json").read_text())
+            for side in ("ours/out", "plain")
+        )
+        assert ours["agrees"] and theirs["agrees"]
+    return {"records": count, "runs": figures(**runs), "ratios": _ratios(runs, "plain")}
