@@ -139,7 +139,7 @@ def siglip(work, inputs, scale):
 
     runs = {"start_up": start_up(work / "start", *task("one", "start"))}
     runs |= in_turns(
-        2,
+        3,
         plain=lambda: rival("plain"),
         batchmill=lambda: ours("batchmill"),
         datasets=lambda: rival("datasets"),

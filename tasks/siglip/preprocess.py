@@ -34,7 +34,10 @@ from .pixels import Pixels
 
 _TEXT_FILE = "IMAGENET_CLASSNAMES_10000.bin"
 _PROMPT_TOKENS = 64
+_READ_AHEAD_BYTES = 64 << 20
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+_Read = tuple[Record, bytes | None]
 
 
 class Checkpoint:
@@ -121,18 +124,26 @@ class SiglipPreprocess(Task):
         require_extra("images", "PIL", needed_for=self.name)
         return Checkpoint(Path(self.pytorch_ckpt_path), self.fast_resize)
 
-    def process(self, model: Checkpoint, batch: list[Record], /) -> Iterator[Outcome]:
+    def prepare(self, model: Checkpoint, batch: list[Record], /) -> list[_Read]:
+        """Read ahead, since a read may wait behind the writes of earlier batches."""
+        prepared, room = [], _READ_AHEAD_BYTES
         for record in batch:
+            content = record.path.read_bytes() if record.files and room > 0 else None
+            room -= len(content or b"")
+            prepared.append((record, content))
+        return prepared
+
+    def process(self, model: Checkpoint, batch: list[_Read], /) -> Iterator[Outcome]:
+        for record, content in batch:
             if not record.files:
                 yield from self._tokenize(model, record)
                 continue
             try:
-                image, corrections = open_rgb(record.path, raw=self.raw_pixels)
+                image, corrections = open_rgb(record.path, content, raw=self.raw_pixels)
             except InputError as error:
                 yield Rejection(record, str(error))
                 continue
-            # As an iterator it is written at once, while it is still in the processor's cache.
-            yield Artifact(record, f"{record.key}.bin", iter([model.pixels.tensor(image)]))
+            yield Artifact(record, f"{record.key}.bin", model.pixels.tensor(image))
             yield from (
                 Note(record, f"{text} (--raw-pixels turns that off)") for text in corrections
             )
