@@ -24,6 +24,7 @@ from .paging import pages
 from .status import is_at_work
 
 WINDOW_SIZE = BAND_SIZE
+_FIRST_FILES = 256
 _writer = ThreadPoolExecutor(1, "scan")
 
 
@@ -140,9 +141,7 @@ class Survey(ABC):
         source = reading.source
         if reading.is_line_for_line:
             self._look_at([gather_entry(source.gathered_into or "", source)], reading)
-        shard = source.shard_size or 1
-        entries, size = self._entries(reading), -(-WINDOW_SIZE // shard) * shard
-        while window := list(itertools.islice(entries, size)):
+        for window in _windows(self._entries(reading), source.shard_size or 1):
             self._look_at(window, reading)
         self._catch_up(reading)
 
@@ -318,6 +317,18 @@ class Survey(ABC):
         is_cut_off = row.source_id == self._cut[0] and row.position >= self._cut[1]
         is_selected = self.settings.selects(row.position) and not is_cut_off
         return fates[row.source_id] == State.GONE or is_selected
+
+
+def _windows(entries: Iterator[Entry], shard: int) -> Iterator[list[Entry]]:
+    """Whole shards. Files are slow to read, so theirs start small, and workers start early."""
+    first, full = (-(-size // shard) * shard for size in (_FIRST_FILES, WINDOW_SIZE))
+    size, taken = first, 0
+    while window := list(itertools.islice(entries, size)):
+        if not any(entry.paths for entry in window):
+            window += itertools.islice(entries, full - len(window))
+        yield window
+        taken += len(window)
+        size = min(taken, full)
 
 
 def _by_name(sources: list[Source]) -> dict[str, Source]:

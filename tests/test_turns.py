@@ -4,6 +4,8 @@ import math
 import tracemalloc
 from pathlib import Path
 
+from services import wait_until
+
 from batchmill import api
 from batchmill.db import Scope
 from batchmill.tasks import Artifact, Record, Task
@@ -55,6 +57,27 @@ def test_deferred_artifacts_are_made_a_few_at_a_time_and_fail_together(mill, mon
     assert peak < 20 * MB
     assert [failure.key for failure in job.failures()] == ["broken"]
     assert {file.name[:5] for file in (mill.folder / "again").iterdir()} == {"whole"}
+
+
+def test_work_on_files_starts_long_before_a_full_window_is_read(mill):
+    class Copies(Task):
+        folder: Path
+        output: Path
+
+        def records(self):
+            for number in range(600):
+                if number == 300 and self.output.exists():  # Not in the look before the job.
+                    wait_until(lambda: any(self.output.glob("[0-9]*")), what="an artifact")
+                yield Record.of_file(self.folder / str(number), outputs=[str(number)])
+
+        def process(self, model, batch):
+            return [
+                Artifact(record, record.path.name, record.path.read_bytes()) for record in batch
+            ]
+
+    for number in range(600):
+        mill.sign(str(number), "text")
+    assert api.run(Copies(folder=mill.signs, output=mill.output), workers=1).status().done == 600
 
 
 def test_large_results_shrink_the_batch_or_else_the_queue_of_writers():
