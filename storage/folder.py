@@ -14,7 +14,7 @@ from pathlib import Path
 import platformdirs
 import xxhash
 
-from . import processes, syscalls
+from . import direct, processes, syscalls
 from .digests import Checksum, checksum, digest_value
 from .errors import InputError
 from .output import (
@@ -130,9 +130,9 @@ class FolderStaging(Staging):
             raise Withdrawn from error
         try:
             for chunk in chunks:
+                written = 0 if size else direct.write_blocks(descriptor, chunk)
                 hasher.update(chunk)
                 size += len(chunk)
-                written = os.write(descriptor, chunk)
                 while written < len(chunk):
                     written += os.write(descriptor, memoryview(chunk)[written:])
         finally:
