@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, Union, get_a
 
 import click
 
-from ..storage.errors import InputError
+from ..storage.errors import InputError, flag
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -32,10 +32,6 @@ workers_flag = click.option(
 job_argument = click.argument("job_id", metavar="[JOB]", type=int, required=False)
 
 _METAVARS = {int: "N", float: "NUMBER", Path: "PATH", dict: "JSON"}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def flags_of(model: "type[BaseModel]") -> list[click.Option]:

@@ -9,6 +9,7 @@ from typing import Any
 from ..db import Ledger, jobs
 from ..db.jobs import JobRow
 from ..storage.digests import digest_value
+from ..storage.errors import flag
 from ..storage.models import Pin, folder_of, pin_model
 from ..tasks import Input, Task, Tuning
 from ..tasks.code import code_digest
@@ -36,8 +37,7 @@ class Draft:
         options, pins = self.fields["options"], self.fields["pins"]
         names = [n for n in _shaping(self.task) if other.options.get(n, options[n]) != options[n]]
         names += [n for n in pins if _files(pins[n]) != _files(other.pins.get(n))]
-        flags = ["--" + name.replace("_", "-") for name in names]
-        return flags + ["task version"] * (other.version != self.task.version)
+        return [*map(flag, names)] + ["task version"] * (other.version != self.task.version)
 
 
 def draft_job(

@@ -54,6 +54,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
+def flag(option: str) -> str:
+    """An option as a user types it."""
+    return "--" + option.replace("_", "-")
+
+
 def require_extra(extra: str, *modules: str, needed_for: str) -> None:
     """Check that an optional part is installed, without importing it."""
     for module in modules:
