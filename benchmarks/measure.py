@@ -74,9 +74,9 @@ def run(work, *arguments, command="run", **settings):
     )
 
 
-def start_up(work, *arguments):
-    """A job of one record, whose output lies in `work`. The first round warms the caches."""
-    return in_turns(3, job=lambda: run(emptied(work), *arguments))["job"]
+def start_up(job):
+    """Time a job of one record, under that name. The first round warms the caches."""
+    return in_turns(3, start_up=job)
 
 
 def scaled_up(tenth, one):

@@ -24,9 +24,9 @@ def _ratios(runs, *rivals):
     return {name: round(runs[name].seconds / runs["batchmill"].seconds, 2) for name in rivals}
 
 
-def _ours(work, name, *task):
+def _ours(work, *task):
     """A contender whose ledger and output lie in a folder that each round empties."""
-    return lambda: run(emptied(work / name), *task, "--output", work / name / "out")
+    return lambda: run(emptied(work / "ours"), *task, "--output", work / "ours/out")
 
 
 def _t5(work, inputs, count, model, peers, rounds):
@@ -37,10 +37,10 @@ def _t5(work, inputs, count, model, peers, rounds):
     def rival(name):
         return script(f"t5_{name}", work, emptied(work / name), model)
 
-    runs = {"start_up": start_up(work / "start", *task, one, "--output", work / "start/out")}
+    runs = start_up(_ours(work, *task, one))
     runs |= in_turns(
         rounds,
-        batchmill=_ours(work, "ours", *task, table),
+        batchmill=_ours(work, *task, table),
         **{name: functools.partial(rival, name) for name in peers},
     )
     runs["plain"] = rival("plain")
@@ -127,17 +127,15 @@ def siglip(work, inputs, scale):
     inputs.images(work / "images", count)
     inputs.images(work / "one", 1)
 
-    def task(images, name):
+    def ours(name, *flags, images="images"):
         folders = ["--data-dir", work / images, "--image-save-dir", work / name / "out"]
-        return ["siglip-preprocess", *folders, "--pytorch-ckpt-path", SIGLIP]
-
-    def ours(name, *flags):
-        return run(emptied(work / name), *task("images", name), *flags)
+        task = ["siglip-preprocess", *folders, "--pytorch-ckpt-path", SIGLIP]
+        return run(emptied(work / name), *task, *flags)
 
     def rival(name):
         return script(f"siglip_{name}", work / "images", emptied(work / name) / "out", SIGLIP)
 
-    runs = {"start_up": start_up(work / "start", *task("one", "start"))}
+    runs = start_up(lambda: ours("start", images="one"))
     runs |= in_turns(
         3,
         plain=lambda: rival("plain"),
@@ -180,12 +178,11 @@ def translate(work, inputs, scale):
         theirs = (work / f"{name}.txt").read_text().splitlines()
         return round(sum(a == b for a, b in zip(ours, theirs, strict=True)) / len(ours), 3)
 
-    first = [*task, work / "one.txt", "--output", work / "start/out"]
-    runs = {"start_up": start_up(work / "start", *first)}
+    runs = start_up(_ours(work, *task, work / "one.txt"))
     runs |= in_turns(
         3,
         bare_1024=lambda: rival("bare", "all", 1024),
-        batchmill=_ours(work, "ours", *task, work / "all.txt"),
+        batchmill=_ours(work, *task, work / "all.txt"),
         bare_2048=lambda: rival("bare", "all", 2048),
     )
     runs |= {f"plain_{part}": rival("plain", part) for part in ("one", "tenth")}
@@ -210,10 +207,10 @@ def embed(work, inputs, scale):
     table = inputs.caption_folder(work, inputs.captions(count))
     one = inputs.caption_folder(work / "one", inputs.captions(1))
     task = ["embed", "--id-column", "segment_id", "--text-column", "caption", "--input"]
-    runs = {"start_up": start_up(work / "start", *task, one, "--output", work / "start/out")}
+    runs = start_up(_ours(work, *task, one))
     runs |= in_turns(
         2,
-        batchmill=_ours(work, "ours", *task, table),
+        batchmill=_ours(work, *task, table),
         sentence_transformers=lambda: script(
             "embed_sentence_transformers", work, emptied(work / "theirs"), MINILM
         ),
@@ -234,10 +231,10 @@ def parity(work, inputs, scale):
     cases, one = inputs.cases(work / "cases", like, count), inputs.cases(work / "one", like, 1)
     models = ["--model-dir", program.parent, "--model-prefix", program.stem, "--onnx-model", export]
     task = ["onnx-parity", *models, "--atol", atol, "--input-file"]
-    runs = {"start_up": start_up(work / "start", *task, one, "--output", work / "start/out")}
+    runs = start_up(_ours(work, *task, one))
     runs |= in_turns(
         2,
-        batchmill=_ours(work, "ours", *task, cases),
+        batchmill=_ours(work, *task, cases),
         plain=lambda: script("parity_plain", cases, emptied(work / "plain"), program, export, atol),
     )
     for case in cases.iterdir():
