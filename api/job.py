@@ -33,6 +33,7 @@ class Job:
         self.ledger = ledger
         self.scope = Scope()
         self.own_scan: str | None = None
+        self._outcome: Status | None = None
         self.count_computed: Callable[[Status], int] = lambda status: status.computed
 
     def __repr__(self) -> str:
@@ -47,9 +48,17 @@ class Job:
         status = self.ledger.read(status_of, self.id, self.scope, self.own_scan)
         return dataclasses.replace(status, computed=self.count_computed(status))
 
+    @property
+    def outcome(self) -> Status:
+        """How the last `run`, `wait` or `resume` of this handle ended; until then, the status.
+
+        `status()` may differ a moment later, since other invocations can work on the same job.
+        """
+        return self._outcome or self.status()
+
     def wait(self, timeout: float | None = None, on_progress: OnProgress | None = None) -> Status:
         """Follow the job until it is at rest. Raises TimeoutError after `timeout` seconds."""
-        started = time.monotonic()
+        started, self._outcome = time.monotonic(), None
         while True:
             asked = time.monotonic()
             status = self.status()
@@ -60,6 +69,7 @@ class Job:
             if on_progress:
                 on_progress(status)
             if status.is_at_rest:
+                self._outcome = status
                 return status
             if timeout is not None and asked - started > timeout:
                 raise TimeoutError(f"Job {self.id} is still {status.state}. {status.why or ''}")
@@ -99,6 +109,7 @@ class Job:
         """Go on. A job that neither has a queue nor a process at work is run here and now."""
         from .local import resume_here
 
+        self._outcome = None
         self.ledger.write(job_rows.resume, self.id)
         if self.status().state == "stopped":
             resume_here(self, workers, on_progress)

@@ -53,8 +53,8 @@ def wait(job_id: int | None, ledger: str | None, as_json: bool) -> int:
     job, started = _open(job_id, ledger), time.monotonic()
     job.count_from_now()
     with showing_progress() as show:
-        job.wait(on_progress=show)
-    return conclude(job, as_json, since=started)
+        outcome = job.wait(on_progress=show)
+    return conclude(job, outcome, as_json, since=started)
 
 
 @click.command()
@@ -113,8 +113,8 @@ def _go_on(job: "Job", workers: int | None, as_json: bool) -> int:
     started = time.monotonic()
     with showing_progress() as show:
         job.resume(workers=workers, on_progress=show)
-    if job.status().is_at_rest:
-        return conclude(job, as_json, since=started)
+    if (outcome := job.outcome).is_at_rest:
+        return conclude(job, outcome, as_json, since=started)
     _acknowledge(
         job, f"Job {job.id} is with its workers. Follow it: batchmill wait {job.id}", as_json
     )

@@ -18,9 +18,11 @@ _FAILURES_SAMPLED = 1000
 _CAUSES_SHOWN = 5
 
 
-def conclude(job: Job, as_json: bool, *, since: float, tracebacks: bool = False) -> int:
+def conclude(
+    job: Job, status: Status, as_json: bool, *, since: float, tracebacks: bool = False
+) -> int:
     """Print the closing summary, and give the exit code."""
-    status, results = job.status(), job.results()
+    results = job.results()
     lines = [
         f"{headline(status)}; {status.computed:,} computed in {duration(time.monotonic() - since)}."
     ]

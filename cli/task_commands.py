@@ -76,7 +76,7 @@ def run(task: "Task", settings: Any, as_json: bool, debug: bool, **where: Any) -
     started = time.monotonic()
     with showing_progress(enabled=not debug) as show:
         job = api.run(task, debug=debug, on_progress=show, **where, **settings)
-    return conclude(job, as_json, since=started, tracebacks=bool(settings["limit"]))
+    return conclude(job, job.outcome, as_json, since=started, tracebacks=bool(settings["limit"]))
 
 
 @_ByTask
@@ -94,11 +94,9 @@ def enqueue(task: "Task", settings: Any, as_json: bool, wait: bool, **where: Any
     started = time.monotonic()
     with showing_progress() as show:
         job = api.enqueue(task, on_progress=show, **where, **settings)
-        if wait:
-            job.wait(on_progress=show)
+        status = job.wait(on_progress=show) if wait else job.status()
     if wait:
-        return conclude(job, as_json, since=started, tracebacks=bool(settings["limit"]))
-    status = job.status()
+        return conclude(job, status, as_json, since=started, tracebacks=bool(settings["limit"]))
     if as_json:
         say_json(dataclasses.asdict(status))
     else:

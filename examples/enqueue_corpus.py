@@ -17,4 +17,4 @@ for folder, job in zip(folders, jobs, strict=True):
     print(f"{folder}: {status.done:,} of {status.total:,} done, {status.computed:,} of them now")
     for failure in job.failures():
         print(f"  {failure.key!r}: {failure.error!r}")
-sys.exit(max(job.status().exit_code for job in jobs))
+sys.exit(max(job.outcome.exit_code for job in jobs))

@@ -3,6 +3,7 @@
 import pytest
 
 from batchmill import api
+from batchmill.cli.main import batchmill
 from batchmill.db import Ledger, attempts
 from batchmill.tasks.registry import find_task
 
@@ -71,6 +72,27 @@ def test_a_slice_does_not_pass_for_the_scan_that_broke_off(any_mill, mill_run, j
     assert any_mill.job().status().state == "incomplete"
     assert mill_run().state == "finished"
     any_mill.assert_whole()
+
+
+def test_a_slice_that_has_ended_is_not_blamed_for_the_file_that_another_gathers(
+    any_mill, just_before, capsys
+):
+    def let_the_other_gather():
+        any_mill.sign("trap-gathering")
+        any_mill.sign("open-g")
+        any_mill.await_event("trapped")
+
+    any_mill.input.write_text("a\ngate g\n")
+    output = any_mill.output / "all.txt"
+    command = ["run", "shout-lines", "--input", str(any_mill.input), "--output", str(output)]
+    other = any_mill.start(*command, "--start", 1)
+    any_mill.await_event("at-g")
+    just_before("check_out", let_the_other_gather)
+    code = batchmill.main([*command, "--end", "1", "--workers", "0"], standalone_mode=False)
+    assert code == 0 and "finished: 1 of 1 done" in capsys.readouterr().out
+    any_mill.sign("release")
+    other.finish()
+    assert any_mill.outputs() == {"all.txt": "A\nGATE G\n"}
 
 
 def test_who_cannot_reach_a_staging_does_not_free_its_records(mill):

@@ -160,6 +160,7 @@ class ShoutLines(Shout):
         return Part(record, content)
 
     def gather(self, path, members):
+        trap("gathering")
         return ((b"?" if part is None else part) + b"\n" for _, part in members)
 
 
