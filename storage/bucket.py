@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -33,6 +34,7 @@ from .parallel import fan_out
 from .paths import STAGING_FOLDER
 
 _MAX_COPY_BYTES = 5 << 30
+_SIGN_AGAIN_SECONDS = SILENT_SECONDS / 4
 _LOST_THE_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 
 
@@ -106,24 +108,29 @@ class BucketOutput(Output):
             for token in filter(is_token, self.names(STAGING_FOLDER))
         }
 
-    def _live_writer(self, token: str) -> Writer | None:
+    def _live_writer(self, token: str, *, silent_for: float = -math.inf) -> Writer | None:
         with self.outages(), contextlib.suppress(FileNotFoundError):
             signed = json.loads(self.fs.cat_file(f"{self._hidden(token)}/{WRITER_FILE}"))
-            if time.time() - signed.pop("at") < SILENT_SECONDS:
+            if silent_for < time.time() - signed.pop("at") < SILENT_SECONDS:
                 return None if processes.died_here(signed["process"]) else Writer(**signed)
         return None
 
     def touch(self, token: str) -> None:
-        with contextlib.suppress(WorkerFault):
-            if writer := self._live_writer(token):
-                self._sign(token, writer)
+        """Conditional: the attempt may end meanwhile, and must then leave nothing behind."""
+        with contextlib.suppress(WorkerFault), self.outages():
+            writer = self._live_writer(token, silent_for=_SIGN_AGAIN_SECONDS)
+            if writer and (version := self.version_of(f"{STAGING_FOLDER}/{token}/{WRITER_FILE}")):
+                self._sign(token, writer, IfMatch=version)
 
-    def _sign(self, token: str, writer: Writer) -> None:
-        signed = json.dumps({**dataclasses.asdict(writer), "at": time.time()})
+    def _sign(self, token: str, writer: Writer, **condition: Any) -> None:
+        signed = json.dumps({**dataclasses.asdict(writer), "at": time.time()}).encode()
+        key = f"{self._hidden(token)}/{WRITER_FILE}"
         with self.outages():
-            if not self.is_s3:
+            if self.is_s3:
+                self.call("put_object", key, Body=signed, **condition)
+            else:
                 self.fs.makedirs(self._hidden(token), exist_ok=True)
-            self.fs.pipe_file(f"{self._hidden(token)}/{WRITER_FILE}", signed.encode())
+                self.fs.pipe_file(key, signed)
 
     def _hidden(self, token: str) -> str:
         return f"{self.prefix}/{STAGING_FOLDER}/{token}"

@@ -2,6 +2,8 @@
 
 import json
 import signal
+import time
+from unittest.mock import Mock
 
 import make_samples
 import pandas as pd
@@ -9,7 +11,7 @@ import pytest
 from harness import SHORT_LEASE
 from services import wait_until
 
-from batchmill.storage.output import Withdrawn, Writer, open_output
+from batchmill.storage.output import SILENT_SECONDS, Withdrawn, Writer, open_output
 from batchmill.storage.paths import to_path
 
 
@@ -116,6 +118,28 @@ def test_a_copy_that_was_on_its_way_cannot_replace_a_newer_result(s3, bucket, ex
     with pytest.raises(Withdrawn):
         staging.publish([staged])
     assert s3.files().cat(f"{bucket}/out/a") == b"newer"
+
+
+@pytest.mark.parametrize("ends_meanwhile", [False, True])
+def test_a_sign_of_life_is_renewed_but_never_brought_back(s3, bucket, monkeypatch, ends_meanwhile):
+    output, token = open_output(to_path(f"{bucket}/out")), "0" * 24
+    writer, call, now = Writer("process", "target", "recipe"), output.call, time.time()
+
+    def interrupted(method, *arguments, **named):
+        if method == "put_object" and ends_meanwhile:
+            staging.discard()
+        return call(method, *arguments, **named)
+
+    def let_pass(seconds):
+        monkeypatch.setattr("batchmill.storage.bucket.time", Mock(time=lambda: now + seconds))
+
+    staging = output.stage(token, writer)
+    monkeypatch.setattr(output, "call", interrupted)
+    let_pass(0.6 * SILENT_SECONDS)
+    output.touch(token)
+    let_pass(1.2 * SILENT_SECONDS)
+    assert s3.files().exists(f"{bucket}/out/.batchmill/{token}/writer.json") != ends_meanwhile
+    assert output.stagings().get(token) == (None if ends_meanwhile else writer)
 
 
 def test_a_missing_bucket_is_one_clear_line(s3, bucket, mill):
