@@ -15,7 +15,7 @@ from batchmill import api
 from batchmill.storage.models import folder_of, pin_model
 from batchmill.tasks.encoders import t5_onnx
 from batchmill.tasks.encoders.t5 import T5Encode
-from batchmill.tasks.encoders.t5_tokenizer import T5Tokens
+from batchmill.tasks.tokenizing import Tokenizing
 
 MODEL = "google/flan-t5-small"
 
@@ -134,7 +134,7 @@ def test_each_kind_of_t5_matches_at_any_length(
 
 
 def test_the_quick_tokenizer_equals_transformers(model_folder):
-    quick, full = T5Tokens(model_folder), transformers.AutoTokenizer.from_pretrained(model_folder)
+    quick, full = Tokenizing(model_folder), transformers.AutoTokenizer.from_pretrained(model_folder)
     pieces = st.sampled_from(
         [" ", "  ", "\n", "\t", "</s>", "<extra_id_3>", "<pad>", "▁", "dog", "é", "\xa0"]
     )
@@ -144,7 +144,7 @@ def test_the_quick_tokenizer_equals_transformers(model_folder):
         assert quick.encode([text]) == [full(text)["input_ids"]]
 
     check()
-    assert "_full" not in vars(quick)
+    assert "full" not in vars(quick)
 
 
 def test_repeats_are_computed_once(mill, data, monkeypatch):

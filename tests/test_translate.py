@@ -1,10 +1,14 @@
 import json
+import shutil
+from pathlib import Path
 
 import ctranslate2
 import pandas as pd
 import pytest
 import tiny_translators
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from services import wait_until
 
 from batchmill import api
@@ -12,6 +16,7 @@ from batchmill.storage.digests import checksum
 from batchmill.tasks.ct2.benchmark import Ct2Benchmark
 from batchmill.tasks.ct2.convert import Ct2Convert
 from batchmill.tasks.ct2.translate import Translate
+from batchmill.tasks.tokenizing import Tokenizing
 
 T5, PREFIX = "google-t5/t5-small", "translate English to German: "
 PAIRS = {"The house is small.": "Das Haus ist klein.", "The book is good.": "Das Buch ist gut."}
@@ -65,6 +70,29 @@ def test_each_family_equals_generate(mill, captions, family, monkeypatch):
         expected.append(tokenizer.decode(ids[0, 1 + bool(token) :], skip_special_tokens=True))
     assert len(set(expected)) > 1
     assert (mill.folder / "out.txt").read_text().splitlines() == expected
+
+
+@pytest.mark.parametrize("cleans_up", [True, False])
+def test_t5_is_tokenized_and_decoded_as_by_transformers(converted, tmp_path, cleans_up):
+    shutil.copytree(converted, tmp_path, ignore=shutil.ignore_patterns("*.bin"), dirs_exist_ok=True)
+    settings = json.loads(Path(converted, "tokenizer_config.json").read_text())
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps(settings | {"clean_up_tokenization_spaces": cleans_up})
+    )
+    quick, full = Tokenizing(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    vocabulary = json.loads(Path(converted, "shared_vocabulary.json").read_text())
+    words = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're", " ", "<pad>", "a"]
+    texts = st.lists(st.sampled_from(words) | st.text(max_size=4), max_size=12).map("".join)
+
+    @given(texts, st.lists(st.sampled_from(vocabulary) | st.sampled_from(vocabulary[-130:])))
+    def check(text, more):
+        pieces = quick.pieces_of(*quick.encode([text]))
+        assert pieces == full.convert_ids_to_tokens(full(text)["input_ids"])
+        ids = full.convert_tokens_to_ids(pieces + more)
+        assert quick.text_of(pieces + more) == full.decode(ids, skip_special_tokens=True)
+
+    check()
+    assert quick.end_piece == full.eos_token and "full" not in vars(quick)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -2,17 +2,16 @@
 
 import difflib
 import re
-from typing import Any
 
 from .. import InputError
+from ..tokenizing import Tokenizing
 
 _LANGUAGE_TOKEN = re.compile(r"[a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3}|__[a-z]{2,3}__")
 
 
-def set_languages(tokenizer: Any, source: str | None, target: str | None) -> list[str]:
+def set_languages(tokenizing: Tokenizing, source: str | None, target: str | None) -> list[str]:
     """Make a tokenizer mark the source language. Gives the tokens that start the output."""
-    known = [*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens]
-    known += getattr(tokenizer, "lang_token_to_id", [])
+    known = tokenizing.added_pieces()
     tokens = {token.strip("_"): token for token in known if _LANGUAGE_TOKEN.fullmatch(token)}
     if not tokens:
         if source or target:
@@ -25,8 +24,8 @@ def set_languages(tokenizer: Any, source: str | None, target: str | None) -> lis
         _check(source, "--source-lang", tokens),
         _check(target, "--target-lang", tokens),
     )
-    tokenizer.src_lang = source
-    if tokens[source] not in tokenizer.convert_ids_to_tokens(tokenizer.encode("a")):
+    tokenizing.full.src_lang = source
+    if tokens[source] not in tokenizing.pieces_of(*tokenizing.encode(["a"])):
         raise InputError(
             f"The model's tokenizer ignores --source-lang {source}, as happens when its folder "
             "lacks tokenizer_config.json. Name the original model with --tokenizer."

@@ -25,11 +25,9 @@ from .. import (
 )
 from ..grouping import groups_of
 from ..hardware import choose_device
-from ..pretrained import load_tokenizer
 from .converter import MARK_FILE, Quantization, cached_conversion, is_converted, require_ctranslate2
-from .languages import set_languages
 
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MOST_TOKENS = 1024
 _MOST_CHARS_PER_TOKEN = 100
 
@@ -89,13 +87,18 @@ class Pending(NamedTuple):
 
 class Translator:
     def __init__(self, folder: Path, options: TranslationTask) -> None:
+        from ..tokenizing import Tokenizing
+        from .languages import set_languages
+
         self.folder = folder
         self.device = choose_device(options.device)
         try:
-            self.tokenizer = load_tokenizer(Path(options.tokenizer or folder))
+            self.tokenizing = Tokenizing(Path(options.tokenizer or folder))
         except InputError as error:
             raise InputError(f"{error} Or name the original model with --tokenizer.") from error
-        self.target_prefix = set_languages(self.tokenizer, options.source_lang, options.target_lang)
+        self.target_prefix = set_languages(
+            self.tokenizing, options.source_lang, options.target_lang
+        )
         import ctranslate2
 
         if self.device == "cuda":
@@ -110,10 +113,8 @@ class Translator:
             intra_threads=1,
             max_queued_batches=-1,
         )
-        has_relative_positions = "T5" in type(self.tokenizer).__name__
-        declared = _MOST_TOKENS if has_relative_positions else self.tokenizer.model_max_length
         positions = read_settings(folder / MARK_FILE).get("positions") or _MOST_TOKENS
-        self.max_tokens: int = min(declared, positions, _MOST_TOKENS)
+        self.max_tokens = int(min(self.tokenizing.max_length, positions, _MOST_TOKENS))
 
     def start(self, texts: Sequence[str], options: TranslationTask) -> Pending:
         """Hand texts to CTranslate2 without waiting. Repeats and blank lines cost nothing."""
@@ -124,9 +125,9 @@ class Translator:
         )
         distinct = [text for text in dict.fromkeys(texts) if text.strip()]
         prompts = [options.prefix + text[:longest] for text in distinct]
-        encoded = self.tokenizer(prompts, verbose=False)["input_ids"] if distinct else []
+        encoded = self.tokenizing.encode(prompts) if distinct else []
         sources = {
-            text: self.tokenizer.convert_ids_to_tokens(ids)
+            text: self.tokenizing.pieces_of(ids)
             for text, ids in zip(distinct, encoded, strict=True)
             if len(ids) <= most and len(text) <= longest
         }
@@ -152,11 +153,10 @@ class Translator:
         if text not in pending.results:
             return Translation("", problem=pending.problems.get(text))
         tokens = pending.results[text].result().hypotheses[0]
-        was_cut = tokens[-1:] != [self.tokenizer.eos_token]
+        was_cut = tokens[-1:] != [self.tokenizing.end_piece]
         if tokens[: len(self.target_prefix)] == self.target_prefix:
             tokens = tokens[len(self.target_prefix) :]
-        ids = self.tokenizer.convert_tokens_to_ids(tokens)
-        return Translation(self.tokenizer.decode(ids, skip_special_tokens=True), len(ids), was_cut)
+        return Translation(self.tokenizing.text_of(tokens), len(tokens), was_cut)
 
 
 def load_cublas() -> None:

@@ -41,9 +41,9 @@ class _Prepared(NamedTuple):
 
 class LoadedT5:
     def __init__(self, folder: Path, encoder: Encoder) -> None:
-        from .t5_tokenizer import T5Tokens
+        from ..tokenizing import Tokenizing
 
-        self.tokenize = T5Tokens(folder).encode
+        self.tokenize = Tokenizing(folder).encode
         self.encoder = encoder
         self.checked: set[Any] = set()
 

@@ -1,0 +1,95 @@
+"""A model's tokenizer. T5's needs no transformers, whose import takes longer than many a job."""
+
+import functools
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ..storage.models import read_settings
+from .pretrained import load_tokenizer
+
+_SPACES = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+_SPLIT_AT_SPACES = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, _SPACES]}
+# What clean_up_tokenization_spaces joins to the word before, in its order.
+_CLINGING = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
+
+
+class Tokenizing:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._settings = read_settings(folder / "tokenizer_config.json")
+        self._quick = _as_transformers_builds_it(folder, self._settings)
+        if self._quick is None:  # A fault in it shows as the model loads, not at a record.
+            self.full = load_tokenizer(folder)
+
+    @functools.cached_property
+    def full(self) -> Any:
+        """transformers' own tokenizer."""
+        return load_tokenizer(self._folder)
+
+    @property
+    def end_piece(self) -> str:
+        return self.full.eos_token if self._quick is None else "</s>"
+
+    @property
+    def max_length(self) -> float:
+        """T5's positions are relative, so the length that it declares is no limit."""
+        is_t5 = self._quick is not None or "T5" in type(self.full).__name__
+        return math.inf if is_t5 else self.full.model_max_length
+
+    def added_pieces(self) -> list[str]:
+        """Those that were added to the vocabulary, such as language codes."""
+        if self._quick is not None:
+            return [token.content for token in self._quick.get_added_tokens_decoder().values()]
+        languages = getattr(self.full, "lang_token_to_id", [])
+        return [*self.full.get_added_vocab(), *self.full.all_special_tokens, *languages]
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if self._quick is None:
+            return self.full(texts, verbose=False)["input_ids"]
+        return [encoding.ids for encoding in self._quick.encode_batch_fast(texts)]
+
+    def pieces_of(self, ids: list[int]) -> list[str]:
+        if self._quick is None:
+            return self.full.convert_ids_to_tokens(ids)
+        return [self._quick.id_to_token(id_) or "<unk>" for id_ in ids]
+
+    def text_of(self, pieces: list[str]) -> str:
+        """Without the special pieces."""
+        if self._quick is None:
+            ids = self.full.convert_tokens_to_ids(pieces)
+            return self.full.decode(ids, skip_special_tokens=True)
+        ids = [id_ for id_ in map(self._quick.token_to_id, pieces) if id_ is not None]
+        text = self._quick.decode(ids, skip_special_tokens=True)
+        for ending in _CLINGING if self._settings.get("clean_up_tokenization_spaces") else ():
+            text = text.replace(f" {ending}", ending.rstrip())
+        return text
+
+
+def _as_transformers_builds_it(folder: Path, settings: Mapping[str, Any]) -> Tokenizer | None:
+    """None unless this is the ordinary T5 tokenizer, with no tokens added to it."""
+    spec = read_settings(folder / "tokenizer.json")
+    family = read_settings(folder / "config.json").get("model_type")  # A converted model has none.
+    kind = settings.get("tokenizer_class") or ("T5Tokenizer" if family else "")
+    added = [*spec.get("added_tokens", []), *settings.get("added_tokens_decoder", {}).values()]
+    normalizer = spec.get("normalizer") or {}
+    steps = [
+        s for s in normalizer.get("normalizers", [normalizer]) if s.get("type") == "Precompiled"
+    ]
+    is_ordinary = (
+        family in ("t5", None)
+        and kind.removesuffix("Fast") == "T5Tokenizer"
+        and spec.get("model", {}).get("type") == "Unigram"
+        and "</s>" in (spec.get("post_processor") or {}).get("special_tokens", {})
+        and all(
+            token["content"].startswith(("<extra_id_", "<pad>", "</s>", "<unk>")) for token in added
+        )
+    )
+    if not (is_ordinary and steps):
+        return None
+    spec |= {"normalizer": steps[0], "pre_tokenizer": _SPLIT_AT_SPACES, "decoder": _SPACES}
+    return Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
