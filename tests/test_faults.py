@@ -207,7 +207,7 @@ def test_a_commit_that_lands_but_reports_an_error_does_no_harm(any_mill, monkeyp
 
 def test_a_batch_and_a_load_that_outlast_the_lease_happen_once(cluster):
     mill = cluster
-    mill.settings |= SHORT_LEASE
+    mill.settings["BATCHMILL_LEASE_SECONDS"] = "3"  # A busy machine must not make it lapse.
     mill.sign("trap-claimed")
     mill.worker()
     mill("enqueue", *mill.shout({"a": "slow 4"}))
@@ -225,7 +225,7 @@ def test_a_batch_and_a_load_that_outlast_the_lease_happen_once(cluster):
             mill.ledger.read(
                 lambda db: db.exec_driver_sql("SELECT max(lease_until) FROM attempts").scalar()
             )
-            > seen + 6.5
+            > seen + 8
         ),
         what="a load of over four seconds, which is where Celery would kill a new child",
     )
