@@ -33,6 +33,7 @@ class Job:
         self.ledger = ledger
         self.scope = Scope()
         self.own_scan: str | None = None
+        self.own_worker: str | None = None
         self._outcome: Status | None = None
         self.count_computed: Callable[[Status], int] = lambda status: status.computed
 
@@ -45,7 +46,7 @@ class Job:
         return _find(self.ledger, self.id)
 
     def status(self) -> Status:
-        status = self.ledger.read(status_of, self.id, self.scope, self.own_scan)
+        status = self.ledger.read(status_of, self.id, self.scope, self.own_scan, self.own_worker)
         return dataclasses.replace(status, computed=self.count_computed(status))
 
     @property

@@ -43,9 +43,11 @@ class LocalWorker:
     @contextlib.contextmanager
     def on_duty(self) -> Iterator[None]:
         with self._supervisor:
+            self._job.own_worker = self._id
             try:
                 yield
             finally:
+                self._job.own_worker = None
                 if self._pool:
                     self._pool.close(self._supervisor)
 

@@ -241,6 +241,12 @@ def unclosed(db: Connection) -> Sequence[AttemptRow]:
     return db.execute(query.where(attempts.c.state.in_(states))).all()
 
 
+def locations(db: Connection, tokens: Collection[str]) -> dict[str, str]:
+    """The output of each of these attempts, closed or not."""
+    query = select(attempts.c.token, roots.c.location).join(roots, roots.c.id == attempts.c.root_id)
+    return dict(db.execute(query.where(among(db, attempts.c.token, tokens))).all())
+
+
 def revoke(db: Connection, token: str, *, only_if_lapsed: bool = False) -> bool:
     """Withdraw a token. True if its attempt now waits to be freed."""
     change = update(attempts).filter_by(token=token, state=AttemptState.LIVE)

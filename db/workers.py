@@ -25,9 +25,10 @@ def get(db: Connection, worker_id: str) -> WorkerRow | None:
     return db.execute(select(workers).filter_by(id=worker_id)).first()
 
 
-def with_lease(db: Connection) -> Sequence[WorkerRow]:
+def with_lease(db: Connection, or_id: str | None = None) -> Sequence[WorkerRow]:
     query = select(workers, (now() - workers.c.seen_at).label("silent_seconds"))
-    return db.execute(query.where(workers.c.lease_until > now()).order_by(workers.c.name)).all()
+    query = query.where((workers.c.lease_until > now()) | (workers.c.id == or_id))
+    return db.execute(query.order_by(workers.c.name)).all()
 
 
 def report_fault(db: Connection, job_id: int, worker_id: str, message: str) -> None:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from ..db import Ledger, artifacts, parts, records
+from ..db import Ledger, artifacts, parts, records, scans
 from ..db.artifacts import ArtifactRow
 from ..db.jobs import JobRow
 from ..db.records import RecordRow
@@ -96,6 +96,8 @@ class Currency:
         paths = "\n".join(filter(None, outputs)).split("\n") if any(outputs) else []
         # The listing is older than the rows, and ours get a row first: no file of ours is unknown.
         present = set(root.listing.present(paths))
+        if present and not root.id:  # Another invocation may have begun there since we did.
+            root.id = self._ledger.read(scans.root_ids).get(root.location)
         known = self._ledger.read(artifacts.at, root.id, paths) if root.id else {}
         present |= root.output.holding([path for path in known if path not in present])
         return self._examine_members(members, rows, source, root) + [

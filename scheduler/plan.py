@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from ..db import Ledger, Scope, artifacts, progress, records
+from ..db import Ledger, Scope, artifacts, jobs, progress, records
 from ..db.records import RecordRow, gather_key
 from ..db.schema import OPEN, State
 from ..storage.errors import InputError
@@ -73,8 +73,9 @@ def stray_shards(survey: Survey, source: Source, root: Root) -> list[str]:
         return []
     pattern = (source.gathered_into or "").format("*")
     names = {gather_key(name): name for name in fnmatch.filter(root.output.names(""), pattern)}
-    for job_id in [survey.job_id, *(job.id for job in survey.draft.siblings)]:
-        for key in survey.ledger.read(records.by_key, job_id, names):
+    # Read after the listing, for a job that has begun since this one was drafted.
+    for job in survey.ledger.read(jobs.newest_first, target=survey.draft.fields["target"]):
+        for key in survey.ledger.read(records.by_key, job.id, names):
             del names[key]
     return sorted(names.values())
 

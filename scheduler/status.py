@@ -64,8 +64,9 @@ def own_queue(job_id: int) -> str:
     return f"job {job_id}"
 
 
-def live_workers(db: Connection) -> list[WorkerRow]:
-    return [row for row in workers.with_lease(db) if not processes.died_here(row.process)]
+def live_workers(db: Connection, own: str | None = None) -> list[WorkerRow]:
+    """The caller's `own` worker lives even if its lease has lapsed, as after Ctrl-Z."""
+    return [row for row in workers.with_lease(db, own) if not processes.died_here(row.process)]
 
 
 def describe_worker(row: WorkerRow) -> WorkerStatus:
@@ -86,16 +87,18 @@ def status_of(
     job_id: int,
     scope: Scope = WHOLE,
     own_scan: str | None = None,
+    own_worker: str | None = None,
 ) -> Status:
     """With `own_scan`, the scans of other invocations, which select other records, are ignored."""
-    # Scans first, then records, then counts: each can only have moved on since the one before.
+    # Scans, workers, records, counts: each can only have moved on since the one before was read.
     unsealed = [scan for scan in scans.unsealed(db, job_id) if own_scan in (None, scan.token)]
+    alive = live_workers(db, own_worker)
     has_work = progress.has(db, job_id, *OPEN, *[State.HELD] * scope.is_whole, scope=scope)
     job = jobs.get(db, job_id)
     if job is None:
         raise InputError(f"The ledger has no job {job_id}. `batchmill status` lists its jobs.")
     counts = progress.counts(db, job_id, scope)
-    listeners = [row for row in live_workers(db) if {job.queue, own_queue(job_id)} & {*row.queues}]
+    listeners = [row for row in alive if {job.queue, own_queue(job_id)} & {*row.queues}]
     listening = {row.id for row in listeners}
     faults = [row for row in workers.faults_of(db, job_id) if has_work]
     if listeners:

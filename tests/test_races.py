@@ -1,10 +1,14 @@
 """Two invocations at once, with the second one put into the worst moment of the first."""
 
+import signal
+
 import pytest
+from services import wait_until
 
 from batchmill import api
 from batchmill.cli.main import batchmill
-from batchmill.db import Ledger, attempts
+from batchmill.db import Ledger, attempts, progress, workers
+from batchmill.scheduler.survey import Survey
 from batchmill.tasks.registry import find_task
 
 
@@ -14,7 +18,7 @@ def mill_run(any_mill):
         if rows:
             any_mill.shout(rows)
         task = find_task("shout")(input=any_mill.input, output=any_mill.output)
-        return api.run(task, ledger=any_mill.ledger, workers=0, **settings).status()
+        return api.run(task, ledger=any_mill.ledger, workers=0, **settings).outcome
 
     return run
 
@@ -93,6 +97,66 @@ def test_a_slice_that_has_ended_is_not_blamed_for_the_file_that_another_gathers(
     any_mill.sign("release")
     other.finish()
     assert any_mill.outputs() == {"all.txt": "A\nGATE G\n"}
+
+
+def test_a_run_whose_own_lease_lapses_goes_on(mill_run, just_before, any_mill, monkeypatch):
+    def as_after_a_long_sleep():
+        monkeypatch.setattr(workers, "check_in", lambda *_, **__: None)
+        any_mill.ledger.write(lambda db: db.exec_driver_sql("UPDATE workers SET lease_until = 0"))
+
+    just_before("_seal", as_after_a_long_sleep)
+    assert mill_run({"a": "a"}).exit_code == 0
+    any_mill.assert_whole()
+
+
+def test_a_run_that_ends_while_its_status_is_read_is_not_taken_for_stopped(any_mill, monkeypatch):
+    run = any_mill.start("run", *any_mill.shout({"a": "gate g"}))
+    any_mill.await_event("at-g")
+    wait_until(lambda: any_mill.job().status().state == "running")
+    counts = progress.counts
+
+    def after_the_end(*arguments):
+        any_mill.sign("open-g")
+        wait_until(lambda: run.popen.poll() is not None)
+        return counts(*arguments)
+
+    monkeypatch.setattr(progress, "counts", after_the_end)
+    assert any_mill.job().wait().exit_code == run.finish().popen.returncode == 0
+
+
+def test_a_first_run_knows_the_files_of_another_that_overtakes_it(any_mill, mill_run, monkeypatch):
+    def overtaken(survey):
+        monkeypatch.setattr(Survey, "read_sources", read_sources)
+        mill_run()
+        return read_sources(survey)
+
+    read_sources = Survey.read_sources
+    monkeypatch.setattr(Survey, "read_sources", overtaken)
+    assert mill_run({"a": "a"}).done == 1
+    assert any_mill.events("compute") == ["a"]
+
+
+def test_a_record_that_leaves_the_input_in_mid_batch_leaves_no_staging(sqlite_cluster):
+    mill = sqlite_cluster
+    mill.sign("trap-fenced")
+    worker = mill.worker(BATCHMILL_LEASE_SECONDS="3600")
+    mill("enqueue", *mill.shout({"a": "t"}))
+    mill.await_event("trapped")
+    mill.freeze(worker)
+    mill("enqueue", *mill.shout({"b": None}), "--wait", code=1)
+    assert mill.outputs() == {}
+
+
+def test_what_a_child_stages_after_its_withdrawal_goes_with_its_death(mill):
+    run = mill.start("run", *mill.shout({"a": "gate g"}))
+    mill.await_event("at-g")
+    (staging,) = (mill.output / ".batchmill").iterdir()
+    mill.freeze(run)
+    mill("cancel")
+    staging.mkdir(parents=True)
+    run.signal_all(signal.SIGCONT)
+    assert "cancelled" in run.finish(1).out
+    assert mill.outputs() == {}
 
 
 def test_who_cannot_reach_a_staging_does_not_free_its_records(mill):

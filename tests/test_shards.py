@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from batchmill import api
+from batchmill.scheduler.survey import Survey
 from batchmill.tasks.encoders.embed import Embed
 from batchmill.tasks.encoders.t5 import T5Encode
 
@@ -51,6 +52,19 @@ class Shards:
             np.testing.assert_allclose(
                 states, np.load(folder / f"{key}.npz")["arr_0"][0], atol=1e-4
             )
+
+
+def test_a_shard_of_a_slice_that_began_a_moment_ago_is_no_stray(mill, monkeypatch):
+    def overtaken(survey):
+        monkeypatch.setattr(Survey, "read_sources", read_sources)
+        shards.run(task, end=4)
+        return read_sources(survey)
+
+    shards, read_sources = Shards(mill), Survey.read_sources
+    task = shards.task()
+    monkeypatch.setattr(Survey, "read_sources", overtaken)
+    assert shards.run(task, start=4) == 6
+    assert len(shards.read()) == 10
 
 
 def test_edits_failures_and_damage_rewrite_shards_under_their_names(any_mill):

@@ -22,7 +22,7 @@ import psutil
 
 from ..db import Ledger, attempts, postgres, workers
 from ..db.attempts import Death
-from ..scheduler.recovery import recover, take_back
+from ..scheduler.recovery import recover, take_back, withdraw
 from ..storage import processes
 from ..storage.output import open_output
 from ..storage.paths import remap
@@ -188,6 +188,9 @@ class Supervisor:
                 for attempt in self._ledger.read(attempts.unclosed):
                     if attempt.process == note.process:
                         take_back(self._ledger, attempt, None if note.loading else death)
+                # It may have staged more for an attempt that was taken back while it lived.
+                for token, location in self._ledger.read(attempts.locations, note.tokens).items():
+                    withdraw(location, token)
                 erase(self._folder, processes.pid_of(note.process))
 
     def _cause_of_death(self, note: Note) -> Death:

@@ -261,10 +261,12 @@ class _Turn:
     def _hand_back(self, claim: Claim) -> None:
         """Whatever fails here, recovery finishes later."""
         self._claims.pop(claim.token, None)
-        self._pulse.let_go(claim.token)
-        self._ledger.write(attempts.revoke, claim.token)
-        if claim.token not in self._staged or withdraw(claim.location, claim.token):
-            self._ledger.write(attempts.free, claim.token)
+        try:
+            self._ledger.write(attempts.revoke, claim.token)
+            if claim.token not in self._staged or withdraw(claim.location, claim.token):
+                self._ledger.write(attempts.free, claim.token)
+        finally:
+            self._pulse.let_go(claim.token)  # Last, so that the parent tidies up if we are killed.
 
 
 def _needs_model(batch: Batch) -> bool:
