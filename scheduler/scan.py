@@ -65,9 +65,8 @@ class Scan:
                 scanner = _Scanner(ledger, self._draft, self.job.id, self.token, on_work)
                 scanner.check_unchanged(scanner.read_sources())
                 scanner.find_leavers()
-                recover(
-                    ledger
-                )  # The job must not finish while an attempt that we revoked has files.
+                # The job must not finish while an attempt that this scan revoked has files.
+                recover(ledger)
         except BaseException as error:
             cause = describe(error) if isinstance(error, Exception) else "It was interrupted."
             ledger.write(scans.break_off, self.token, cause)
