@@ -27,7 +27,7 @@ from ..grouping import groups_of
 from ..hardware import choose_device
 from .converter import MARK_FILE, Quantization, cached_conversion, is_converted, require_ctranslate2
 
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 _MOST_TOKENS = 1024
 _MOST_CHARS_PER_TOKEN = 100
 
