@@ -147,11 +147,8 @@ class Ct2Benchmark(TranslationTask):
 
     def _generate(self, models: Models, texts: Sequence[str]) -> list[Translation]:
         """The source model at its best too: in batches, sorted by length."""
-        tokenizer, prefix, found = (
-            models.converted.tokenizing.full,
-            models.converted.target_prefix,
-            {},
-        )
+        tokenizer, prefix = models.converted.tokenizing.full, models.converted.target_prefix
+        found = {}
         ordered = sorted(set(texts), key=len)
         for first in range(0, len(ordered), _GENERATE_BATCH):
             some = ordered[first : first + _GENERATE_BATCH]
