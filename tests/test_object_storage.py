@@ -30,7 +30,7 @@ def task(s3, bucket, rows):
 
 
 def objects(s3, bucket):
-    keys = [key for key in s3.files().find(f"{bucket}/out") if "/other-" not in key]
+    keys = s3.files().find(f"{bucket}/out")
     return {
         key.partition("/out/")[2]: value.decode() for key, value in s3.files().cat(keys).items()
     }
@@ -48,7 +48,8 @@ def test_resume_verify_and_repair_work_across_pages_of_a_listing(s3, bucket, mil
     assert s3.files().cat(f"{bucket}/out.outdated/a.txt") == b"ONE"
     s3.files().pipe(f"{bucket}/out/x.txt", b"BAD")
     assert mill.json("verify", "--repair")["computed"] == 1
-    assert objects(s3, bucket) == {"x.txt": "TWO", "y.txt": "THREE", "z.txt": "FOUR"}
+    ours = {key: value for key, value in objects(s3, bucket).items() if value != "-"}
+    assert ours == {"x.txt": "TWO", "y.txt": "THREE", "z.txt": "FOUR"}
 
 
 def test_files_as_records_and_shards_need_no_shared_disk(s3, bucket, mill):
