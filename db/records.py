@@ -5,7 +5,7 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, case, desc, func, select, tuple_, update
+from sqlalchemy import Connection, bindparam, case, desc, func, select, tuple_, union_all, update
 from sqlalchemy.exc import IntegrityError
 
 from .schema import COUNTED, GATHER_BAND, AttemptState, Mode, State, attempts, jobs, records
@@ -32,13 +32,20 @@ def by_key(db: Connection, job_id: int, keys: Collection[str]) -> dict[str, Reco
 
 
 def page(
-    db: Connection, job_id: int, state: str, after: tuple[int, int], columns: Sequence[str]
+    db: Connection,
+    job_id: int,
+    states: Collection[State],
+    after: tuple[int, int],
+    columns: Sequence[str],
 ) -> Sequence[RecordRow]:
-    """Records in one state, starting after a (band, id). Short reads keep SQLite's log short."""
+    """Records in some states, starting after a (band, id). Short reads keep SQLite's log short."""
     band, id_ = records.c.band, records.c.id
     query = select(band, id_, *(records.c[name] for name in columns))
-    query = query.filter_by(job_id=job_id, state=state).where(tuple_(band, id_) > after)
-    return db.execute(query.order_by(band, id_).limit(PAGE_SIZE)).all()
+    query = query.filter_by(job_id=job_id).where(tuple_(band, id_) > after)
+    query = query.order_by(band, id_).limit(PAGE_SIZE)
+    # A page of each state, in one statement. With IN, all that follow would be read and sorted.
+    merged = union_all(*(select(query.filter_by(state=state).subquery()) for state in states))
+    return db.execute(merged.order_by("band", "id").limit(PAGE_SIZE)).all()
 
 
 def outputs_after(

@@ -1,6 +1,6 @@
 """A job's artifacts as the ledger has them, and as they really are."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -57,10 +57,10 @@ class _Item(NamedTuple):
     artifact: ArtifactRow | None
 
 
-def _items(ledger: Ledger, job_id: int, state: State) -> Iterator[list[_Item]]:
+def _items(ledger: Ledger, job_id: int, states: Collection[State]) -> Iterator[list[_Item]]:
     sources = {row.id: row for row in ledger.read(scans.sources_of, job_id)}
-    columns = ("key", "source_id", "digest", "outputs", "gathered_into", "error")
-    for rows in pages(ledger, job_id, state, *columns):
+    columns = ("key", "source_id", "digest", "outputs", "gathered_into", "error", "state")
+    for rows in pages(ledger, job_id, states, *columns):
         for root_id, location in {(row.root_id, row.location) for row in sources.values()}:
             here = [
                 r
@@ -75,25 +75,24 @@ def _items(ledger: Ledger, job_id: int, state: State) -> Iterator[list[_Item]]:
 def manifest(ledger: Ledger, job: JobRow) -> Iterator[ManifestRow]:
     pin = next(iter(job.pins.values()), None)
     revision = revision_of(pin) if pin else None
-    for state in (State.DONE, *(state for state in State if state != State.DONE)):
-        for items in _items(ledger, job.id, state):
-            for item in items:
-                row, artifact = item.row, item.artifact
-                if row.band < 0 and state == State.DONE:
-                    continue  # Its members name it.
-                if state not in (State.DONE, State.GONE):
-                    artifact = None
-                is_replaced = state == State.DONE and artifact and _is_replaced(item, job)
-                yield ManifestRow(
-                    key=row.key,
-                    path=item.path and f"{item.location}/{item.path}",
-                    bytes=artifact.size if artifact else None,
-                    checksum=artifact.checksum if artifact else None,
-                    state="replaced" if is_replaced else state.value,
-                    adopted=bool(artifact and artifact.adopted),
-                    model_revision=None if is_replaced else revision,
-                    error=row.error and row.error.partition("\n")[0],
-                )
+    for items in _items(ledger, job.id, list(State)):
+        for item in items:
+            row, state, artifact = item.row, item.row.state, item.artifact
+            if row.band < 0 and state == State.DONE:
+                continue  # Its members name it.
+            if state not in (State.DONE, State.GONE):
+                artifact = None
+            is_replaced = state == State.DONE and artifact and _is_replaced(item, job)
+            yield ManifestRow(
+                key=row.key,
+                path=item.path and f"{item.location}/{item.path}",
+                bytes=artifact.size if artifact else None,
+                checksum=artifact.checksum if artifact else None,
+                state="replaced" if is_replaced else state,
+                adopted=bool(artifact and artifact.adopted),
+                model_revision=None if is_replaced else revision,
+                error=row.error and row.error.partition("\n")[0],
+            )
 
 
 def verify(
@@ -105,7 +104,7 @@ def verify(
             raise InputError(f"{location} is not here. Mount it, or set BATCHMILL_PATH_MAP.")
     audit = Audit()
     with ThreadPoolExecutor(_HASHING_THREADS) as threads:
-        for items in _items(ledger, job.id, State.DONE):
+        for items in _items(ledger, job.id, [State.DONE]):
             items = [item for item in items if item.row.outputs]
             damaged = []
             for item, problem in zip(items, threads.map(_problem, items), strict=True):

@@ -16,7 +16,7 @@ from .status import status_of
 def retry(ledger: Ledger, job_id: int) -> int:
     """Reopen the failed records, but not those that only an edit of the input can mend."""
     reopened = 0
-    for rows in pages(ledger, job_id, State.FAILED, "digest"):
+    for rows in pages(ledger, job_id, [State.FAILED], "digest"):
         ids = [row.id for row in rows if not row.digest.startswith(REJECTED)]
         reopened += ledger.write(records.reopen, job_id, ids)
     return reopened

@@ -1,6 +1,6 @@
 """Walking a job's records in constant memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ..db import Ledger, records
 from ..db.records import RecordRow
@@ -10,10 +10,11 @@ from ..db.schema import GATHER_BAND, State
 def pages(
     ledger: Ledger,
     job_id: int,
-    state: State,
+    states: Collection[State],
     *columns: str,
     after: tuple[int, int] = (GATHER_BAND, 0),
 ) -> Iterator[Sequence[RecordRow]]:
-    while rows := ledger.read(records.page, job_id, state, after, columns):
+    """A record that moves among the `states` meanwhile is met exactly once."""
+    while rows := ledger.read(records.page, job_id, states, after, columns):
         yield rows
         after = (rows[-1].band, rows[-1].id)

@@ -176,10 +176,9 @@ class _Planner(Survey):
             return
         scope = Scope(self.settings.start, self.settings.end, tuple(unchanged))
         self._plan.current += self.ledger.read(progress.counts, self.job_id, scope).done
-        for state in OPEN:
-            for rows in self.pages_of(state, unchanged, "key"):
-                self.redo(rows, Reason.UNFINISHED)
-        for rows in self.pages_of(State.FAILED, unchanged, "digest", "error"):
+        for rows in self.pages_of(OPEN, unchanged, "key"):
+            self.redo(rows, Reason.UNFINISHED)
+        for rows in self.pages_of([State.FAILED], unchanged, "digest", "error"):
             for row in rows:
                 if row.digest.startswith(REJECTED):
                     self._plan.bad_input += 1
@@ -197,7 +196,7 @@ class _Planner(Survey):
 
     def conclude(self) -> Plan:
         plan, sources = self._plan, {row.id for row in self.known.values()}
-        for rows in self.pages_of(State.GONE, sources, "outputs"):
+        for rows in self.pages_of([State.GONE], sources, "outputs"):
             self.leave([row for row in rows if not self.was_seen(row.id)], State.GONE)
         roots = list(self.roots.values())
         sizes = self._sizes or self._finished_sizes(roots)

@@ -79,7 +79,7 @@ def results_of(ledger: Ledger, job_id: int) -> Results:
 
 
 def failures_of(ledger: Ledger, job_id: int) -> Iterator[Failure]:
-    for rows in pages(ledger, job_id, State.FAILED, "key", "error"):
+    for rows in pages(ledger, job_id, [State.FAILED], "key", "error"):
         for row in rows:
             error, _, traceback = row.error.partition("\n")
             yield Failure(row.key, error, traceback)

@@ -57,7 +57,7 @@ class Scan:
         scans.hold(db, self.token, lease_seconds(), **fields)
 
     def run(self, on_work: Callable[[], object] = lambda: None) -> Scope:
-        """Scan and seal. `on_work` is called whenever records have been added."""
+        """Scan and seal. `on_work` is called when there may be new work, and none that is stale."""
         ledger, lease = self._ledger, lease_seconds()
         renewal = Periodic(lease / 3, lambda: ledger.write(self._renew, self.job.id), None)
         try:
@@ -147,7 +147,8 @@ class _Scanner(Survey):
         self, ledger: Ledger, draft: Draft, job_id: int, token: str, on_work: Callable[[], object]
     ) -> None:
         super().__init__(ledger, draft, job_id)
-        self._token, self._on_work = token, on_work
+        self._token = token
+        self._on_work = (lambda: None) if self.has_stale_work() else on_work
         self._cleared: set[str] = set()
 
     def open_source(self, source: Source, root: Root) -> int:

@@ -3,13 +3,13 @@
 import collections
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ..db import Ledger, Scope, records, scans
+from ..db import Ledger, Scope, progress, records, scans
 from ..db.records import Outpaced, RecordRow
-from ..db.schema import BAND_SIZE, COUNTED, GATHER_BAND, State
+from ..db.schema import BAND_SIZE, GATHER_BAND, OPEN, State
 from ..db.sql import storable
 from ..storage.digests import checksum, stamp_files
 from ..storage.errors import InputError
@@ -132,6 +132,15 @@ class Survey(ABC):
         is_of_use = self.settings.selects_all or (known and known.digest)
         return {"stamp": stamp, "digest": checksum(source.file).digest if is_of_use else ""}
 
+    def has_stale_work(self) -> bool:
+        """Whether unfinished records may have left the input, since a file of it has changed."""
+        files = {name: source.file for name, source in self.sources.items()}
+        return any(
+            not (file := files.get(name)) or not file.is_file() or stamp_files([file]) != row.stamp
+            for name, row in self.known.items()
+            if row.digest
+        ) and self.ledger.read(progress.has, self.job_id, *OPEN)
+
     def _is_unchanged(self, name: str, fingerprint: dict[str, str]) -> bool:
         looks_closely = self.settings.limit or self.settings.overwrite or self.settings.adopt
         digest = self.known[name].digest if name in self.known else None
@@ -244,10 +253,9 @@ class Survey(ABC):
         """Find what failed or has lost its output, without reading the sources."""
         if not unchanged:
             return
-        for state in (State.FAILED, State.WITHHELD):
-            for rows in self.pages_of(state, unchanged, "key", "digest"):
-                retriable = [row for row in rows if not row.digest.startswith(REJECTED)]
-                self.redo(retriable, Reason.FAILED_BEFORE)
+        for rows in self.pages_of([State.FAILED, State.WITHHELD], unchanged, "key", "digest"):
+            retriable = [row for row in rows if not row.digest.startswith(REJECTED)]
+            self.redo(retriable, Reason.FAILED_BEFORE)
         for root in set(unchanged.values()):
             ids = [id_ for id_, other in unchanged.items() if other is root]
             after = (GATHER_BAND, 0)
@@ -265,7 +273,7 @@ class Survey(ABC):
         after: tuple[int, int],
         last: tuple[int, int],
     ) -> None:
-        for rows in self.pages_of(State.DONE, source_ids, "key", "outputs", after=after):
+        for rows in self.pages_of([State.DONE], source_ids, "key", "outputs", after=after):
             self.redo(
                 [row for row in rows if not missing.isdisjoint(split(row.outputs))],
                 Reason.OUTPUT_MISSING,
@@ -275,7 +283,7 @@ class Survey(ABC):
 
     def pages_of(
         self,
-        state: State,
+        states: Collection[State],
         source_ids: Container[int],
         *columns: str,
         after: tuple[int, int] = (GATHER_BAND, 0),
@@ -283,7 +291,7 @@ class Survey(ABC):
         """The selected records of some sources, and their gathered files."""
         selects = self.settings.selects
         columns = ("source_id", "position", *columns)
-        for rows in pages(self.ledger, self.job_id, state, *columns, after=after):
+        for rows in pages(self.ledger, self.job_id, states, *columns, after=after):
             yield [
                 row
                 for row in rows
@@ -298,15 +306,13 @@ class Survey(ABC):
         for reading in self.readings:
             is_whole = self.settings.selects_all or reading.is_line_for_line
             fates[reading.id] = State.GONE if is_whole else State.UNSELECTED
-        columns = ("source_id", "position", "key", "outputs")
-        for state in (*COUNTED, State.UNSELECTED, State.HELD, State.WITHHELD) if fates else ():
-            for rows in pages(self.ledger, self.job_id, state, *columns):
-                unmet = [
-                    row for row in rows if row.source_id in fates and self._has_left(row, fates)
-                ]
-                for fate in {State.GONE, State.UNSELECTED} - {state}:
-                    if leavers := [row for row in unmet if fates[row.source_id] == fate]:
-                        self.leave(leavers, fate)
+        states = [state for state in State if state != State.GONE]
+        columns = ("source_id", "position", "key", "outputs", "state")
+        for rows in pages(self.ledger, self.job_id, states, *columns) if fates else ():
+            unmet = [row for row in rows if row.source_id in fates and self._has_left(row, fates)]
+            for fate in (State.GONE, State.UNSELECTED):
+                if leavers := [row for row in unmet if fates[row.source_id] == fate != row.state]:
+                    self.leave(leavers, fate)
 
     def _has_left(self, row: RecordRow, fates: dict[int, State]) -> bool:
         if self.was_seen(row.id):

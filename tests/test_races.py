@@ -6,6 +6,7 @@ import pytest
 from services import wait_until
 
 from batchmill import api
+from batchmill.api.local import LocalWorker
 from batchmill.cli.main import batchmill
 from batchmill.db import Ledger, attempts, progress, workers
 from batchmill.scheduler.survey import Survey
@@ -52,6 +53,38 @@ def test_a_slice_leaves_alone_a_record_that_has_moved_into_another(any_mill, mil
     just_before("set_aside", lambda: mill_run(start=1))
     mill_run({"b": "b", "a": "a"}, end=1)
     assert any_mill.job().status().done == 2
+
+
+def test_a_record_that_changes_its_state_during_a_scan_leaves_all_the_same(
+    any_mill, mill_run, just_before
+):
+    mill_run({"a": "stays", "b": "leaves", "c": "reject"})
+    just_before("set_aside", lambda: any_mill.job().retry())
+    status = mill_run({"a": "stays"})
+    assert (status.total, status.done, status.failed) == (1, 1, 0)
+
+
+def test_a_manifest_has_each_record_once_while_they_change_their_states(any_mill, mill_run):
+    mill_run({"a": "fine", "b": "reject"})
+    manifest = any_mill.job().manifest()
+    keys = [next(manifest).key]
+    any_mill.job().retry()
+    keys.append(next(manifest).key)
+    mill_run()
+    assert keys + [row.key for row in manifest] == ["a", "b"]
+
+
+def test_a_run_does_not_start_on_unfinished_records_that_have_left_the_input(
+    any_mill, mill_run, just_before, monkeypatch
+):
+    just_before("_seal", lambda: any_mill.job().cancel())
+    mill_run({"a": "old", "b": "leaves"})
+    totals = []
+    monkeypatch.setattr(
+        LocalWorker, "work_on", lambda *_: totals.append(any_mill.job().row().total)
+    )
+    mill_run({"a": "edited"})
+    assert set(totals) == {1}
 
 
 def test_a_scan_that_was_overtaken_does_not_vouch_for_its_source(any_mill, mill_run, just_before):
