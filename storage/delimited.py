@@ -71,7 +71,7 @@ class _Table:
                 break
             yield Block(self._line + 2, [cells[index::width] for index in indexes])
             self._line, text = self._line + len(lines), ""
-        if text and text[-1] not in "\r\n":
+        if text and not text.endswith("\n"):  # After a CR, its LF may still be to come.
             text += next(self._lines, "")
         self._unread = list(io.StringIO(text, newline=""))
 

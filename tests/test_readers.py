@@ -8,7 +8,7 @@ import json
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from batchmill.storage import delimited as delimited_module
@@ -166,6 +166,7 @@ def test_an_endless_record_is_refused_under_a_memory_cap(mill, start):
     st.integers(1, 30),
     st.integers(0, 60),
 )
+@example(lines=[], ending="\r\n", size=2, plain=33)  # A block ends between CR and LF.
 def test_blocks_hold_the_same_rows(folder, lines, ending, size, plain):
     (folder / "b.csv").write_text(
         ending.join(["caption,clip_id", *["p,0"] * plain, *lines]), newline=""
