@@ -28,6 +28,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _log = logging.getLogger("batchmill")
+# The pool logs a traceback, and raises it too, if Ctrl-C comes while it resets a connection.
+logging.getLogger("sqlalchemy.pool").addHandler(logging.NullHandler())
 
 _PATIENCE_SECONDS = 120
 
