@@ -35,6 +35,7 @@ class Job:
         self.own_scan: str | None = None
         self.own_worker: str | None = None
         self._outcome: Status | None = None
+        self._computed_before: int = row.computed
         self.count_computed: Callable[[Status], int] = lambda status: status.computed
 
     def __repr__(self) -> str:
@@ -78,10 +79,9 @@ class Job:
             near_the_end = (status.seconds_left or 0) < 1 and status.state == "running"
             time.sleep(max(shortest if near_the_end else longest, 10 * cost))
 
-    def count_from_now(self) -> None:
-        """Have `computed` count what is done from here on."""
-        before = self.row().computed
-        self.count_computed = lambda status: status.computed - before
+    def count_anew(self) -> None:
+        """Have `computed` count only what was done after this handle was made."""
+        self.count_computed = lambda status: status.computed - self._computed_before
 
     def failures(self) -> Iterator[results.Failure]:
         return results.failures_of(self.ledger, self.id)

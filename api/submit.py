@@ -78,7 +78,7 @@ def enqueue(
     with contextlib.closing(Broker(broker)) as redis:
         redis.check()
         job, scan = _submit(task, ledger, Settings(**settings), queue or task.queue)
-        job.count_from_now()
+        job.count_anew()
         with (
             Periodic(_TOP_UP_SECONDS, lambda: redis.top_up(job.ledger, scan.job)),
             job.reporting(on_progress),

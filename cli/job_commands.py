@@ -51,7 +51,7 @@ def wait(job_id: int | None, ledger: str | None, as_json: bool) -> int:
     from .summary import conclude
 
     job, started = _open(job_id, ledger), time.monotonic()
-    job.count_from_now()
+    job.count_anew()
     with showing_progress() as show:
         outcome = job.wait(on_progress=show)
     return conclude(job, outcome, as_json, since=started)
@@ -87,7 +87,7 @@ def failures(
 def retry(job_id: int | None, workers: int | None, ledger: str | None, as_json: bool) -> int:
     """Try the failed records again."""
     job = _open(job_id, ledger)
-    job.count_from_now()
+    job.count_anew()
     warn(f"Trying {job.retry():,} records again.")
     if lasting := job.status().failed:
         warn(f"{lasting:,} have bad input. Mend it, and give the job's command again.")
@@ -102,7 +102,7 @@ def retry(job_id: int | None, workers: int | None, ledger: str | None, as_json: 
 def resume(job_id: int | None, workers: int | None, ledger: str | None, as_json: bool) -> int:
     """Go on with a paused, halted or stopped job."""
     job = _open(job_id, ledger)
-    job.count_from_now()
+    job.count_anew()
     return _go_on(job, workers, as_json)
 
 
@@ -175,7 +175,7 @@ def verify(
     from .progress import showing_progress
 
     job = _open(job_id, ledger)
-    job.count_from_now()
+    job.count_anew()
     before = job.status()
     audit = job.verify(repair=repair)
     lines = [f"{damage.path}: {damage.problem}" for damage in audit.damaged[:_DAMAGE_SHOWN]]

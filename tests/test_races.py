@@ -6,10 +6,12 @@ import pytest
 from services import wait_until
 
 from batchmill import api
+from batchmill.api import submit
 from batchmill.api.local import LocalWorker
 from batchmill.cli.main import batchmill
 from batchmill.db import Ledger, attempts, progress, workers
 from batchmill.scheduler.survey import Survey
+from batchmill.storage.folder import FolderOutput
 from batchmill.tasks.registry import find_task
 
 
@@ -140,6 +142,39 @@ def test_a_run_whose_own_lease_lapses_goes_on(mill_run, just_before, any_mill, m
     just_before("_seal", as_after_a_long_sleep)
     assert mill_run({"a": "a"}).exit_code == 0
     any_mill.assert_whole()
+
+
+def test_leases_are_renewed_while_the_output_hangs(any_mill, mill_run, monkeypatch):
+    def lease_end():
+        query = "SELECT max(lease_until) FROM attempts"
+        return any_mill.ledger.read(lambda db: db.exec_driver_sql(query).scalar())
+
+    def hang(*_):
+        before = lease_end()
+        try:
+            renewals.append(wait_until(lambda: lease_end() > before, seconds=30))
+        finally:
+            any_mill.sign("open-g")
+
+    renewals = []
+    monkeypatch.setattr(FolderOutput, "touch", hang)
+    mill_run({"a": "gate g"})
+    assert renewals
+
+
+def test_enqueue_counts_what_workers_do_the_moment_its_job_is_recorded(any_mill, mill_run, redis):
+    def overtaken(*arguments):
+        submitted = record_job(*arguments)
+        monkeypatch.undo()
+        mill_run(end=3)  # A slice does not wait for the other scan.
+        return submitted
+
+    record_job = submit._submit
+    task = find_task("shout")(input=any_mill.shout(3)[2], output=any_mill.output)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(submit, "_submit", overtaken)
+        job = api.enqueue(task, ledger=any_mill.ledger, broker=redis.url)
+    assert job.status().computed == 3
 
 
 def test_a_run_that_ends_while_its_status_is_read_is_not_taken_for_stopped(any_mill, monkeypatch):

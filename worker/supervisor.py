@@ -83,6 +83,7 @@ class Supervisor:
         self._duties.enter_context(
             Periodic(min(_CHECK_IN_SECONDS, self._lease / 4), self._check_in)
         )
+        self._duties.enter_context(Periodic(_CHECK_IN_SECONDS, self._touch_stagings))
         self._duties.enter_context(self._recovery)
         if not self._ledger.is_sqlite:
             # On a thread of its own, since the others may be waiting for a stalled session's locks.
@@ -131,6 +132,11 @@ class Supervisor:
                 for note in notes
             ],
         )
+
+    def _touch_stagings(self) -> None:
+        """On a thread of its own, so that an output that hangs does not make leases lapse."""
+        notes = filter(_is_awake, read_notes(self._folder))
+        tokens = [token for note in notes for token in note.tokens]
         for attempt in self._ledger.read(attempts.unclosed) if tokens else ():
             if attempt.token in tokens:
                 open_output(remap(attempt.location)).touch(attempt.token)
