@@ -57,7 +57,7 @@ class Soak:
         }
         self.kind = load_task(mill.settings["BATCHMILL_TASKS"].split(",")[0])
         self.versions = collections.defaultdict(list)
-        self.workers = [mill.worker(), mill.worker()]
+        self.workers, self.first_calls = [], []
         self.recoveries, self.redone = collections.defaultdict(list), []
 
     def run(self, faults):
@@ -66,6 +66,8 @@ class Soak:
         chosen = kinds + self.chance.choices(kinds, weights, k=faults - len(kinds))
         self.chance.shuffle(chosen)
         self._write([f"r{n}" for n in range(2 * BACKLOG)])
+        self.first_calls = self.redis.client.lrange("cpu", 0, 3)
+        self.workers = [self.mill.worker(), self.mill.worker()]
         for number, fault in enumerate(chosen):
             status = self.job.status()
             if status.total - status.done < BACKLOG:
@@ -176,10 +178,8 @@ class Soak:
         self.redis.restart()
 
     def repeat_messages(self):
-        for message in wait_until(
-            lambda: self._busy_worker() and self.redis.client.lrange("cpu", 0, 3)
-        ):
-            self.redis.client.rpush("cpu", message)
+        self._busy_worker()
+        self.redis.client.rpush("cpu", *self.first_calls, *self.redis.client.lrange("cpu", 0, 3))
 
     def restart_postgres(self):
         self.postgres.restart()

@@ -3,20 +3,25 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import hypothesis
 import pytest
 from harness import Mill
+from hypothesis.internal.conjecture import providers
 from services import S3, Postgres, Redis
 
 from batchmill.db import Ledger
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# Or examples would draw on the constants of whichever modules earlier tests have imported.
+providers._get_local_constants = providers.Constants
 
 for name in list(os.environ):
-    if name.startswith(("BATCHMILL_", "CELERY_", "AWS_", "PYTHONDONTWRITEBYTECODE")):
+    if name.startswith(("BATCHMILL_", "CELERY_", "AWS_", "OMP_", "PYTHONDONTWRITEBYTECODE")):
         del os.environ[name]
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # Any test may be the first to need a model.
 # In a shell's background job SIGINT is ignored, and every command of a test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PATH"] = os.pathsep.join(
@@ -34,6 +39,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Importing paddle, for one, sets OMP_NUM_THREADS, which later workers would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Real servers on loopback, for tests and benchmarks. One that is missing is an error."""
 
+import contextlib
 import glob
 import os
 import pwd
@@ -16,6 +17,11 @@ from pathlib import Path
 import psycopg
 import redis
 
+# A port is bound some time after it is drawn, so each pytest worker draws from its own.
+_TESTER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_TESTERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+_unused_ports = list(range(12000 + _TESTER, 22000, _TESTERS))
+
 
 def wait_until(condition, seconds=90, what="a condition"):
     deadline = time.monotonic() + seconds
@@ -28,13 +34,10 @@ def wait_until(condition, seconds=90, what="a condition"):
 def free_port():
     """Below the ports that the kernel hands to clients, so that it stays free over a restart."""
     while True:
-        port = 12000 + secrets.randbelow(10000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-                return port
-            except OSError:
-                continue
+        port = _unused_ports.pop(secrets.randbelow(len(_unused_ports)))
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def program(name):

@@ -207,10 +207,10 @@ def test_a_commit_that_lands_but_reports_an_error_does_no_harm(any_mill, monkeyp
 
 def test_a_batch_and_a_load_that_outlast_the_lease_happen_once(cluster):
     mill = cluster
-    mill.settings["BATCHMILL_LEASE_SECONDS"] = "3"  # A busy machine must not make it lapse.
+    mill.settings["BATCHMILL_LEASE_SECONDS"] = "6"  # A busy machine must not make it lapse.
     mill.sign("trap-claimed")
     mill.worker()
-    mill("enqueue", *mill.shout({"a": "slow 4"}))
+    mill("enqueue", *mill.shout({"a": "slow 7"}))
     first_child = int(mill.await_event("trapped"))
     mill.sign("slow-model")
     os.kill(first_child, signal.SIGKILL)
@@ -225,9 +225,9 @@ def test_a_batch_and_a_load_that_outlast_the_lease_happen_once(cluster):
             mill.ledger.read(
                 lambda db: db.exec_driver_sql("SELECT max(lease_until) FROM attempts").scalar()
             )
-            > seen + 8
+            > seen + 14
         ),
-        what="a load of over four seconds, which is where Celery would kill a new child",
+        what="a load that outlasts the lease, and the four seconds that Celery gives a new child",
     )
     mill.sign("open-model")
     mill("wait")
@@ -240,7 +240,7 @@ def test_an_interrupted_run_keeps_finished_work_and_hands_back_the_rest(mill, nu
     task = [*mill.shout({f"r{n}": "gate g" if n == 39 else "t" for n in range(40)}), "--workers", 1]
     run = mill.start("run", *task, "--batch-size", 5)
     mill.await_event("at-g")
-    wait_until(lambda: mill.job().status().done >= 30)
+    wait_until(lambda: mill.job().status().done == 35)
     run.signal_all(number)
     assert "Traceback" not in run.finish(130).text
     done = mill.job().status().done

@@ -15,7 +15,7 @@ def with_poison(mill, text):
 
 def test_a_record_that_raises_is_tried_a_few_times_and_can_be_retried(any_mill):
     mill = any_mill
-    result = mill.json("run", *with_poison(mill, "raise it"), "--workers", 1, code=1)
+    result = mill.json("run", *with_poison(mill, "raise it"), "--batch-size", 20, code=1)
     assert (result["done"], result["failed"]) == (19, 1)
     mill.assert_whole(but=["r5"])
     assert mill.events("batch")[-MAX_TRIES + 1 :] == ["1"] * (MAX_TRIES - 1)

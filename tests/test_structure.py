@@ -29,7 +29,9 @@ ML_LIBRARIES = {"torch", "transformers", "onnxruntime", "ctranslate2", "paddle",
 
 def sources(layer):
     return [
-        file for file in (REPOSITORY / layer).rglob("*") if file.is_file() and file.suffix != ".pyc"
+        file
+        for file in (REPOSITORY / layer).rglob("*")
+        if file.is_file() and "__pycache__" not in file.parts
     ]
 
 
@@ -87,9 +89,8 @@ def test_completion_offers_commands_tasks_and_flags(mill):
 def test_an_install_runs_the_main_job_both_ways_beside_a_users_own_modules(sqlite_cluster, origin):
     mill, uv = sqlite_cluster, PROGRAMS / "uv"
     copy, venv = mill.folder / "copy", mill.folder / "venv"
-    shutil.copytree(
-        REPOSITORY, copy, ignore=shutil.ignore_patterns(".*", "demo", "data", "build", "*.egg-info")
-    )
+    made = shutil.ignore_patterns(".*", "demo", "data", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(REPOSITORY, copy, ignore=made)
     if origin == "wheel":
         mill.spawn(uv, "build", "--wheel", "--python", sys.executable, cwd=copy).finish()
         (wanted,) = (copy / "dist").glob("*.whl")

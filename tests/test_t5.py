@@ -10,8 +10,10 @@ import transformers
 from harness import REPOSITORY
 from hypothesis import given
 from hypothesis import strategies as st
+from services import wait_until
 
 from batchmill import api
+from batchmill.scheduler.status import live_workers
 from batchmill.storage.models import folder_of, pin_model
 from batchmill.tasks.encoders import t5_onnx
 from batchmill.tasks.encoders.t5 import T5Encode
@@ -87,6 +89,7 @@ def test_run_matches_the_plain_loop_and_resumes_by_content(mill, data, plain):
 def test_two_celery_workers_match_the_plain_loop_and_load_the_model_once_each(cluster, data, plain):
     workers = [cluster.worker("gpu", "-E"), cluster.worker("gpu", "-E")]
     cluster.ready(*workers)
+    wait_until(lambda: [len(row.children) for row in cluster.ledger.read(live_workers)] == [1, 1])
     task = ["t5-encode", "--save-dir", data, "--model", MODEL, "--batch-size", 1, "--wait"]
     cluster("enqueue", *task)
     cluster("enqueue", *task, "--output", cluster.output)
