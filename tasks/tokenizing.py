@@ -19,12 +19,10 @@ _CLINGING = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
 
 
 class Tokenizing:
+    """By way of transformers."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._settings = read_settings(folder / "tokenizer_config.json")
-        self._quick = _as_transformers_builds_it(folder, self._settings)
-        if self._quick is None:  # A fault in it shows as the model loads, not at a record.
-            self.full = load_tokenizer(folder)
 
     @functools.cached_property
     def full(self) -> Any:
@@ -33,41 +31,68 @@ class Tokenizing:
 
     @property
     def end_piece(self) -> str:
-        return self.full.eos_token if self._quick is None else "</s>"
+        return self.full.eos_token
 
     @property
     def max_length(self) -> float:
         """T5's positions are relative, so the length that it declares is no limit."""
-        is_t5 = self._quick is not None or "T5" in type(self.full).__name__
-        return math.inf if is_t5 else self.full.model_max_length
+        return math.inf if "T5" in type(self.full).__name__ else self.full.model_max_length
 
     def added_pieces(self) -> list[str]:
         """Those that were added to the vocabulary, such as language codes."""
-        if self._quick is not None:
-            return [token.content for token in self._quick.get_added_tokens_decoder().values()]
         languages = getattr(self.full, "lang_token_to_id", [])
         return [*self.full.get_added_vocab(), *self.full.all_special_tokens, *languages]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        if self._quick is None:
-            return self.full(texts, verbose=False)["input_ids"]
-        return [encoding.ids for encoding in self._quick.encode_batch_fast(texts)]
+        return self.full(texts, verbose=False)["input_ids"]
 
     def pieces_of(self, ids: list[int]) -> list[str]:
-        if self._quick is None:
-            return self.full.convert_ids_to_tokens(ids)
-        return [self._quick.id_to_token(id_) or "<unk>" for id_ in ids]
+        return self.full.convert_ids_to_tokens(ids)
 
     def text_of(self, pieces: list[str]) -> str:
         """Without the special pieces."""
-        if self._quick is None:
-            ids = self.full.convert_tokens_to_ids(pieces)
-            return self.full.decode(ids, skip_special_tokens=True)
+        return self.full.decode(self.full.convert_tokens_to_ids(pieces), skip_special_tokens=True)
+
+
+class _T5Tokenizing(Tokenizing):
+    def __init__(self, folder: Path, quick: Tokenizer, *, cleans_up: bool) -> None:
+        super().__init__(folder)
+        self._quick = quick
+        self._clinging = _CLINGING if cleans_up else ()
+
+    @property
+    def end_piece(self) -> str:
+        return "</s>"
+
+    @property
+    def max_length(self) -> float:
+        return math.inf
+
+    def added_pieces(self) -> list[str]:
+        return [token.content for token in self._quick.get_added_tokens_decoder().values()]
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._quick.encode_batch_fast(texts)]
+
+    def pieces_of(self, ids: list[int]) -> list[str]:
+        return [self._quick.id_to_token(id_) or "<unk>" for id_ in ids]
+
+    def text_of(self, pieces: list[str]) -> str:
         ids = [id_ for id_ in map(self._quick.token_to_id, pieces) if id_ is not None]
         text = self._quick.decode(ids, skip_special_tokens=True)
-        for ending in _CLINGING if self._settings.get("clean_up_tokenization_spaces") else ():
+        for ending in self._clinging:
             text = text.replace(f" {ending}", ending.rstrip())
         return text
+
+
+def load_tokenizing(folder: Path) -> Tokenizing:
+    settings = read_settings(folder / "tokenizer_config.json")
+    if quick := _as_transformers_builds_it(folder, settings):
+        cleans_up = bool(settings.get("clean_up_tokenization_spaces"))
+        return _T5Tokenizing(folder, quick, cleans_up=cleans_up)
+    tokenizing = Tokenizing(folder)
+    tokenizing.full = load_tokenizer(folder)  # A fault shows as the model loads, not at a record.
+    return tokenizing
 
 
 def _as_transformers_builds_it(folder: Path, settings: Mapping[str, Any]) -> Tokenizer | None:

@@ -17,7 +17,7 @@ from batchmill.scheduler.status import live_workers
 from batchmill.storage.models import folder_of, pin_model
 from batchmill.tasks.encoders import t5_onnx
 from batchmill.tasks.encoders.t5 import T5Encode
-from batchmill.tasks.tokenizing import Tokenizing
+from batchmill.tasks.tokenizing import load_tokenizing
 
 MODEL = "google/flan-t5-small"
 
@@ -137,7 +137,10 @@ def test_each_kind_of_t5_matches_at_any_length(
 
 
 def test_the_quick_tokenizer_equals_transformers(model_folder):
-    quick, full = Tokenizing(model_folder), transformers.AutoTokenizer.from_pretrained(model_folder)
+    quick, full = (
+        load_tokenizing(model_folder),
+        transformers.AutoTokenizer.from_pretrained(model_folder),
+    )
     pieces = st.sampled_from(
         [" ", "  ", "\n", "\t", "</s>", "<extra_id_3>", "<pad>", "▁", "dog", "é", "\xa0"]
     )

@@ -16,7 +16,7 @@ from batchmill.storage.digests import checksum
 from batchmill.tasks.ct2.benchmark import Ct2Benchmark
 from batchmill.tasks.ct2.convert import Ct2Convert
 from batchmill.tasks.ct2.translate import Translate
-from batchmill.tasks.tokenizing import Tokenizing
+from batchmill.tasks.tokenizing import load_tokenizing
 
 T5, PREFIX = "google-t5/t5-small", "translate English to German: "
 PAIRS = {"The house is small.": "Das Haus ist klein.", "The book is good.": "Das Buch ist gut."}
@@ -79,7 +79,7 @@ def test_t5_is_tokenized_and_decoded_as_by_transformers(converted, tmp_path, cle
     (tmp_path / "tokenizer_config.json").write_text(
         json.dumps(settings | {"clean_up_tokenization_spaces": cleans_up})
     )
-    quick, full = Tokenizing(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    quick, full = load_tokenizing(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     vocabulary = json.loads(Path(converted, "shared_vocabulary.json").read_text())
     words = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're", " ", "<pad>", "a"]
     texts = st.lists(st.sampled_from(words) | st.text(max_size=4), max_size=12).map("".join)

@@ -87,13 +87,13 @@ class Pending(NamedTuple):
 
 class Translator:
     def __init__(self, folder: Path, options: TranslationTask) -> None:
-        from ..tokenizing import Tokenizing
+        from ..tokenizing import load_tokenizing
         from .languages import set_languages
 
         self.folder = folder
         self.device = choose_device(options.device)
         try:
-            self.tokenizing = Tokenizing(Path(options.tokenizer or folder))
+            self.tokenizing = load_tokenizing(Path(options.tokenizer or folder))
         except InputError as error:
             raise InputError(f"{error} Or name the original model with --tokenizer.") from error
         self.target_prefix = set_languages(

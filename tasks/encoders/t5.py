@@ -41,9 +41,9 @@ class _Prepared(NamedTuple):
 
 class LoadedT5:
     def __init__(self, folder: Path, encoder: Encoder) -> None:
-        from ..tokenizing import Tokenizing
+        from ..tokenizing import load_tokenizing
 
-        self.tokenize = Tokenizing(folder).encode
+        self.tokenize = load_tokenizing(folder).encode
         self.encoder = encoder
         self.checked: set[Any] = set()
 
