@@ -162,18 +162,20 @@ def test_leases_are_renewed_while_the_output_hangs(any_mill, mill_run, monkeypat
     assert renewals
 
 
-def test_enqueue_counts_what_workers_do_the_moment_its_job_is_recorded(any_mill, mill_run, redis):
+def test_enqueue_counts_what_workers_do_the_moment_its_job_is_recorded(
+    any_mill, mill_run, redis, monkeypatch
+):
     def overtaken(*arguments):
         submitted = record_job(*arguments)
-        monkeypatch.undo()
+        monkeypatch.setattr(submit, "_submit", record_job)
         mill_run(end=3)  # A slice does not wait for the other scan.
         return submitted
 
     record_job = submit._submit
-    task = find_task("shout")(input=any_mill.shout(3)[2], output=any_mill.output)
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(submit, "_submit", overtaken)
-        job = api.enqueue(task, ledger=any_mill.ledger, broker=redis.url)
+    monkeypatch.setattr(submit, "_submit", overtaken)
+    any_mill.shout(3)
+    task = find_task("shout")(input=any_mill.input, output=any_mill.output)
+    job = api.enqueue(task, ledger=any_mill.ledger, broker=redis.url)
     assert job.status().computed == 3
 
 

@@ -137,10 +137,8 @@ def test_each_kind_of_t5_matches_at_any_length(
 
 
 def test_the_quick_tokenizer_equals_transformers(model_folder):
-    quick, full = (
-        load_tokenizing(model_folder),
-        transformers.AutoTokenizer.from_pretrained(model_folder),
-    )
+    quick = load_tokenizing(model_folder)
+    full = transformers.AutoTokenizer.from_pretrained(model_folder)
     pieces = st.sampled_from(
         [" ", "  ", "\n", "\t", "</s>", "<extra_id_3>", "<pad>", "▁", "dog", "é", "\xa0"]
     )
