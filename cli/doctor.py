@@ -22,7 +22,7 @@ from ..tasks.hardware import visible_gpus
 _EXTRAS = {
     "images": ["PIL"],
     "translate": ["ctranslate2", "sacrebleu"],
-    "paddle": ["paddle"],
+    "paddle": ["paddle", "onnx", "onnxruntime"],
     "parquet": ["pyarrow"],
     "excel": ["openpyxl"],
     "s3": ["s3fs", "upath"],
@@ -31,7 +31,7 @@ _EXTRAS = {
 # Each runtime, with the extra that mends it on the CPU and the fix for a GPU, if it uses one.
 _RUNTIMES = {
     "torch": (None, "Install a CUDA build of torch that suits the driver."),
-    "onnxruntime": (None, None),
+    "onnxruntime": ("paddle", None),
     "ctranslate2": ("translate", install_hint("translate-gpu")),
     "paddle": ("paddle", None),
 }
