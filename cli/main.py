@@ -30,6 +30,7 @@ for module in (task_commands, job_commands, setup_commands):
 def main() -> None:
     gc.set_threshold(50_000)  # Collecting during imports would take a fifth of the start-up.
     signal.signal(signal.SIGTERM, _interrupt)
+    sys.unraisablehook = _repeat_a_dropped_interrupt
     try:
         code = batchmill.main(standalone_mode=False)
         gc.freeze()  # And collecting at exit another fifth.
@@ -54,3 +55,12 @@ def main() -> None:
 
 def _interrupt(*_: Any) -> None:
     raise KeyboardInterrupt
+
+
+def _repeat_a_dropped_interrupt(dropped: "sys.UnraisableHookArgs") -> None:
+    """Python discards what a finalizer raises, and a signal may land in one."""
+    if dropped.exc_type is KeyboardInterrupt:
+        signal.signal(signal.SIGALRM, _interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+    else:
+        sys.__unraisablehook__(dropped)

@@ -250,6 +250,14 @@ def test_an_interrupted_run_keeps_finished_work_and_hands_back_the_rest(mill, nu
     mill.assert_whole()
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_that_lands_in_a_finalizer_still_ends_the_run(mill, number):
+    run = mill.start("run", *mill.shout({"a": "stall a finalizer"}))
+    mill.await_event("at-finalizer")
+    run.signal_all(number)
+    assert "Traceback" not in run.finish(130).text
+
+
 def test_a_terminated_worker_hands_back_its_batch(sqlite_cluster):
     mill = sqlite_cluster
     worker = mill.worker()

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import time
+import weakref
 from pathlib import Path
 
 from batchmill.storage.bucket import BucketStaging
@@ -103,6 +104,9 @@ class Shout(Task):
         for row in read_table(self.input, columns):
             text, key = row.values
             if text == "stall the scan" and self.output.exists():
+                wait_at("scan")
+            if text == "stall a finalizer" and self.output.exists():
+                weakref.finalize(set(), wait_at, "finalizer")
                 wait_at("scan")
             yield Record(
                 key, text, [f"{key}.txt"], line=row.line, problem=None if text else "no text"
