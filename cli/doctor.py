@@ -22,7 +22,7 @@ from ..tasks.hardware import visible_gpus
 _EXTRAS = {
     "images": ["PIL"],
     "translate": ["ctranslate2", "sacrebleu"],
-    "paddle": ["paddle", "onnx", "onnxruntime"],
+    "paddle": ["paddle"],
     "parquet": ["pyarrow"],
     "excel": ["openpyxl"],
     "s3": ["s3fs", "upath"],
@@ -31,7 +31,7 @@ _EXTRAS = {
 # Each runtime, with the extra that mends it on the CPU and the fix for a GPU, if it uses one.
 _RUNTIMES = {
     "torch": (None, "Install a CUDA build of torch that suits the driver."),
-    "onnxruntime": ("paddle", None),
+    "onnxruntime": (None, None),
     "ctranslate2": ("translate", install_hint("translate-gpu")),
     "paddle": ("paddle", None),
 }

@@ -1,6 +1,5 @@
 import json
 import shutil
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +11,11 @@ from harness import REPOSITORY
 from hypothesis import given
 from hypothesis import strategies as st
 from services import wait_until
-from threadpoolctl import ThreadpoolController
 
 from batchmill import api
 from batchmill.scheduler.status import live_workers
 from batchmill.storage.models import folder_of, pin_model
-from batchmill.tasks.encoders import t5_numpy
-from batchmill.tasks.encoders.lanes import Lanes
+from batchmill.tasks.encoders import t5_onnx
 from batchmill.tasks.encoders.t5 import T5Encode
 from batchmill.tasks.tokenizing import load_tokenizing
 
@@ -140,7 +137,7 @@ def test_each_kind_of_t5_matches_at_any_length(
 ):
     model = tiny_t5(tmp_path, model_folder, kind, feed_forward_proj=projection)
     encoder = T5Encode(save_dir=tmp_path, model=str(tmp_path), device="cpu").load().encoder
-    assert isinstance(encoder, t5_numpy.NumpyEncoder) == is_covered
+    assert isinstance(encoder, t5_onnx.OnnxEncoder) == is_covered
     assert_encodes_like(model, encoder)
 
 
@@ -152,7 +149,7 @@ def test_a_half_size_checkpoint_in_shards_is_computed_in_fp32(
     (tmp_path / "model.safetensors").unlink()
     model.save_pretrained(tmp_path, max_shard_size=4000)
     encoder = T5Encode(save_dir=tmp_path, model=str(tmp_path), device="cpu").load().encoder
-    assert isinstance(encoder, t5_numpy.NumpyEncoder) == is_covered
+    assert isinstance(encoder, t5_onnx.OnnxEncoder) == is_covered
     assert_encodes_like(model.float(), encoder)
 
 
@@ -162,29 +159,6 @@ def test_a_resident_model_outlives_its_file(tmp_path, model_folder):
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(bytes(weights.stat().st_size))
     assert_encodes_like(model, encoder)
-
-
-def test_blas_has_one_thread_until_the_last_lane_is_out(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    blas = ThreadpoolController().select(user_api="blas")
-    entered, may_leave = ([threading.Event(), threading.Event()] for _ in range(2))
-
-    def threads():
-        return {library["num_threads"] for library in blas.info()}
-
-    def work(lane):
-        entered[lane].set()
-        assert may_leave[lane].wait(30)
-        return threads()
-
-    before, lanes, results = threads(), Lanes(), []
-    for lane in range(2):
-        results.append(lanes.map(work, [lane]))
-        assert entered[lane].wait(30)
-    for lane, result in enumerate(results):
-        may_leave[lane].set()
-        assert list(result) == [{1}]
-    assert threads() == before
 
 
 def test_the_quick_tokenizer_equals_transformers(model_folder):
@@ -203,9 +177,9 @@ def test_the_quick_tokenizer_equals_transformers(model_folder):
 
 
 def test_repeats_are_computed_once(mill, data, monkeypatch):
-    seen, start = [], t5_numpy.NumpyEncoder.start
+    seen, start = [], t5_onnx.OnnxEncoder.start
     monkeypatch.setattr(
-        t5_numpy.NumpyEncoder,
+        t5_onnx.OnnxEncoder,
         "start",
         lambda self, texts, p: seen.extend(texts) or start(self, texts, p),
     )

@@ -70,7 +70,7 @@ class T5Encode(EncoderTask):
     max_tokens: Annotated[PositiveInt, Tuning] = 4096
     """A longer caption fails. None is ever truncated."""
     runtime: Annotated[Literal["auto", "transformers"], Tuning] = "auto"
-    """auto takes NumPy for fp32 on the CPU, where it covers the model."""
+    """auto takes onnxruntime for fp32 on the CPU, where it covers the model."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -104,7 +104,7 @@ class T5Encode(EncoderTask):
         return [self.device, self.runtime, self.precision]
 
     def load(self) -> LoadedT5:
-        from . import t5_numpy
+        from . import t5_onnx
 
         folder = Path(self.model)
         config = read_settings(folder / "config.json")
@@ -117,7 +117,7 @@ class T5Encode(EncoderTask):
             "fp32",
             "cpu",
         )
-        if is_plain and (encoder := t5_numpy.open_encoder(folder, config)):
+        if is_plain and (encoder := t5_onnx.open_encoder(folder, config)):
             return LoadedT5(folder, encoder)
         from .t5_torch import TorchEncoder
 

@@ -24,7 +24,7 @@ class PaddleModel:
     """Through paddle.inference, which unlike jit.load reads both .pdmodel and .json programs."""
 
     def __init__(self, program: Path, parameters: Path) -> None:
-        require_extra("paddle", "paddle", "onnx", "onnxruntime", needed_for="onnx-parity")
+        require_extra("paddle", "paddle", needed_for="onnx-parity")
         os.environ.setdefault("GLOG_minloglevel", "2")
         with warnings.catch_warnings(action="ignore"):
             from paddle import inference
