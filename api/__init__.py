@@ -2,6 +2,7 @@
 
 from ..common.errors import BatchmillError, InputError, WorkerFault
 from ..scheduler.audit import Audit, ManifestRow
+from ..scheduler.chains.trace import Stop
 from ..scheduler.plan import Plan
 from ..scheduler.results import Failure, Results
 from ..scheduler.row_audit import Damage
@@ -20,6 +21,7 @@ __all__ = [
     "Plan",
     "Results",
     "Status",
+    "Stop",
     "WorkerFault",
     "enqueue",
     "job",

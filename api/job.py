@@ -4,19 +4,21 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..common.errors import BatchmillError, InputError
 from ..common.periodic import Periodic
-from ..db import Ledger, Scope, writes
+from ..db import Ledger, Scope, links, writes
 from ..db import jobs as job_rows
 from ..db.jobs import JobRow
 from ..scheduler import audit, controls, results
+from ..scheduler.chains.steps import recorded_steps
+from ..scheduler.chains.trace import Stop, trace
+from ..scheduler.job_spec import JobSpec
 from ..scheduler.recompute import recompute
 from ..scheduler.status import Status, status_of
 from ..tasks import Task
-from ..worker.job_spec import JobSpec
 from .local import LocalWorker, task_of
 from .tables import arrow_table
 
@@ -37,16 +39,17 @@ class Job:
         self.id: int = row.id
         self.ledger = ledger
         self.scope = Scope()
-        self.kind: type[Task] | None = None
-        """The class of its task, if this process submitted it."""
+        self.kinds: dict[int, type[Task]] = {}
+        """The classes of its task and of the steps before, if this process submitted them."""
         self.pruned = 0
         """The files and rows that `prune` removed in this invocation."""
         self.pruned_in_vain = False
         """`prune` was given to a new job, which has listed nothing before."""
         self.own_scan: str | None = None
-        self.own_worker: str | None = None
+        self.own_workers: Sequence[str] = ()
         self._outcome: Status | None = None
-        self._computed_before: int = row.computed
+        self._computed_before = {step.id: step.computed for step in self._rows(row)}
+        self._counts_anew = False
         self.count_computed: Callable[[Status], int] = lambda status: status.computed
 
     def __repr__(self) -> str:
@@ -54,12 +57,38 @@ class Job:
         counts = f"{status.done:,} of {status.total:,} done, {status.failed:,} failed"
         return f"<Job {self.id} {status.task}: {status.state}, {counts}>"
 
+    @property
+    def kind(self) -> type[Task] | None:
+        return self.kinds.get(self.id)
+
     def row(self) -> JobRow:
         return _find(self.ledger, self.id)
 
+    def _rows(self, own: JobRow) -> list[JobRow]:
+        """Of the steps before it, and its own."""
+        earlier = [] if own.follow is None else [*self.ledger.read(links.chain_of, self.id)][:-1]
+        return [*(_find(self.ledger, id_) for id_ in earlier), own]
+
+    def steps(self) -> list["Job"]:
+        """A handle on each job of its chain, earlier ones first. Its own is the last."""
+        earlier = [Job(self.ledger, row) for row in self._rows(self.row())[:-1]]
+        for step in earlier:
+            step.kinds = self.kinds
+        return [*earlier, self]
+
+    def _kind_of(self, row: JobRow) -> type[Task]:
+        return self.kinds.get(row.id) or task_of(row)
+
     def status(self) -> Status:
-        status = self.ledger.read(status_of, self.id, self.scope, self.own_scan, self.own_worker)
-        return dataclasses.replace(status, computed=self.count_computed(status))
+        status = self.ledger.read(status_of, self.id, self.scope, self.own_scan, self.own_workers)
+        if not status.steps:
+            return dataclasses.replace(status, computed=self.count_computed(status))
+        before = self._computed_before if self._counts_anew else {}
+        steps = [
+            dataclasses.replace(step, computed=step.computed - before.get(step.job, 0))
+            for step in status.steps
+        ]
+        return dataclasses.replace(status, steps=steps, computed=sum(s.computed for s in steps))
 
     @property
     def outcome(self) -> Status:
@@ -80,6 +109,8 @@ class Job:
                 on_progress(status)
             if status.is_at_rest:
                 self._outcome = status
+                if status.steps and status.state == "finished":
+                    self.pruned = sum(row.pruned for row in self._rows(self.row()))
                 return status
             if timeout is not None and asked - started > timeout:
                 raise TimeoutError(f"Job {self.id} is still {status.state}. {status.why or ''}")
@@ -89,7 +120,8 @@ class Job:
 
     def count_anew(self) -> None:
         """Have `computed` count only what was done after this handle was made."""
-        self.count_computed = lambda status: status.computed - self._computed_before
+        self.count_computed = lambda status: status.computed - self._computed_before[self.id]
+        self._counts_anew = True
 
     def failures(self) -> Iterator[results.Failure]:
         return results.failures_of(self.ledger, self.id)
@@ -127,20 +159,34 @@ class Job:
         self, *, repair: bool = False, on_progress: Callable[[int], object] = lambda checked: None
     ) -> audit.Audit:
         """Check artifacts and rows. With `repair`, damaged ones become pending for `resume`."""
-        row = self.row()
-        reader = self._reader(row) if self.ledger.read(writes.of_job, self.id) else None
-        return audit.verify(self.ledger, row, reader, repair=repair, on_progress=on_progress)
+        whole = audit.Audit()
+        for row in self._rows(self.row()):
+            reader = self._reader(row) if self.ledger.read(writes.of_job, row.id) else None
+            found = audit.verify(
+                self.ledger,
+                row,
+                reader,
+                repair=repair,
+                on_progress=lambda checked: on_progress(whole.checked + checked),
+            )
+            if found.reopened:
+                controls.tell_later_steps(self.ledger, row.id)
+            whole.add(found)
+        return whole
 
     def _reader(self, row: JobRow) -> Task | None:
         """The job's task, to read its shards with, if it is to be had here."""
         with contextlib.suppress(BatchmillError):
-            spec = JobSpec(row.task, row.version, row.code, row.options, row.pins)
-            return spec.make_task(self.kind or task_of(row))
+            return JobSpec.of(row).make_task(self._kind_of(row))
         return None
+
+    def trace(self, id_: object) -> list[Stop]:
+        """What each step of its chain did with the row that has this id."""
+        return trace(self.ledger, recorded_steps(self.ledger, self.id, self._kind_of), str(id_))
 
     def retry(self) -> int:
         """Make failed records pending, and give their number. `resume` does them."""
-        return controls.retry(self.ledger, self.id)
+        return sum(controls.retry(self.ledger, row.id) for row in self._rows(self.row()))
 
     def recompute(self, matching: str) -> int:
         """Make done records pending, if a regular expression is found in their key or data."""
@@ -148,7 +194,8 @@ class Job:
 
     def pause(self) -> None:
         """Let running batches finish, and start no more."""
-        self.ledger.write(job_rows.pause, self.id)
+        for job_id in controls.own_steps(self.ledger, self.id):
+            self.ledger.write(job_rows.pause, job_id)
 
     def resume(
         self,
@@ -159,17 +206,31 @@ class Job:
     ) -> None:
         """Go on. A job that neither has a queue nor a process at work is run here and now."""
         self._outcome = None
-        self.ledger.write(job_rows.resume, self.id)
-        if self.status().state == "stopped":
-            worker = LocalWorker(
-                self.ledger, self.id, self.kind or task_of(self.row()), workers, helpers
-            )
+        self.ledger.write(controls.resume, self.id)
+        status = self.status()
+        if any(step.state == "stopped" for step in status.steps or [status]):
+            kinds = {row.id: self._kind_of(row) for row in self._rows(self.row())}
+            worker = LocalWorker(self.ledger, kinds, workers, helpers)
             with self.worked_on_by(worker):
                 self.finish_with(worker, on_progress)
+            self._catch_up_later_steps(workers=workers, helpers=helpers, on_progress=on_progress)
+
+    def _catch_up_later_steps(self, **arguments: Any) -> None:
+        """Those that a retry or a repair has left behind. Their gaps count as this job's."""
+        for job_id in self.ledger.read(links.descendants, self.id):
+            later = Job(self.ledger, _find(self.ledger, job_id))
+            later.kinds = self.kinds
+            if later.status().own.state == "stopped":
+                later.resume(**arguments)
+                if later.outcome.exit_code > self.outcome.exit_code:
+                    why = f"Job {job_id}, which follows it, has gaps: batchmill status {job_id}"
+                    code = later.outcome.exit_code
+                    self._outcome = dataclasses.replace(self.outcome, exit_code=code, why=why)
 
     def cancel(self) -> None:
         """Stop at once. Finished work stays, and the same command takes the job up again."""
-        controls.cancel(self.ledger, self.id)
+        for job_id in controls.own_steps(self.ledger, self.id):
+            controls.cancel(self.ledger, job_id)
 
     def forget(self) -> None:
         """Drop the job and its records from the ledger. Artifacts stay, and stay current."""
@@ -177,13 +238,13 @@ class Job:
 
     @contextlib.contextmanager
     def worked_on_by(self, worker: LocalWorker) -> Iterator[None]:
-        self.count_computed = lambda _: worker.computed()
+        self.count_computed, self._counts_anew = lambda _: worker.computed(), True
         with worker.on_duty():
-            self.own_worker = worker.id
+            self.own_workers = worker.ids
             try:
                 yield
             finally:
-                self.own_worker = None
+                self.own_workers = ()
 
     def finish_with(self, worker: LocalWorker, on_progress: OnProgress | None) -> None:
         """Wait until the job is at rest. With no other worker to step in, a fault ends the wait."""
@@ -193,7 +254,7 @@ class Job:
                 worker.raise_own_fault()
             if on_progress:
                 on_progress(status)
-            worker.step(self.scope)
+            worker.step()
 
         worker.work_on(self.scope)
         self.wait(on_progress=check)

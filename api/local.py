@@ -1,14 +1,17 @@
-"""Working on a job with processes of this machine."""
+"""Working on a job, and on the steps before it, with processes of this machine."""
 
+import collections
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..common.errors import InputError, WorkerFault
 from ..common.settings import helper_setting
 from ..db import Ledger, Scope, jobs, workers
 from ..db.jobs import JobRow
+from ..db.scope import WHOLE, selection_of
+from ..scheduler.chains.follow import Followers
 from ..scheduler.draft import submitter
 from ..scheduler.recovery import release
 from ..scheduler.status import own_queue
@@ -19,13 +22,17 @@ from ..worker.pool import LocalPool
 from ..worker.supervisor import Supervisor
 from ..worker.turn import Turns
 
+Kinds = Mapping[int, type[Task]]
+"""The class of each job's task, earlier steps first."""
+
 
 class LocalWorker:
+    """The steps on one queue share its children, as they would share a Celery worker's."""
+
     def __init__(
         self,
         ledger: Ledger,
-        job_id: int,
-        kind: type[Task],
+        kinds: Kinds,
         children: int | None,
         helpers: int | None,
         *,
@@ -36,29 +43,89 @@ class LocalWorker:
                 raise InputError(f"{flag} is {count}. Give 0 or more.")
         if helpers is None:
             helpers = helper_setting()
-        job = ledger.read(jobs.get, job_id)
-        calls_at_once = (job and job.concurrency) or getattr(kind, "default_concurrency", 1) > 1
         if debug:
             children = helpers = 0
-        elif children is None:
-            # Each child makes its own calls at once, so one is enough.
-            children = 1 if calls_at_once else default_concurrency([kind.queue])
         elif children == 0:  # The user wants the task in this process.
             helpers = helpers or 0
-        self._ledger, self._job_id, self._kind, self._debug = ledger, job_id, kind, debug
-        self._scope: Scope | None = None
-        self._pool = LocalPool(ledger, job_id, kind) if children else None
+        groups: dict[str | int, list[JobRow]] = collections.defaultdict(list)
+        for job in filter(None, (ledger.read(jobs.get, job_id) for job_id in kinds)):
+            kind = kinds[job.id]
+            calls_at_once = job.concurrency or getattr(kind, "default_concurrency", 1) > 1
+            groups[job.id if calls_at_once else kind.queue].append(job)
+        self._ledger, self._crews = ledger, []
+        for queue, own in groups.items():
+            # A child that makes its own calls at once is enough for its job.
+            usual = default_concurrency([queue]) if isinstance(queue, str) else 1
+            count = usual if children is None else children
+            self._crews.append(_Crew(ledger, own, kinds, count, helpers, debug))
+        self.ids = [crew.id for crew in self._crews]
+
+    @contextlib.contextmanager
+    def on_duty(self) -> Iterator[None]:
+        with contextlib.ExitStack() as duties:
+            for crew in self._crews:
+                duties.enter_context(crew.on_duty())
+            yield
+
+    def work_on(self, scope: Scope) -> None:
+        is_chain = sum(len(crew.jobs) for crew in self._crews) > 1
+        for crew in self._crews:
+            crew.work_on({job.id: self._scope_of(job, scope, is_chain) for job in crew.jobs})
+
+    def _scope_of(self, job: JobRow, scope: Scope, is_chain: bool) -> Scope:
+        """A selection is of a chain's input. Later steps do all that comes to them."""
+        if scope.is_whole or not is_chain:
+            return scope
+        return self._ledger.read(selection_of, job.id) if job.follow is None else WHOLE
+
+    def step(self) -> None:
+        """Without children, take a turn in this process."""
+        for crew in self._crews:
+            crew.step()
+
+    def raise_own_fault(self) -> None:
+        for job in (job for crew in self._crews for job in crew.jobs):
+            for fault in self._ledger.read(workers.faults_of, job.id):
+                if fault.worker_id in self.ids:
+                    raise WorkerFault(
+                        f"{fault.message.rstrip('.')}. "
+                        "Any finished work is kept, and the job goes on from there."
+                    )
+
+    def computed(self) -> int:
+        rows = (self._ledger.read(workers.get, id_) for id_ in self.ids)
+        return sum(row.computed for row in rows if row)
+
+
+class _Crew:
+    """One worker: a supervisor, its children, and the followers of its jobs."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        own: Sequence[JobRow],
+        kinds: Kinds,
+        children: int,
+        helpers: int | None,
+        debug: bool,
+    ) -> None:
+        self._ledger, self.jobs, self._kinds, self._debug = ledger, own, kinds, debug
+        self._scopes: Mapping[int, Scope] = {}
+        self._pool = LocalPool(ledger, kinds) if children else None
         self._turns: Turns | None = None
         self._supervisor = Supervisor(
             ledger,
             f"run@{socket.gethostname()}:{os.getpid()}",
-            [own_queue(job_id)],
+            [own_queue(job.id) for job in own],
             max(children, 1),
             helpers,
             self._upkeep,
             self._pool.exit_code_of if self._pool else lambda pid: None,
         )
         self.id = self._supervisor.post.worker_id
+        self._followers = Followers(
+            ledger, self.id, lambda job: kinds[job.id], self._supervisor.wake
+        )
 
     @contextlib.contextmanager
     def on_duty(self) -> Iterator[None]:
@@ -66,42 +133,34 @@ class LocalWorker:
             try:
                 yield
             finally:
+                self._followers.close()
                 if self._pool:
                     self._pool.close(self._supervisor)
                 if self._turns:
                     self._turns.close()
 
-    def work_on(self, scope: Scope) -> None:
-        self._scope = scope
+    def work_on(self, scopes: Mapping[int, Scope]) -> None:
+        self._scopes = scopes
         self._supervisor.wake()
 
-    def step(self, scope: Scope) -> None:
-        """Without children, take a turn in this process."""
+    def step(self) -> None:
         if self._pool:
             return
         if self._turns is None:
             child = new_child(self._supervisor.post, "cpu", self._ledger)
-            child.in_process, child.debug = True, self._debug
-            self._turns = Turns(child, self._kind)
-        if job := self._ledger.read(jobs.get, self._job_id):
-            self._turns.take(job, scope)
-
-    def raise_own_fault(self) -> None:
-        for fault in self._ledger.read(workers.faults_of, self._job_id):
-            if fault.worker_id == self.id:
-                raise WorkerFault(
-                    f"{fault.message.rstrip('.')}. "
-                    "Any finished work is kept, and the job goes on from there."
-                )
-
-    def computed(self) -> int:
-        row = self._ledger.read(workers.get, self.id)
-        return row.computed if row else 0
+            child.in_process, child.debug, child.kinds = True, self._debug, self._kinds
+            self._turns = Turns(child)
+        for job_id, scope in self._scopes.items():
+            if job := self._ledger.read(jobs.get, job_id):
+                self._turns.take(job, scope)
 
     def _upkeep(self) -> None:
-        release(self._ledger, self._job_id)
-        if self._pool and self._scope is not None:
-            self._pool.fill(self._supervisor, self._scope)
+        for job in self.jobs:
+            release(self._ledger, job.id)
+        later = (self._ledger.read(jobs.get, job.id) for job in self.jobs if job.follow is not None)
+        self._followers.attend(filter(None, later))
+        if self._pool and self._scopes:
+            self._pool.fill(self._supervisor, self._scopes)
 
 
 def task_of(job: JobRow) -> type[Task]:

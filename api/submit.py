@@ -4,11 +4,17 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, TypedDict
 
+from sqlalchemy import Connection
+
 from ..common.errors import InputError, ScanError, describe
 from ..common.periodic import Periodic
-from ..db import Scope
-from ..scheduler.draft import draft_job
-from ..scheduler.plan import Plan, make_plan
+from ..db import Scope, jobs, links
+from ..db.jobs import JobRow
+from ..db.scope import PREVIEW
+from ..scheduler.chains.drafts import check_later_step, draft_steps, plan_steps
+from ..scheduler.chains.steps import Step
+from ..scheduler.plan import Plan
+from ..scheduler.recovery import recover
 from ..scheduler.scan import Scan
 from ..scheduler.settings import Settings
 from ..tasks import Task
@@ -41,7 +47,7 @@ def plan(task: TaskLike, *, ledger: LedgerLike = None, **arguments: Any) -> Plan
     """What would run, and why. Changes nothing, and neither loads nor downloads a model."""
     task, settings = _task_and_settings(task, arguments)
     opened = open_ledger(ledger, create=False)
-    return make_plan(opened, draft_job(opened, task, settings, None, download=False))
+    return plan_steps(opened, draft_steps(opened, task, settings, lambda _: None, download=False))
 
 
 def run(
@@ -60,13 +66,14 @@ def run(
     `helpers` is the number of processes that decode and encode for each worker child.
     """
     task, settings = _task_and_settings(task, arguments)
-    job, scan = _submit(task, ledger, settings, None)
-    worker = LocalWorker(job.ledger, job.id, type(task), workers, helpers, debug=debug)
+    submission = _Submission(task, ledger, settings, lambda _: None)
+    job = submission.job
+    worker = LocalWorker(job.ledger, job.kinds, workers, helpers, debug=debug)
     # Which records a limit selects is known only once they are read.
     early = None if settings.limit else job.scope
     with job.worked_on_by(worker):
         with job.reporting(on_progress):
-            _scan(job, scan, lambda: early is not None and worker.work_on(early))
+            submission.scan(lambda: early is not None and worker.work_on(early))
         job.finish_with(worker, on_progress)
     return job
 
@@ -86,15 +93,18 @@ def enqueue(
     task, settings = _task_and_settings(task, arguments)
     with contextlib.closing(Broker(broker)) as redis:
         redis.check()
-        job, scan = _submit(task, ledger, settings, queue or task.queue)
+        submission = _Submission(task, ledger, settings, lambda step: queue or step.queue)
+        job = submission.job
         job.count_anew()
-        with (
-            Periodic(_TOP_UP_SECONDS, lambda: redis.top_up(job.ledger, scan.job)),
-            job.reporting(on_progress),
-        ):
-            _scan(job, scan, lambda: None)
+
+        def top_up() -> None:
+            for row in submission.rows:
+                redis.top_up(job.ledger, row)
+
+        with Periodic(_TOP_UP_SECONDS, top_up), job.reporting(on_progress):
+            submission.scan(lambda: None)
         with contextlib.suppress(InputError):  # Workers top up too, once the broker is back.
-            redis.top_up(job.ledger, scan.job)
+            top_up()
     return job
 
 
@@ -108,22 +118,55 @@ def _task_and_settings(task: TaskLike, arguments: dict[str, Any]) -> tuple[Task,
     return named(**options), Settings(**{n: arguments[n] for n in arguments.keys() & is_setting})
 
 
-def _submit(
-    task: Task, ledger: LedgerLike, settings: Settings, queue: str | None
-) -> tuple[Job, Scan]:
-    opened = open_ledger(ledger)
-    scan = Scan(opened, draft_job(opened, task, settings, queue, download=True))
-    job = Job(opened, scan.job)
-    job.kind, job.scope = type(task), Scope(settings.start, settings.end)
-    job.own_scan = None if settings.selects_all else scan.token
-    return job, scan
+class _Submission:
+    """All steps are checked, and then recorded at once. Their workers scan for the later ones."""
 
+    def __init__(
+        self,
+        task: Task,
+        ledger: LedgerLike,
+        settings: Settings,
+        queue_of: Callable[[Task], str | None],
+    ) -> None:
+        opened = open_ledger(ledger)
+        self._drafts = draft_steps(opened, task, settings, queue_of, download=True)
+        recover(opened)
+        for step, draft in self._drafts.items():
+            check_later_step(opened, step, draft)
+        self._scans = {s: Scan(opened, draft) for s, draft in self._drafts.items() if not s.before}
+        self.rows = opened.write(self._record)
+        self.job = job = Job(opened, self.rows[-1])
+        job.kinds = {r.id: type(s.task) for r, s in zip(self.rows, self._drafts, strict=True)}
+        job.scope = (
+            PREVIEW if settings.limit and self.is_chain else Scope(settings.start, settings.end)
+        )
+        if not (settings.selects_all or self.is_chain):
+            job.own_scan = next(iter(self._scans.values())).token
+        job.pruned_in_vain = settings.prune and not any(d.job for d in self._drafts.values())
 
-def _scan(job: Job, scan: Scan, on_work: Callable[[], object]) -> None:
-    try:
-        job.scope = scan.run(on_work)
-        job.pruned, job.pruned_in_vain = scan.pruned, scan.prunes_in_vain
-    except (InputError, OSError) as error:
-        raise ScanError(
-            f"{describe(error)} Job {job.id} keeps its finished work; the same command goes on."
-        ) from error
+    @property
+    def is_chain(self) -> bool:
+        return len(self._drafts) > 1
+
+    def _record(self, db: Connection) -> list[JobRow]:
+        rows: dict[Step, JobRow] = {}
+        for step, draft in self._drafts.items():
+            rows[step] = row = jobs.submit(db, draft.fields, step.number)
+            if step.before:
+                before = [rows[each].id for each in step.before]
+                links.link(db, row.id, before, draft.settings.model_dump(exclude_defaults=True))
+            else:
+                self._scans[step].begin(db, row)
+        return list(rows.values())
+
+    def scan(self, on_work: Callable[[], object]) -> None:
+        job = self.job
+        try:
+            for scan in self._scans.values():
+                scope = scan.run(on_work)
+                job.scope = job.scope if self.is_chain else scope
+                job.pruned += scan.pruned
+        except (InputError, OSError) as error:
+            raise ScanError(
+                f"{describe(error)} Job {job.id} keeps its finished work; the same command goes on."
+            ) from error

@@ -71,12 +71,31 @@ def failures(
     from .summary import cause_lines
 
     job = _open(job_id, ledger)
-    causes = by_cause(job.failures(), examples=None if every or as_json else 10)
+    failed = (failure for step in job.steps() for failure in step.failures())
+    causes = by_cause(failed, examples=None if every or as_json else 10)
     if as_json:
         groups = [{"count": c.count, "records": [f._asdict() for f in c.examples]} for c in causes]
         say_json({"job": job.id, "failed": sum(cause.count for cause in causes), "causes": groups})
     else:
         say(*cause_lines(causes, tracebacks) if causes else [f"Job {job.id} has no failures."])
+
+
+@click.command()
+@click.argument("id_", metavar="ID")
+@job_argument
+@ledger_flag
+@json_flag
+def trace(id_: str, job_id: int | None, ledger: str | None, as_json: bool) -> None:
+    """Show what each step of a chain did with one row."""
+    from ..storage.cells import to_json
+    from .chains import trace_lines
+
+    job = _open(job_id, ledger)
+    stops = job.trace(id_)
+    if as_json:
+        say_json({"job": job.id, "steps": [to_json(vars(stop)) for stop in stops]})
+    else:
+        say(*trace_lines(stops))
 
 
 @click.command()
@@ -90,7 +109,8 @@ def retry(job_id: int | None, ledger: str | None, as_json: bool, **processes: An
     job = _open(job_id, ledger)
     job.count_anew()
     warn(f"Trying {job.retry():,} records again.")
-    if lasting := job.status().failed:
+    status = job.status()  # What is blocked counts as failed until the step before has done it.
+    if lasting := sum(step.failed for step in status.steps or [status] if not step.after):
         warn(f"{lasting:,} have bad input. Mend it, and give the job's command again.")
     return _go_on(job, as_json, **processes)
 
@@ -205,7 +225,7 @@ def verify(
     audit = job.verify(repair=repair)
     lines = [f"{damage.path}: {damage.problem}" for damage in audit.damaged[:_DAMAGE_SHOWN]]
     lines.append(f"{audit.checked:,} artifacts checked, {len(audit.damaged):,} damaged.")
-    if missing := before.total - before.done:
+    if missing := sum(step.total - step.done for step in before.steps or [before]):
         lines.append(f"{missing:,} records are not done, and have no artifact to check.")
     if audit.damaged and not repair:
         lines.append(f"To compute them again: batchmill verify {job.id} --repair")
@@ -264,6 +284,7 @@ COMMANDS = [
     status,
     wait,
     failures,
+    trace,
     retry,
     recompute,
     pause,

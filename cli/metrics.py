@@ -31,7 +31,7 @@ class _LedgerCollector(Collector):
         )
         backlog = collections.Counter({"gpu": 0, "cpu": 0})
         for job in api.jobs(ledger=self._ledger):
-            status, queue = job.status(), job.row().queue
+            status, queue = job.status().own, job.row().queue
             labels, left = [str(job.id), status.task], status.total - status.done - status.failed
             for state, count in {
                 "done": status.done,

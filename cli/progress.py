@@ -51,8 +51,9 @@ def _bar() -> Iterator[Callable[[Status], None]]:
 
     def show(status: Status) -> None:
         row = Table.grid(padding=(0, 1))
-        bar = ProgressBar(max(status.total, 1), status.done + status.failed, width=24)
-        row.add_row(Text(inert(f"job {status.job} {status.task}")), bar, Text(figures(status)))
+        for step in status.steps or [status]:
+            bar = ProgressBar(max(step.total, 1), step.done + step.failed, width=24)
+            row.add_row(Text(inert(f"job {step.job} {step.task}")), bar, Text(figures(step)))
         notes = [Text(inert(line), "yellow") for line in filter(None, [status.why, *status.faults])]
         live.start()  # Not before: a model's download shows a bar of its own.
         live.update(Group(row, *notes), refresh=True)
@@ -78,4 +79,5 @@ class _Lines:
         self._said = notes
         if now - self._shown >= _LINE_SECONDS:
             self._shown = now
-            warn(f"job {status.job} {status.task}: {figures(status)}")
+            for step in status.steps or [status]:
+                warn(f"job {step.job} {step.task}: {figures(step)}")

@@ -14,6 +14,7 @@ from ..common.secrets import names_a_secret
 from ..db import progress
 from ..scheduler.results import by_cause
 from ..tasks.models.pins import revision_of
+from .chains import drawn, pace
 from .summary import model_line
 from .terminal import duration, inert, rate
 
@@ -55,6 +56,7 @@ def render(job: Job) -> str:
     status, results = job.status(), job.results()
     return environment.get_template("report.html").render(
         status=status,
+        graph=zip(status.steps, drawn(status.steps), map(pace, status.steps), strict=True),
         model_line=model_line(status),
         throughput=_throughput(history),
         stages=stages,

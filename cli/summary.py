@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from ..api import Job, Plan, Results, Status
 from ..scheduler.results import Cause, by_cause
 from ..scheduler.status import WorkerStatus
+from .chains import graph_lines
 from .terminal import duration, rate, say, say_json, table
 
 _VERDICTS_SHOWN = 10
@@ -33,7 +34,10 @@ def conclude(
     lines = [
         f"{headline(status)}; {status.computed:,} computed in {duration(time.monotonic() - since)}."
     ]
+    lines += graph_lines(status.steps) if status.steps else []
     lines += filter(None, [status.why, model_line(status) if status.computed else None])
+    for step in job.steps()[:-1]:
+        lines += (f"  job {step.id}:{line[1:]}" for line in result_lines(step.results()) if line)
     lines += result_lines(results)
     if job.pruned:
         lines.append(f"  files and rows pruned: {job.pruned:,}")
@@ -46,12 +50,13 @@ def conclude(
         lines.append(
             "  Nothing was pruned: this job is new, and prunes only what it listed before."
         )
-    if status.failed:
-        causes = by_cause(itertools.islice(job.failures(), _FAILURES_SAMPLED))[:_CAUSES_SHOWN]
+    if failed := sum(step.failed for step in status.steps or [status]):
+        samples = (itertools.islice(step.failures(), _FAILURES_SAMPLED) for step in job.steps())
+        causes = by_cause(itertools.chain.from_iterable(samples))[:_CAUSES_SHOWN]
         for failure in (cause.examples[0] for cause in causes):
             lines.append(f"  failed: {failure.key}: {failure.error}")
             lines += [f"    {line}" for line in failure.traceback.splitlines() if tracebacks]
-        if status.failed > len(causes):
+        if failed > len(causes):
             lines.append(f"For all failures: batchmill failures {job.id}")
     say(*lines, err=as_json)
     if as_json:
@@ -94,7 +99,27 @@ def result_lines(results: Results) -> Iterator[str]:
 
 
 def status_lines(statuses: Sequence[Status], workers: Sequence[WorkerStatus]) -> list[str]:
-    lines = table(
+    """A chain is drawn by itself, and its steps are not listed again."""
+    earlier = {step.job for status in statuses for step in status.steps[:-1]}
+    shown = [status for status in statuses if status.job not in earlier]
+    single = [status for status in shown if not status.steps]
+    tables = [graph_lines(status.steps) for status in shown if status.steps]
+    tables += [_job_lines(single)] if single or not tables else []
+    lines = [line for each in tables for line in ["", *each]][1:]
+    statuses = list({s.job: s for each in shown for s in each.steps or [each]}.values())
+    notes = [f"job {s.job}: {note}" for s in statuses for note in [s.why, *s.faults] if note]
+    # In a list, the advice for jobs that have ended would bury what needs attention.
+    advised = [s for s in statuses if s.bottleneck and (len(shown) == 1 or not s.is_at_rest)]
+    notes += [f"job {s.job}: {model_line(s)}" for s in advised]
+    lines += ["", *notes] if notes else []
+    if workers:
+        header = ["worker", "queues", "device", "models", "doing", "computed", "last seen"]
+        lines += ["", *table(header, _worker_rows(workers))]
+    return lines
+
+
+def _job_lines(statuses: Sequence[Status]) -> list[str]:
+    return table(
         ["job", "task", "state", "done", "total", "failed", "rate", "left", "model busy"],
         [
             [
@@ -106,15 +131,6 @@ def status_lines(statuses: Sequence[Status], workers: Sequence[WorkerStatus]) ->
             for s in statuses
         ],
     )
-    notes = [f"job {s.job}: {note}" for s in statuses for note in [s.why, *s.faults] if note]
-    # In a list, the advice for jobs that have ended would bury what needs attention.
-    advised = [s for s in statuses if s.bottleneck and (len(statuses) == 1 or not s.is_at_rest)]
-    notes += [f"job {s.job}: {model_line(s)}" for s in advised]
-    lines += ["", *notes] if notes else []
-    if workers:
-        header = ["worker", "queues", "device", "models", "doing", "computed", "last seen"]
-        lines += ["", *table(header, _worker_rows(workers))]
-    return lines
 
 
 def _worker_rows(workers: Sequence[WorkerStatus]) -> Iterator[list[str]]:
@@ -137,7 +153,22 @@ def cause_lines(causes: Iterable[Cause], tracebacks: bool) -> Iterator[str]:
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
-    yield f"{plan.to_run:,} records to run, {plan.current:,} current."
+    if not plan.steps:
+        yield from _lines_of_plan(plan)
+    for step in plan.steps:
+        first, *rest = _lines_of_plan(step)
+        yield f"{step.task}: {first}"
+        yield from (f"  {line.lstrip()}" for line in rest)
+    if any(step.is_upper_bound for step in plan.steps):
+        yield (
+            '"At most" counts rows that an earlier step has yet to make. It may drop them, or make '
+            "them as they were. One that splits rows makes more."
+        )
+
+
+def _lines_of_plan(plan: Plan) -> Iterator[str]:
+    bound = "at most " * plan.is_upper_bound
+    yield f"{bound}{plan.to_run:,} records to run, {plan.current:,} current."
     for reason, count in {**plan.reasons, "bad input": plan.bad_input}.items():
         if count:
             yield f"  {count:,} {reason}, such as {', '.join(plan.examples[reason])}"

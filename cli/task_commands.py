@@ -122,9 +122,11 @@ def enqueue(task: "Task", settings: Any, as_json: bool, wait: bool, **where: Any
         say_json(dataclasses.asdict(status))
     else:
         say(str(job.id))
-    left = status.total - status.done - status.failed
+    first = status.steps[0] if status.steps else status
+    left = first.total - first.done - first.failed
+    which = f"is the last of {len(status.steps)} steps. The first " * bool(status.steps)
     warn(
-        f"Job {job.id} has {left:,} of {status.total:,} records to do. "
+        f"Job {job.id} {which}has {left:,} of {first.total:,} records to do. "
         f"Follow it: batchmill wait {job.id}"
     )
     if status.why:

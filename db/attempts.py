@@ -115,8 +115,9 @@ def _end_records(
     token, soon = attempt.token, now() + _BACK_OFF_SECONDS[0]
     _set(db, token, by_state[State.PENDING], state=State.PENDING)
     _set(db, token, by_state[State.WAITING], state=State.WAITING, not_before=soon)
-    _set(db, token, by_state[State.FAILED], state=State.FAILED, mode=Mode.COMPUTE)
-    _set(db, token, by_state[State.DONE], state=State.DONE, mode=Mode.COMPUTE, error=None)
+    ended = {"mode": Mode.COMPUTE, "worker_id": attempt.worker_id, "changes": records.c.changes + 1}
+    _set(db, token, by_state[State.FAILED], state=State.FAILED, **ended)
+    _set(db, token, by_state[State.DONE], state=State.DONE, error=None, **ended)
 
 
 def _back_off(db: Connection, job_id: int, errors: Mapping[int, str]) -> None:

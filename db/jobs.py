@@ -5,7 +5,19 @@ from typing import Any
 
 from sqlalchemy import Connection, case, delete, func, or_, select, update
 
-from .schema import OPEN, JobState, attempts, blocks, faults, jobs, records, scans, sources, writes
+from .schema import (
+    OPEN,
+    JobState,
+    attempts,
+    blocks,
+    faults,
+    jobs,
+    links,
+    records,
+    scans,
+    sources,
+    writes,
+)
 from .sql import AnyRow, among, now, storable_message, upsert
 
 JobRow = AnyRow
@@ -13,6 +25,7 @@ JobRow = AnyRow
 # A job halts when this many alarms are raised before any record is done.
 ALARM_LIMIT = 100
 _FORGET_STEP = 50_000
+_TICK_SECONDS = 1e-5
 
 
 def get(db: Connection, job_id: int) -> JobRow | None:
@@ -34,9 +47,10 @@ def on_queues(db: Connection, queues: Sequence[str]) -> Sequence[JobRow]:
     return db.execute(query.where(unfinished.exists() | owed.exists() | scanning.exists())).all()
 
 
-def submit(db: Connection, fields: Mapping[str, Any]) -> JobRow:
-    """Record a job, or make the same one active again."""
-    fresh = {"state": JobState.ACTIVE, "halt_reason": None, "alarms": 0, "submitted_at": now()}
+def submit(db: Connection, fields: Mapping[str, Any], step: int = 0) -> JobRow:
+    """Record a job, or make the same one active again. A later `step` counts as the later job."""
+    moment = now() + step * _TICK_SECONDS
+    fresh = {"state": JobState.ACTIVE, "halt_reason": None, "alarms": 0, "submitted_at": moment}
     values = {**fields, **fresh, "batch_ceiling": None, "next_call": None}
     if values["queue"] is None:  # `run` joins the Celery workers of a job, if it has some.
         del values["queue"]
@@ -49,6 +63,12 @@ def submit(db: Connection, fields: Mapping[str, Any]) -> JobRow:
     job = db.execute(update(jobs).where(*same).values(values).returning(jobs)).one()
     db.execute(delete(faults).where(faults.c.job_id == job.id))
     return job
+
+
+def note_scan(
+    db: Connection, job_id: int, selection: Mapping[str, Any] | None, pruned: int
+) -> None:
+    _set(db, job_id, selection=selection, pruned=pruned)
 
 
 def pause(db: Connection, job_id: int) -> None:
@@ -115,7 +135,7 @@ def forget_some(db: Connection, job_id: int) -> bool:
         return False
     own_sources = select(sources.c.id).filter_by(job_id=job_id)
     db.execute(delete(blocks).where(blocks.c.source_id.in_(own_sources)))
-    for table in (attempts, faults, scans, sources, writes):
+    for table in (attempts, faults, links, scans, sources, writes):
         db.execute(delete(table).filter_by(job_id=job_id))
     db.execute(delete(jobs).filter_by(id=job_id))
     return True

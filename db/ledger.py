@@ -1,6 +1,7 @@
 """Opening a ledger, and running transactions that outlast a restart of the database."""
 
 import contextlib
+import copy
 import logging
 import os
 import re
@@ -8,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import platformdirs
 from sqlalchemy import URL, Connection, Engine, make_url, select
@@ -54,6 +55,7 @@ class Ledger:
         parsed = _parse(os.fspath(url or os.environ.get("BATCHMILL_LEDGER") or _default_file()))
         self.url = parsed.render_as_string(hide_password=False)
         self.name = redact(self.url)
+        self._guard: Callable[[Connection], object] = lambda db: None
         self.patience: float = _PATIENCE_SECONDS
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
         self._engine = (
@@ -99,7 +101,17 @@ class Ledger:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result:
-        return self._persist(self._writer, lambda db: change(db, *args, **kwargs))
+        def guarded(db: Connection) -> Result:
+            self._guard(db)
+            return change(db, *args, **kwargs)
+
+        return self._persist(self._writer, guarded)
+
+    def guarded(self, guard: Callable[[Connection], object]) -> Self:
+        """The same ledger, with a check that begins each write and may raise."""
+        other = copy.copy(self)
+        other._guard = guard
+        return other
 
     def compact(self) -> None:
         """Give a SQLite file's free space back. PostgreSQL's own vacuum reuses it."""

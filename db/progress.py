@@ -105,3 +105,16 @@ def history(db: Connection, job_id: int) -> Sequence[AnyRow]:
     query = query.join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
     query = query.where(attempts.c.job_id == job_id, attempts.c.closed_at.is_not(None))
     return db.execute(query.order_by(attempts.c.closed_at)).all()
+
+
+def seconds_per_record(db: Connection, job_id: int) -> float | None:
+    """Of the time in which any of its latest batches was under way, without loading the model."""
+    query = select(*attempts.c["started_at", "closed_at", "done", "seconds"])
+    query = query.filter_by(job_id=job_id).where(attempts.c.done > 0)
+    latest = db.execute(query.order_by(attempts.c.closed_at.desc()).limit(_LATEST_ATTEMPTS)).all()
+    spans = [(a.started_at + (a.seconds or {}).get("load", 0), a.closed_at) for a in latest]
+    busy, reached = 0.0, 0.0
+    for start, end in sorted(spans):
+        busy += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return busy / sum(attempt.done for attempt in latest) if latest else None

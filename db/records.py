@@ -98,7 +98,8 @@ def count(db: Connection, job_id: int, added: Iterable[tuple[str, int, int]]) ->
 def move(db: Connection, places: Sequence[Mapping[str, Any]]) -> None:
     """Set what does not invalidate a record, such as its position. Each has a `record_id`."""
     if places:
-        db.execute(update(records).where(records.c.id == bindparam("record_id")), list(places))
+        change = update(records).where(records.c.id == bindparam("record_id"))
+        db.execute(change.values(changes=records.c.changes + 1), list(places))
 
 
 def revise(db: Connection, revisions: Sequence[Mapping[str, Any]]) -> None:

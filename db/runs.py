@@ -16,7 +16,7 @@ from ..storage.outputs.inventory import pack_rows, unpack_rows
 from . import records as single_records
 from .ledger import Ledger
 from .records import Outpaced
-from .schema import BAND_SIZE, State, blocks, records
+from .schema import BAND_SIZE, State, blocks, records, sources
 from .sql import AnyRow, among, insert_rows
 
 RunRow = AnyRow
@@ -117,7 +117,9 @@ def in_bands(db: Connection, source_id: int, first: int, last: int) -> Sequence[
 
 def of_shard(db: Connection, job_id: int, shard_id: int) -> Sequence[RunRow]:
     query = select(records).filter_by(shard_id=shard_id, job_id=job_id)
-    return db.execute(query.order_by(*records.c["source_id", "band", "block_id"])).all()
+    query = query.join(sources, sources.c.id == records.c.source_id)
+    in_order = query.order_by(sources.c.rank, *records.c["source_id", "band", "block_id"])
+    return db.execute(in_order).all()
 
 
 def of_other_jobs(db: Connection, job_ids: Collection[int], shard_id: int) -> Sequence[RunRow]:

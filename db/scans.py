@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from .schema import numberings, roots, scans, sources
 from .sql import AnyRow, among, now, storable_message, upsert
@@ -59,6 +59,16 @@ def close_sources(db: Connection, token: str, found: Mapping[int, Mapping[str, A
         change = update(sources).filter_by(id=source_id)
         if not db.execute(change.filter_by(stamp=token).values(dict(values))).rowcount:
             db.execute(change.values({**values, "stamp": None, "digest": None}))
+
+
+def rank_sources(db: Connection, job_id: int, names: Sequence[str]) -> None:
+    """Note the order of the input. A source that has left it has no rank."""
+    ranks = {name: rank for rank, name in enumerate(names)}
+    known = db.execute(select(*sources.c["id", "name", "rank"]).filter_by(job_id=job_id))
+    moved = [row for row in known if row.rank != ranks.get(row.name)]
+    if moved:
+        change = update(sources).where(sources.c.id == bindparam("source_id"))
+        db.execute(change, [{"source_id": row.id, "rank": ranks.get(row.name)} for row in moved])
 
 
 def numberings_in(db: Connection, root_id: int) -> dict[str, AnyRow]:

@@ -131,11 +131,12 @@ jobs = Table(
     Column("next_call", Double),  # When its rate allows the next call.
     Column("not_before", Double),  # A service has asked it to wait until then.
     Column("wait_reason", Text),
-    Column("follow", JSON(none_as_null=True)),  # The settings for a scan of the steps before.
+    Column("follow", JSON(none_as_null=True)),  # Of a later step: the settings for its scan.
+    Column("selection", JSON(none_as_null=True)),  # Of its last scan, unless that took all.
     Column("created_at", Double, nullable=False),
     Column("submitted_at", Double, nullable=False),
     *map(_counter, ["total", "done", "failed", "differs"]),  # Of its records.
-    *map(_counter, ["computed", "alarms"]),
+    *map(_counter, ["computed", "alarms", "pruned"]),
     _one_of("state", JobState),
     UniqueConstraint("command", "recipe"),
     sqlite_autoincrement=True,
@@ -175,8 +176,8 @@ sources = Table(
     Column("digest", Text),  # Set while the records mirror the whole file.
     Column("skipped", JSON),
     Column("remarks", JSON),
-    Column("scanned", JSON(none_as_null=True)),  # The files and positions of its last scan.
-    Column("rank", Integer),  # Its place among the stretches of the step before.
+    Column("scanned", JSON(none_as_null=True)),  # The stamp and digest at its last scan.
+    Column("rank", Integer),  # Its place in the input, as of the last scan.
     UniqueConstraint("job_id", "name"),
 )
 
@@ -226,8 +227,7 @@ records = Table(
     Column("error", Text),
     Column("result", Text),  # JSON: the verdict and the notes.
     Column("differs", Integer, nullable=False, server_default="0"),
-    Column("lineage", Text),  # Of a later step's single record: the row that it comes from.
-    Column("changed_at", Double),
+    _counter("changes"),  # How often it has ended or moved, so that later steps can tell.
     Column("worker_id", Text),  # The one that ended it.
     _one_of("state", State),
     _one_of("mode", Mode),
@@ -238,7 +238,6 @@ records = Table(
     Index("records_by_state", "job_id", "state", "band", "id"),
     _partial_index("runs_by_block", "block_id", where="block_id IS NOT NULL"),
     _partial_index("runs_by_shard", "shard_id", "job_id", "state", where="shard_id IS NOT NULL"),
-    _partial_index("records_of_steps", "source_id", where="lineage IS NOT NULL"),
     _partial_index("records_with_result", "job_id", "differs", where="result IS NOT NULL"),
     sqlite_autoincrement=True,
 )
@@ -302,6 +301,7 @@ shards = Table(
     Column("table_id", Integer, nullable=False),
     Column("path", Text, nullable=False),
     Column("keys", LargeBinary),  # The ids whose home it is, for good. Each has one home.
+    _counter("extended"),  # How often ids were added to these.
     Column("writer", Text),  # The one attempt that may write it.
     Column("has_label", Boolean, nullable=False),
     Column("own_types", Text),  # Of the columns that its task made.

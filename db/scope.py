@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, and_, or_
+from sqlalchemy import Connection, and_, or_, select
 
-from .schema import BAND_SIZE, records
+from .schema import BAND_SIZE, jobs, records
 from .sql import among
 
 
@@ -37,3 +37,12 @@ class Scope:
 
 
 WHOLE = Scope()
+PREVIEW = Scope(end=2**31 - 1)
+"""Of a later step under --limit, which has whatever rows come to it."""
+
+
+def selection_of(db: Connection, job_id: int) -> Scope:
+    """That of a job's last scan."""
+    found = db.scalar(select(jobs.c.selection).filter_by(id=job_id)) or {}
+    values: dict[str, Any] = {n: tuple(v) if isinstance(v, list) else v for n, v in found.items()}
+    return Scope(**values)

@@ -43,7 +43,7 @@ def described() -> Select[Any]:
     at_path = and_(artifacts.c.root_id == tables.c.root_id, artifacts.c.path == shards.c.path)
     return (
         select(
-            *shards.c["id", "table_id", "path", "writer", "has_label"],
+            *shards.c["id", "table_id", "path", "writer", "has_label", "extended"],
             shards.c["keys"].is_(None).label("is_whole_table"),
             tables.c.root_id,
             tables.c.name.label("table_name"),
@@ -70,11 +70,23 @@ def of_table(db: Connection, table_id: int, after: int = 0) -> Sequence[ShardRow
     return db.execute(query.order_by(shards.c.id)).all()
 
 
-def census(db: Connection, table_id: int) -> tuple[int, int]:
-    """Changes whenever a shard is added or dropped: their number, and the last id."""
-    query = select(func.count(), func.max(shards.c.id)).filter_by(table_id=table_id)
-    count, last = db.execute(query).one()
-    return count, last or 0
+class Census(NamedTuple):
+    """Of a table's shards. It changes whenever an id gets a home, or loses it."""
+
+    size: int
+    last_id: int
+    extensions: int
+
+
+def census(db: Connection, table_id: int) -> Census:
+    query = select(func.count(), func.max(shards.c.id), func.sum(shards.c.extended))
+    size, last_id, extensions = db.execute(query.filter_by(table_id=table_id)).one()
+    return Census(size, last_id or 0, int(extensions or 0))
+
+
+def extended(db: Connection, table_id: int) -> dict[int, int]:
+    query = select(shards.c.id, shards.c.extended).filter_by(table_id=table_id)
+    return {row.id: row.extended for row in db.execute(query.where(shards.c.extended > 0))}
 
 
 def lock_changed(db: Connection, checksums: Mapping[int, str | None]) -> set[int]:
@@ -98,6 +110,12 @@ def pack_keys(keys: Sequence[str]) -> bytes:
 def add(db: Connection, table_id: int, path: str, keys: bytes | None) -> int:
     row = insert(shards).values(table_id=table_id, path=path, keys=keys, has_label=False)
     return db.execute(row.returning(shards.c.id)).scalar_one()
+
+
+def extend(db: Connection, shard_id: int, keys: bytes) -> None:
+    """`keys` are those that it has, and more."""
+    change = update(shards).filter_by(id=shard_id)
+    db.execute(change.values(keys=keys, extended=shards.c.extended + 1))
 
 
 def drop(db: Connection, shard_ids: Collection[int]) -> None:

@@ -1,6 +1,6 @@
 """Workers' signs of life, and the faults that keep one from a job."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, delete, select, update
@@ -25,9 +25,9 @@ def get(db: Connection, worker_id: str) -> WorkerRow | None:
     return db.execute(select(workers).filter_by(id=worker_id)).first()
 
 
-def with_lease(db: Connection, or_id: str | None = None) -> Sequence[WorkerRow]:
+def with_lease(db: Connection, or_ids: Collection[str] = ()) -> Sequence[WorkerRow]:
     query = select(workers, (now() - workers.c.seen_at).label("silent_seconds"))
-    query = query.where((workers.c.lease_until > now()) | (workers.c.id == or_id))
+    query = query.where((workers.c.lease_until > now()) | workers.c.id.in_(or_ids))
     return db.execute(query.order_by(workers.c.name)).all()
 
 

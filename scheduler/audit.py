@@ -46,6 +46,12 @@ class Audit:
     """How many of the damaged now belong to another job. Repair leaves those alone."""
     reopened: int = 0
 
+    def add(self, other: "Audit") -> None:
+        self.checked += other.checked
+        self.damaged += other.damaged
+        self.replaced += other.replaced
+        self.reopened += other.reopened
+
 
 class _Item(NamedTuple):
     """A record, and one of its artifacts or its shard."""

@@ -6,7 +6,7 @@ import itertools
 from sqlalchemy import Connection
 
 from ..common.errors import BatchmillError, InputError
-from ..db import Ledger, attempts, jobs, records, scans, shards, writes
+from ..db import Ledger, attempts, jobs, links, records, scans, shards, writes
 from ..db.jobs import JobRow
 from ..db.schema import State, Trouble
 from ..db.writes import WriteRow
@@ -27,7 +27,36 @@ def retry(ledger: Ledger, job_id: int) -> int:
     troubled = ledger.read(writes.in_trouble, job_id)
     failed = [write.id for write in troubled if write.trouble == Trouble.FAILED]
     ledger.write(writes.call_for, job_id, failed)
+    if reopened:
+        tell_later_steps(ledger, job_id)
     return reopened + len(failed)
+
+
+def tell_later_steps(ledger: Ledger, job_id: int) -> None:
+    """That some of a job's records are to be computed again."""
+
+    def tell(db: Connection) -> None:
+        for id_ in links.descendants(db, job_id):
+            links.fall_behind(db, id_)
+
+    ledger.write(tell)
+
+
+def own_steps(ledger: Ledger, job_id: int) -> list[int]:
+    """A job, and those before it that no other chain is waiting for."""
+    chain = ledger.read(links.chain_of, job_id)
+    others = {other for id_ in chain for other in ledger.read(links.descendants, id_)}
+    others -= {*chain, *ledger.read(links.descendants, job_id)}
+    waiting = (i for i in others if ledger.read(status_of, i).own.state in ("running", "waiting"))
+    shared = ledger.read(links.chain_of, *waiting)
+    return [id_ for id_ in chain if id_ == job_id or id_ not in shared]
+
+
+def resume(db: Connection, job_id: int) -> None:
+    for id_ in links.chain_of(db, job_id):
+        jobs.resume(db, id_)
+        if (scan := links.owed_scan(db, id_)) and scan.error:
+            links.fall_behind(db, id_)
 
 
 def cancel(ledger: Ledger, job_id: int) -> None:
@@ -39,6 +68,8 @@ def cancel(ledger: Ledger, job_id: int) -> None:
 
 def forget(ledger: Ledger, job: JobRow) -> None:
     recover(ledger)
+    if later := ledger.read(links.after, job.id):
+        raise InputError(f"Job {later[0]} takes its rows from job {job.id}. Forget that one first.")
     if not ledger.read(status_of, job.id).is_at_rest:
         raise InputError(f"Job {job.id} is not over. First stop it: batchmill cancel {job.id}")
     cancel(ledger, job.id)

@@ -96,6 +96,14 @@ def draft_job(
     return Draft(located, settings, fields, job, siblings, digest_value(models))
 
 
+def draft_of(ledger: Ledger, job: JobRow, task: Task, settings: Settings) -> Draft:
+    """Of a job that is recorded."""
+    related = ledger.read(jobs.newest_first, target=job.target)
+    siblings = [other for other in related if other.id != job.id]
+    models = {name: identity_of(pin) for name, pin in job.pins.items()}
+    return Draft(task, settings, job._asdict(), job, siblings, digest_value(models))
+
+
 def submitter() -> str:
     try:
         user = getpass.getuser()

@@ -36,7 +36,6 @@ class Entry:
     stamp: str | None = None
     selected: bool = True
     is_numbered: bool = False
-    lineage: str | None = None
 
     @property
     def declared(self) -> int | None:

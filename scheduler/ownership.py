@@ -12,6 +12,8 @@ from ..storage.digests import digest_bytes
 from ..tasks import Record, Source
 from .entries import Entry, entry_of, place, without_contents
 
+REPEATS = "repeats of a record"
+
 
 @dataclass
 class Contest:

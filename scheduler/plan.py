@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import orjson
 
@@ -50,10 +50,21 @@ class Plan:
     """Those of them that --prune deletes: no other job counts on them, and they are unchanged."""
     renumbered: int = 0
     """Current records whose results only move to another row number."""
+    task: str = ""
+    is_upper_bound: bool = False
+    """Whether `to_run` counts rows that an earlier step may yet drop, split or leave unchanged."""
+    steps: list["Plan"] = field(default_factory=list)
+    """For the last step of a chain: the plan of each step, in order."""
+
+    @classmethod
+    def of_chain(cls, steps: list["Plan"]) -> "Plan":
+        refusal = next(filter(None, (step.refusal for step in steps)), None)
+        return steps[0] if len(steps) == 1 else replace(steps[-1], steps=steps, refusal=refusal)
 
 
-def make_plan(ledger: Ledger, draft: Draft) -> Plan:
-    planner = _Planner(ledger, draft, Input(draft), thorough=True)
+def make_plan(ledger: Ledger, draft: Draft, input_: Input | None = None) -> Plan:
+    input_ = input_ or Input(draft.settings, draft.task.sources())
+    planner = _Planner(ledger, draft, input_, thorough=True)
     unchanged = planner.read_sources()
     planner.check_unchanged(unchanged)
     planner.count_unchanged(unchanged)
@@ -78,7 +89,7 @@ class _Planner(Survey):
     def __init__(self, ledger: Ledger, draft: Draft, input_: Input, *, thorough: bool) -> None:
         super().__init__(ledger, draft, draft.job.id if draft.job else 0, input_)
         self._thorough = thorough
-        self._plan = Plan(draft.job.id if draft.job else None)
+        self._plan = Plan(draft.job.id if draft.job else None, task=draft.task.name)
         self._unconsented: collections.Counter[Reason] = collections.Counter()
         self._has_unadoptable = False
         self._sizes: list[int] = []

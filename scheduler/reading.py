@@ -6,7 +6,7 @@ import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..common.errors import InputError
 from ..db.schema import BAND_SIZE
@@ -14,8 +14,8 @@ from ..db.sql import AnyRow, storable
 from ..storage.digests import checksum, digest_files, digest_value, stamp_files
 from ..storage.inputs.remarks import collecting
 from ..tasks import Record, Skipped, Source
-from .draft import Draft
 from .entries import Entry, entry_of
+from .settings import Settings
 
 WINDOW_SIZE = BAND_SIZE
 _FIRST_FILES = 256
@@ -50,10 +50,10 @@ def _names_of(source: Source) -> list[str]:
 class Input:
     """The check before a scan may read ahead. The scan then gets those windows from a spool."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._settings = draft.settings
+    def __init__(self, settings: Settings, sources: Iterable[Source]) -> None:
+        self._settings = settings
         self.sources: dict[str, Source] = {}
-        for source in draft.task.sources():
+        for source in sources:
             self.sources.setdefault(storable(source.name), source)
         self.is_reading_ahead = False
         self.skipped: dict[str, collections.Counter[str]] = {}
@@ -62,7 +62,7 @@ class Input:
         """The number of records in each source that was read to its end."""
         self.cut: tuple[str, int] | None = None
         """The source in which --limit ran out, and the position at which it did."""
-        self._allowance = draft.settings.limit
+        self._allowance = settings.limit
         self._fingerprints: dict[str, dict[str, str]] = {}
         self._unread: dict[str, Iterator[list[Entry]]] = {}
         self._spooled: dict[str, list[int]] = collections.defaultdict(list)

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
 
@@ -13,6 +13,7 @@ from ..db.records import RecordRow
 from ..db.runs import BlockReader
 from ..db.schema import State
 from ..storage.outputs.inventory import PartInfo, pack_rows, unpack_rows
+from .controls import tell_later_steps
 from .currency import split
 from .paging import pages, with_members
 from .recovery import recover
@@ -31,6 +32,14 @@ def recompute(ledger: Ledger, job: JobRow, matching: str) -> int:
     recover(ledger)
     if not ledger.read(status_of, job.id).is_at_rest:
         raise InputError(f"Job {job.id} is not over. First wait for it: batchmill wait {job.id}")
+    # Before too, so that a kill in between leaves no later step looking finished.
+    tell_later_steps(ledger, job.id)
+    count = _reopen_matching(ledger, job, search)
+    tell_later_steps(ledger, job.id)
+    return count
+
+
+def _reopen_matching(ledger: Ledger, job: JobRow, search: Callable[[str], object]) -> int:
     roots = {row.id: row.root_id for row in ledger.read(scans.sources_of, job.id)}
     count, reader = 0, BlockReader(ledger)
     for rows in pages(ledger, job.id, [State.DONE], "key", "data", "outputs", "source_id"):

@@ -17,6 +17,8 @@ from .paging import pages, runs_of, with_members
 
 _VARYING = re.compile(r"""  "[^"]*" | '[^']*' | \S*/\S+ | \S*\d\S*  """, re.VERBOSE)
 _PLACE = re.compile(r"^(/|\w+://|records,).*?: ")
+BLOCKED = "blocked, since"
+"""In the error of a record that an earlier step has failed on."""
 _MAX_CAUSES = 1000
 _EXAMPLES = 3
 

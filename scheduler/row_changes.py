@@ -19,7 +19,7 @@ from .entries import REJECTED, in_batch_order
 from .results import differs
 from .row_diff import RowWindow
 from .settings import Settings
-from .table_view import TableView
+from .table_view import Filling, TableView
 
 _LISTED = (*COUNTED, State.UNSELECTED)
 _BLOCK_CHARS = 16 << 20
@@ -28,6 +28,8 @@ _BLOCK_CHARS = 16 << 20
 class RowChanges:
     def __init__(self, ledger: Ledger, job_id: int, token: str, settings: Settings) -> None:
         self._ledger, self._job_id, self._token, self._settings = ledger, job_id, token, settings
+        self.fills_to = 0
+        """A new shard with fewer ids than this takes those of the next windows too."""
 
     def _terms(self, table: TableView) -> dict[str, Any]:
         terms = {"scan": self._token, "schema": table.schema_digest}
@@ -90,17 +92,23 @@ class RowChanges:
 
     def apply(self, window: RowWindow, fate_of: Callable[[Finding], tuple[State, Mode]]) -> None:
         blocks = [_block_of(some, fate_of) for some in _by_block(window.findings)]
-        added = self._ledger.write(self._apply, window, blocks)
-        window.table.note_added(added)
+        grown = self._ledger.write(self._apply, window, blocks)
+        window.table.note_added([shard.shard_id for shard in grown])
+        for shard in grown:
+            window.table.filling = shard if self._has_room(shard) else None
 
-    def _apply(self, db: Connection, window: RowWindow, blocks: list[Any]) -> Collection[int]:
+    def _has_room(self, shard: Filling) -> bool:
+        return len(shard.keys) < self.fills_to
+
+    def _apply(self, db: Connection, window: RowWindow, blocks: list[Any]) -> list[Filling]:
+        """Gives the shards that are new or have gained ids."""
         table, job_id = window.table, self._job_id
         assert table.root.id
         shards.lock_table(db, table.root.id, table.name)
-        count, last = shards.census(db, table.id)
-        if count < table.census[0]:
+        census = shards.census(db, table.id)
+        if census.size < table.census.size:
             raise InputError("A job on the same output was forgotten during the scan.")
-        if window.new_shards and (count, last) != table.census:
+        if (window.new_shards or window.extended) and census != table.census:
             raise Outpaced
         if runs.block_ids(db, window.source_id, *window.bands) != window.block_ids:
             raise Outpaced
@@ -126,13 +134,20 @@ class RowChanges:
             runs.add(db, job_id, window.source_id, block, placed)
         terms = self._terms(table)
         writes.enrol(db, job_id, checksums, **terms)
-        # A new shard is complete as it is, and need not wait for the end of the scan.
-        writes.enrol(db, job_id, dict.fromkeys(ids.values()), **terms | {"scan": None})
+        grown = [Filling(ids[path], keys) for path, keys in window.new_shards.items()]
+        if window.extended:
+            shards.extend(db, window.extended.shard_id, shards.pack_keys(window.extended.keys))
+            grown.insert(0, window.extended)
+        # A shard that gets no more ids need not wait for the end of the scan.
+        full = [shard.shard_id for shard in grown if not self._has_room(shard)]
+        writes.enrol(db, job_id, dict.fromkeys(full), **terms | {"scan": None})
+        filling = [shard.shard_id for shard in grown if self._has_room(shard)]
+        writes.enrol(db, job_id, dict.fromkeys(filling), **terms)
         writes.call_for(db, job_id, set(map(id_of, unwritten)))
-        return ids.values()
+        return grown
 
     def cut_off(self, db: Connection, table_shards: Collection[int], tail: runs.Places) -> None:
-        """Drop the last records of a table that is one file, which follows its input exactly."""
+        """Drop records of a table that is one file, which follows its input exactly."""
         writes.interrupt(db, self._job_id, table_shards)
         runs.remove(db, runs.isolate(db, tail, _LISTED))
         writes.call_for(db, self._job_id, table_shards)

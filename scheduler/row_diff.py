@@ -22,7 +22,7 @@ from .ownership import Contest, Ownership, loser_of
 from .paging import with_members
 from .settings import Settings
 from .stock import UNPROVEN
-from .table_view import TableView
+from .table_view import Filling, TableView
 
 Positions = dict[int, list[int]]
 """Records, by block."""
@@ -57,6 +57,8 @@ class RowWindow:
     straddling: Positions = field(default_factory=lambda: collections.defaultdict(list))
     """Selected records, in runs that have others too."""
     new_shards: dict[str, list[str]] = field(default_factory=dict)
+    extended: Filling | None = None
+    """The shard that is being filled, with the ids that it gains."""
     shard_ids: set[int] = field(default_factory=set)
     """Those of the findings."""
     unwritten: set[int | str] = field(default_factory=set)
@@ -187,7 +189,7 @@ class RowDiff:
         bands = (first // BAND_SIZE, last // BAND_SIZE)
         window = RowWindow(source_id, table, bands, {run.block_id for run in around})
         old = self._by_position([run for run in around if run.position <= last])
-        old = {position: found for position, found in old.items() if first <= position <= last}
+        old = {e.position: old[e.position] for e in read if e.position in old} if old else old
         fresh = self._keep(window, entries, old) if old else entries
         keys = {entry.key for entry in fresh} if old else set()
         for position, (run, member) in old.items():
@@ -278,6 +280,12 @@ class RowDiff:
                 for finding in homeless:
                     finding.shard = homes.get(finding.entry.key)
                 homeless = [finding for finding in homeless if finding.shard is None]
+            if table.filling and homeless:
+                shard_id, held = table.filling
+                joining, homeless = homeless[: size - len(held)], homeless[size - len(held) :]
+                window.extended = Filling(shard_id, held + [f.entry.key for f in joining])
+                for finding in joining:
+                    finding.shard = shard_id
             for first in range(0, len(homeless), size):
                 members = homeless[first : first + size]
                 keys = [finding.entry.key for finding in members]

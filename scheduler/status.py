@@ -1,7 +1,8 @@
 """Where a job stands, and in plain words why it is not moving."""
 
+import dataclasses
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,10 +10,10 @@ from sqlalchemy import Connection
 
 from ..common import processes
 from ..common.errors import InputError
-from ..db import Ledger, Scope, attempts, jobs, progress, scans, workers, writes
+from ..db import Ledger, Scope, attempts, jobs, links, progress, scans, workers, writes
 from ..db.jobs import JobRow
 from ..db.schema import OPEN, JobState, Trouble
-from ..db.scope import WHOLE
+from ..db.scope import WHOLE, selection_of
 from ..db.sql import AnyRow
 from ..db.workers import WorkerRow
 from .model_use import model_use
@@ -24,6 +25,7 @@ Phase = Literal[
 _AT_REST = ("stopped", "incomplete", "halted", "cancelled", "finished")
 _NOTICEABLE_SECONDS = 5
 _TROUBLES_SHOWN = 20
+_FOLLOWS = "It waits for rows from"
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,22 @@ class Status:
     """The stage that it waited for most, if it waited much."""
     advice: str | None = None
     """What would keep it busier."""
+    after: Sequence[int] = ()
+    """The jobs whose rows it takes."""
+    steps: Sequence["Status"] = ()
+    """For the last step of a chain: each job of the chain by itself, earlier ones first.
+
+    The counts are then the last step's, and the state and the exit code are the whole chain's.
+    """
+    seconds_per_record: float | None = None
+    """Of a step, while it had work."""
+    is_slowest: bool = False
+    """Whether this step takes the chain's longest for its records."""
+
+    @property
+    def own(self) -> "Status":
+        """Of the job by itself."""
+        return self.steps[-1] if self.steps else self
 
     @property
     def is_at_rest(self) -> bool:
@@ -73,8 +91,8 @@ def own_queue(job_id: int) -> str:
     return f"job {job_id}"
 
 
-def live_workers(db: Connection, own: str | None = None) -> list[WorkerRow]:
-    """The caller's `own` worker lives even if its lease has lapsed, as after Ctrl-Z."""
+def live_workers(db: Connection, own: Collection[str] = ()) -> list[WorkerRow]:
+    """The caller's `own` workers live even if their leases have lapsed, as after Ctrl-Z."""
     return [row for row in workers.with_lease(db, own) if not processes.died_here(row.process)]
 
 
@@ -96,12 +114,76 @@ def status_of(
     job_id: int,
     scope: Scope = WHOLE,
     own_scan: str | None = None,
-    own_worker: str | None = None,
+    own_workers: Collection[str] = (),
 ) -> Status:
     """With `own_scan`, the scans of other invocations, which select other records, are ignored."""
+    steps = step_statuses(db, job_id, scope, own_scan, own_workers)
+    if len(steps) == 1:
+        return steps[0]
+    unfinished = [step for step in steps if step.state != "finished"]
+    # What any step does speaks for the chain. Else the first step that has not finished does.
+    leading = min(unfinished, key=_rank_of_state, default=steps[-1])
+    notes = (f"Job {s.job} ({s.task}): {s.why}" for s in steps if s.why and not _only_follows(s))
+    return dataclasses.replace(
+        steps[-1],
+        state=leading.state,
+        why=" ".join(notes) or None,
+        faults=list(dict.fromkeys(fault for step in steps for fault in step.faults)),
+        workers=list({worker.name: worker for step in steps for worker in step.workers}.values()),
+        seconds_left=max((step.seconds_left for step in steps if step.seconds_left), default=None),
+        exit_code=max(step.exit_code for step in steps),
+        steps=steps,
+    )
+
+
+def _rank_of_state(status: Status) -> int:
+    return 0 if status.state in ("scanning", "running") else 2 if status.is_at_rest else 1
+
+
+def _only_follows(status: Status) -> bool:
+    return bool(status.why and status.why.startswith(_FOLLOWS))
+
+
+def step_statuses(
+    db: Connection,
+    job_id: int,
+    scope: Scope = WHOLE,
+    own_scan: str | None = None,
+    own_workers: Collection[str] = (),
+) -> list[Status]:
+    """Of a job and all that it needs. Under a selection, each step has that of its last scan."""
+    chain = links.chain_of(db, job_id)
+    if len(chain) == 1:
+        return [_status_of_job(db, job_id, scope, own_scan, own_workers, [])]
+    found: dict[int, Status] = {}
+    for id_, before in chain.items():
+        own_scope = WHOLE if scope.is_whole else None
+        status = _status_of_job(db, id_, own_scope, None, own_workers, [found[b] for b in before])
+        pace = progress.seconds_per_record(db, id_)
+        found[id_] = dataclasses.replace(status, after=list(before), seconds_per_record=pace)
+    # A step that is behind will get about as many records as the one before it.
+    sizes: dict[int, int] = {}
+    for id_, step in found.items():
+        coming = [] if step.state == "finished" else [sizes[each] for each in step.after]
+        sizes[id_] = max([step.total, *coming])
+    slowest = max(found.values(), key=lambda s: (s.seconds_per_record or 0) * sizes[s.job])
+    if slowest.seconds_per_record:
+        found[slowest.job] = dataclasses.replace(slowest, is_slowest=True)
+    return list(found.values())
+
+
+def _status_of_job(
+    db: Connection,
+    job_id: int,
+    scope: Scope | None,
+    own_scan: str | None,
+    own_workers: Collection[str],
+    before: Sequence[Status],
+) -> Status:
     # Scans, workers, records, counts: each can only have moved on since the one before was read.
     unsealed = [scan for scan in scans.unsealed(db, job_id) if own_scan in (None, scan.token)]
-    alive = live_workers(db, own_worker)
+    scope = scope or selection_of(db, job_id)
+    alive = live_workers(db, own_workers)
     has_work = progress.has(db, job_id, *OPEN, scope=scope) or writes.any_owed(db, job_id, scope)
     job = jobs.get(db, job_id)
     if job is None:
@@ -109,10 +191,10 @@ def status_of(
     counts = progress.counts(db, job_id, scope)
     listeners = [row for row in alive if {job.queue, own_queue(job_id)} & {*row.queues}]
     listening = {row.id for row in listeners}
-    faults = [row for row in workers.faults_of(db, job_id) if has_work]
+    faults = [row for row in workers.faults_of(db, job_id) if has_work or (before and unsealed)]
     if listeners:
         faults = [row for row in faults if row.worker_id in listening]
-    state, why = _phase(db, job, scope, unsealed, has_work, listeners, faults)
+    state, why = _phase(db, job, scope, unsealed, has_work, listeners, faults, before)
 
     troubled = writes.in_trouble(db, job_id) if state == "finished" else []
     notes = (f"{row.path}: {row.message.splitlines()[0]}" for row in troubled[:_TROUBLES_SHOWN])
@@ -157,6 +239,7 @@ def _phase(
     has_work: bool,
     listeners: Sequence[WorkerRow],
     faults: Sequence[WorkerRow],
+    before: Sequence[Status],
 ) -> tuple[Phase, str | None]:
     if not (has_work or unsealed):
         return "finished", None
@@ -167,25 +250,40 @@ def _phase(
     if job.state == JobState.PAUSED:
         return "paused", f"It is paused. Go on with `batchmill resume {job.id}`."
 
-    is_scanning = any(map(is_live_scan, unsealed))
+    # The scan of a later step is for its workers to do, and lasts as long as the steps before.
+    is_behind = any(scan.token == links.token_of(job.id) and not scan.error for scan in unsealed)
+    is_scanning = not is_behind and any(map(is_live_scan, unsealed))
     broken = None
-    if unsealed and not is_scanning:
+    if unsealed and not (is_scanning or is_behind):
         cause = unsealed[0].error or "Its process has ended."
         broken = f"The scan of the input was interrupted. {cause} The same command completes it."
-        if not (progress.has(db, job.id, *OPEN, scope=scope) or writes.due(db, job.id, scope, 1)):
-            return "incomplete", broken
+    is_idle = bool(broken or is_behind) and not (
+        progress.has(db, job.id, *OPEN, scope=scope) or writes.due(db, job.id, scope, 1)
+    )
+    if broken and is_idle:
+        return "incomplete", broken
+    awaited = [step for step in before if is_idle and step.state != "finished"]
+    follows = f"{_FOLLOWS} job {awaited[0].job}." if awaited else None
+    if any(step.is_at_rest and step.state != "stopped" for step in awaited):
+        return "incomplete", follows
     if job.queue is None and not (listeners or is_scanning):
         stopped = (
             f"No process is running it. Give its command again, or `batchmill resume {job.id}`."
         )
-        return "stopped", broken or stopped
-    obstacle = _obstacle(db, job, listeners, faults) if has_work else None
+        return "stopped", broken or follows or stopped
+    obstacle = _obstacle(db, job, listeners, faults, is_idle) if has_work or is_behind else None
+    if follows and not obstacle:
+        return "stopped" if all(step.is_at_rest for step in awaited) else "waiting", follows
     why = " ".join(filter(None, [broken, obstacle])) or None
     return "scanning" if is_scanning else "waiting" if obstacle else "running", why
 
 
 def _obstacle(
-    db: Connection, job: JobRow, listeners: Sequence[WorkerRow], faults: Sequence[WorkerRow]
+    db: Connection,
+    job: JobRow,
+    listeners: Sequence[WorkerRow],
+    faults: Sequence[WorkerRow],
+    is_idle: bool,
 ) -> str | None:
     if not listeners:
         return job.queue and (
@@ -201,7 +299,7 @@ def _obstacle(
         return f"No worker can do it. {faults[0].message}"
     if jobs.seconds_deferred(db, job.id):
         return f"It waits for a service that has asked for a pause ({job.wait_reason})."
-    if any(attempt.job_id == job.id for attempt in attempts.unclosed(db)) or not job.queue:
+    if is_idle or not job.queue or any(a.job_id == job.id for a in attempts.unclosed(db)):
         return None
     if progress.idle_seconds(db, job.id) < _NOTICEABLE_SECONDS:
         return None

@@ -190,25 +190,31 @@ class Survey(ABC):
             return False
         return bool(known.digest) and known.digest == fingerprint.get("digest")
 
-    def _read(self, name: str, table: TableView | None) -> Reading:
+    def _begin_reading(self, name: str, table: TableView | None) -> Reading:
         source, source_id = self.sources[name], self.open_source(name, table)
         may_move = source.numbered and name in self.known
         origins = Origins(self.ledger, self.job_id, source_id) if may_move else None
         reading = Reading(name, source, self.roots[name], table, source_id, origins)
         self.source_names[source_id] = name
         self.readings.append(reading)
-        windows = self.input.windows(name)
+        return reading
+
+    def _take_window(self, entries: list[Entry], reading: Reading) -> None:
+        reading.depends_on_more |= any(map(_has_files_of_its_own, entries))
+        if reading.source.numbered:
+            self._set_apart(entries, reading)
+        if reading.table:
+            self.look_at_rows(entries, reading, reading.table)
+        else:
+            self._look_at(entries, reading)
+
+    def _read(self, name: str, table: TableView | None) -> Reading:
+        reading, windows = self._begin_reading(name, table), self.input.windows(name)
         while self.needs_diff(reading.root, table) and (entries := next(windows, None)):
-            reading.depends_on_more |= any(map(_has_files_of_its_own, entries))
-            if source.numbered:
-                self._set_apart(entries, reading)
-            if table:
-                self.look_at_rows(entries, reading, table)
-            else:
-                self._look_at(entries, reading)
+            self._take_window(entries, reading)
         self._catch_up(reading)
         if self.input.cut and self.input.cut[0] == name:
-            self._cut = (source_id, self.input.cut[1])
+            self._cut = (reading.id, self.input.cut[1])
         return reading
 
     def _set_apart(self, entries: list[Entry], reading: Reading) -> None:

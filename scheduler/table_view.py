@@ -31,6 +31,11 @@ class Contents(NamedTuple):
     """Why the job needs consent to replace it."""
 
 
+class Filling(NamedTuple):
+    shard_id: int
+    keys: list[str]
+
+
 class TableView:
     def __init__(
         self,
@@ -55,6 +60,9 @@ class TableView:
         self.id = self.row.id if self.row else 0
         self.shards: dict[int, ShardRow] = {}
         self._homes, self._unindexed = Scratch(1), []
+        self._extensions: dict[int, int] = {}
+        self.filling: Filling | None = None
+        """A new shard with room left, of a scan that gets its records a few at a time."""
         self._parts, self._contents = Scratch(2), dict[int, Contents]()
         self.refresh()
         own = ledger.read(writes.of_job, job_id)
@@ -87,6 +95,8 @@ class TableView:
         for shard in self._ledger.read(shards.of_table, self.id, max(self.shards, default=0)):
             self.shards[shard.id] = shard
             self._unindexed.append(shard.id)
+        before, self._extensions = self._extensions, self._ledger.read(shards.extended, self.id)
+        self._unindexed += [id_ for id_, n in self._extensions.items() if n != before.get(id_)]
 
     def note_added(self, own: Collection[int]) -> None:
         """This scan meets no id twice, so the homes that it gives need no index."""
@@ -95,8 +105,9 @@ class TableView:
             self._unindexed = [shard_id for shard_id in self._unindexed if shard_id not in own]
 
     @property
-    def census(self) -> tuple[int, int]:
-        return len(self.shards), max(self.shards, default=0)
+    def census(self) -> shards.Census:
+        last_id = max(self.shards, default=0)
+        return shards.Census(len(self.shards), last_id, sum(self._extensions.values()))
 
     def _sort_unknown(self, files: set[str], closely: bool) -> None:
         known = {shard.path for shard in self.shards.values() if shard.file_recipe is not None}

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 
 from ..common.errors import JobError
 from ..db import jobs
+from ..scheduler.part_store import PartStore
 from ..scheduler.stock import Stock
 from ..storage.digests import checksum
 from ..storage.outputs.output import Staged
@@ -14,7 +15,6 @@ from .batch import Batch, ClaimedItem
 from .blame import require_record_fault
 from .job_context import JobContext
 from .outcomes import Done
-from .part_store import PartStore
 
 _MIN_SAMPLE = 2
 _SAMPLE_SHARE = 0.01

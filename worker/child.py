@@ -1,4 +1,4 @@
-"""A child of the local pool. It takes turns at one job until its parent ends it."""
+"""A child of the local pool. It takes turns at its jobs until its parent ends it."""
 
 import gc
 import logging
@@ -8,12 +8,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from ..db import Scope
-    from .job_spec import PackedClass
+    from ..scheduler.job_spec import PackedClass
     from .supervisor import Post
 
 _IDLE_SECONDS = 0.05
@@ -22,9 +22,10 @@ _IDLE_SECONDS = 0.05
 class Orders(NamedTuple):
     post: "Post"
     slot: int
-    job_id: int
-    scope: "Scope"
-    task: "PackedClass"
+    scopes: Mapping[int, "Scope"]
+    """Of the jobs that it is to work on, earlier steps first."""
+    tasks: Mapping[int, "PackedClass"]
+    """Of these jobs, and of the steps before them."""
     import_path: Sequence[str]
 
 
@@ -34,9 +35,9 @@ def main() -> None:
     gc.disable()  # Until the imports are done.
     from ..db import jobs, progress
     from ..db.schema import JobState
+    from ..scheduler.job_spec import unpack_class
     from .descendants import outlast_stop_signals
     from .devices import ThreadShare, new_child, settle_in, take_gpu
-    from .job_spec import unpack_class
     from .turn import Turns
 
     outlast_stop_signals()
@@ -47,12 +48,17 @@ def main() -> None:
     child = new_child(orders.post, take_gpu(orders.slot))
     settle_in(child)
     ThreadShare(orders.post).apply(child)
-    turns = Turns(child, unpack_class(orders.task))
-    while not child.pulse.must_stop():
-        job = child.ledger.read(jobs.get, orders.job_id)
-        has_work = child.ledger.read(progress.claimable, orders.job_id, orders.scope, 1)
+    child.kinds = {job_id: unpack_class(packed) for job_id, packed in orders.tasks.items()}
+    turns = Turns(child)
+
+    def take_a_turn(job_id: int) -> bool:
+        job, scope = child.ledger.read(jobs.get, job_id), orders.scopes[job_id]
+        has_work = child.ledger.read(progress.claimable, job_id, scope, 1)
         is_active = job and job.state == JobState.ACTIVE
-        if not (job and is_active and has_work and turns.take(job, orders.scope).records):
+        return bool(job and is_active and has_work and turns.take(job, scope).records)
+
+    while not child.pulse.must_stop():
+        if not sum(map(take_a_turn, orders.scopes)):
             time.sleep(_IDLE_SECONDS)
     os._exit(0)
 

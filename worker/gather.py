@@ -15,20 +15,20 @@ from ..db.schema import BAND_SIZE, Trouble
 from ..db.shards import Inventory, InventoryRow
 from ..db.writes import WriteRow, Written, WrittenTypes
 from ..scheduler.model_use import Stage
-from ..scheduler.reading import digest_of
+from ..scheduler.part_store import DamagedParts, PartStore
 from ..scheduler.stock import UNPROVEN, Stock
-from ..storage.digests import checksum, digest_value
+from ..storage.digests import digest_value
 from ..storage.outputs.inventory import Label, PartInfo, pack_rows, part_checksum, unpack_rows
 from ..storage.outputs.output import Staged
-from ..storage.paths import STAGING_FOLDER, remap
+from ..storage.paths import STAGING_FOLDER
 from ..storage.scratch import Scratch
 from ..tasks import Member, Members, Task
 from .batch import Batch, ClaimedItem
 from .blame import charge
 from .job_context import JobContext
 from .outcomes import Done, Raised, Rejected
-from .part_store import DamagedParts, PartStore
 from .shard_rows import ShardRows, Wanted
+from .table_inputs import table_inputs
 
 Fresh = dict[str, tuple[PartInfo, bytes]]
 """The parts of a batch, by digest."""
@@ -271,12 +271,12 @@ class _ShardWriter:
             return None
         members = Members(self._members, write.table_schema, self._label, self._types_beside())
         is_safe = self._task.gathers_side_by_side
-        with contextlib.nullcontext() if is_safe else self._job.lock("gather"):
-            content = _in_pieces(self._task.gather(write.path, members))
-            staged = self._batch.staging.write(write.path, content)
-        for name, digest in (write.inputs or {}).items():
-            if not self._is_unchanged(name, digest):
-                return name
+        with table_inputs(self._job, self._task, write.inputs or {}) as find_changed:
+            with contextlib.nullcontext() if is_safe else self._job.lock("gather"):
+                content = _in_pieces(self._task.gather(write.path, members))
+                staged = self._batch.staging.write(write.path, content)
+            if (changed := find_changed()) is not None:
+                return changed
         if members.layout:
             self._keep_what_is_not_read_back(staged, members.layout)
         if members.types:
@@ -297,14 +297,6 @@ class _ShardWriter:
             return []
         typed = self._job.ledger.read(shards.types_in, self._write.table_id, self._recipe)
         return list({shard.own_types for shard in typed if shard.id != self._write.id})
-
-    def _is_unchanged(self, name: str, digest: str) -> bool:
-        """`name` is that of a file, or of a source that has several."""
-        if (file := remap(name)).is_file():
-            return checksum(file).digest == digest
-        with contextlib.suppress(InputError, FileNotFoundError):
-            return any(digest_of(s) == digest for s in self._task.sources() if s.deciding_files)
-        return False
 
     def _keep_what_is_not_read_back(self, staged: Staged, layout: str) -> None:
         """Such as 1 in a column of floats, or an empty text in a CSV, which may have been null."""

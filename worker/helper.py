@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..common.errors import BatchmillError, JobError, RetryLater, WorkerFault, describe
+from ..scheduler.job_spec import JobSpec, PackedClass, unpack_class
 from ..storage.digests import Checksum
 from ..storage.outputs import open_output
 from ..storage.outputs.output import Staged, Withdrawn
@@ -16,7 +17,6 @@ from . import descendants
 from .blame import GpuFault
 from .channel import Channel
 from .hooks import Hooks
-from .job_spec import JobSpec, PackedClass, unpack_class
 
 # Where they compete for a core, the model's threads go first: each of its steps waits for them all.
 _NICENESS = 5

@@ -19,12 +19,12 @@ from typing import Any
 import psutil
 
 from ..common.errors import WorkerFault
+from ..scheduler.job_spec import JobSpec, PackedClass
 from ..storage.outputs.output import Withdrawn
 from ..tasks.models.devices import THREAD_VARIABLES
 from . import descendants, memory
 from .channel import Channel
 from .hooks import Reply
-from .job_spec import JobSpec, PackedClass
 from .outcomes import Raised
 from .pulse import describe_crash
 

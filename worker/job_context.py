@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from ..db import Ledger, Scope, progress
 from ..db.claims import Claimant
 from ..db.jobs import JobRow
 from ..db.runs import BlockReader
+from ..scheduler.job_spec import JobSpec, pack_class
 from ..scheduler.model_use import Stage
+from ..scheduler.part_store import PartStore
 from ..scheduler.status import live_workers, own_queue
 from ..scheduler.stock import Stock
 from ..storage.digests import digest_value
@@ -26,6 +28,7 @@ from ..tasks.contract.calls import CallingTask
 from ..tasks.contract.code import is_built_in
 from ..tasks.models.checkpoints import watching_weights
 from ..tasks.models.devices import allotted_cores
+from ..tasks.registry import find_task
 from .batch import Batch
 from .batch_sizer import BatchSizer
 from .blame import GpuFault, is_unusable_gpu
@@ -33,10 +36,8 @@ from .helper_count import HelperCount
 from .helpers import HelperJob, Helpers
 from .hook_runner import HookRunner
 from .hooks import Hooks
-from .job_spec import JobSpec, pack_class
 from .outcomes import Postponed, Unstarted
 from .pace import Pace
-from .part_store import PartStore
 from .pulse import Pulse
 from .residents import Residents
 
@@ -64,6 +65,11 @@ class Child:
     in_process: bool = False
     """It is the user's own process, which must not be made to exit."""
     debug: bool = False
+    kinds: Mapping[int, type[Task]] = field(default_factory=dict)
+    """The classes of the jobs that `run` has given it. Others are installed or configured."""
+
+    def kind_of(self, job: JobRow) -> type[Task]:
+        return self.kinds.get(job.id) or find_task(job.task)
 
 
 class JobContext:
@@ -71,7 +77,7 @@ class JobContext:
         self.child, self.ledger = child, child.ledger
         self.id: int = row.id
         self.row, self.scope = row, scope
-        self._spec = JobSpec(row.task, row.version, row.code, row.options, row.pins)
+        self._spec = JobSpec.of(row)
         self.task = self._spec.make_task(kind)
         self.writer = Writer(child.claimant.process, row.target, row.recipe)
         calling = kind if issubclass(kind, CallingTask) else CallingTask

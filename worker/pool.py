@@ -6,11 +6,12 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 
 from ..db import Ledger, Scope, progress, workers
+from ..scheduler.job_spec import pack_class
 from ..tasks import Task
 from .child import Orders
-from .job_spec import pack_class
 from .memory import allocator_settings
 from .supervisor import Supervisor
 
@@ -19,16 +20,16 @@ _EXIT_SECONDS = 10
 
 
 class LocalPool:
-    def __init__(self, ledger: Ledger, job_id: int, kind: type[Task]) -> None:
-        self._ledger, self._job_id = ledger, job_id
-        self._task = pack_class(kind)
+    def __init__(self, ledger: Ledger, kinds: Mapping[int, type[Task]]) -> None:
+        self._ledger = ledger
+        self._tasks = {job_id: pack_class(kind) for job_id, kind in kinds.items()}
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._died_at_work: set[int] = set()
         self._failed_starts = 0
         self._lock = threading.Lock()
         self._closed = False
 
-    def fill(self, supervisor: Supervisor, scope: Scope) -> None:
+    def fill(self, supervisor: Supervisor, scopes: Mapping[int, Scope]) -> None:
         """Start children, or replace dead ones, as far as there is work for them."""
         post = supervisor.post
         with self._lock:
@@ -39,15 +40,17 @@ class LocalPool:
                     _close(self._children.pop(index))
             if self._failed_starts >= _FAILED_STARTS:
                 message = "Its children fail as they start. Their error is printed above."
-                self._ledger.write(workers.report_fault, self._job_id, post.worker_id, message)
+                for job_id in scopes:
+                    self._ledger.write(workers.report_fault, job_id, post.worker_id, message)
             elif len(self._children) < post.concurrency and not self._closed:
                 free = [index for index in range(post.concurrency) if index not in self._children]
-                wanted = self._ledger.read(
-                    progress.claimable, self._job_id, scope, post.concurrency
+                wanted = sum(
+                    self._ledger.read(progress.claimable, job_id, scope, post.concurrency)
+                    for job_id, scope in scopes.items()
                 )
                 idle = len(self._children) - supervisor.busy_children()
                 for index in free[: max(0, wanted - idle)]:
-                    orders = Orders(post, index, self._job_id, scope, self._task, sys.path)
+                    orders = Orders(post, index, scopes, self._tasks, sys.path)
                     self._children[index] = _start(orders)
 
     def exit_code_of(self, pid: int) -> int | None:

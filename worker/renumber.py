@@ -5,13 +5,13 @@ import contextlib
 
 import orjson
 
+from ..scheduler.part_store import DamagedParts, PartStore
 from ..scheduler.stock import Stock
 from ..storage.digests import digest_bytes
 from ..tasks import Artifact
 from .batch import Batch, ClaimedItem
 from .job_context import JobContext
 from .outcomes import Done, Unstarted
-from .part_store import DamagedParts, PartStore
 
 _TO_COMPUTE = {"mode": "compute"}
 

@@ -20,9 +20,10 @@ from ..common.settings import helper_setting, number
 from ..db import Ledger, Scope, jobs
 from ..db.schema import JobState
 from ..scheduler.broker import TURN, Broker
+from ..scheduler.chains.follow import Followers
 from ..scheduler.recovery import release
 from ..scheduler.status import status_of
-from ..tasks.registry import task_names
+from ..tasks.registry import find_task, task_names
 from . import descendants
 from .devices import ThreadShare, default_concurrency, new_child, settle_in, take_gpu
 from .memory import allocator_settings
@@ -52,6 +53,13 @@ class _Parent:
             self._exit_code_of,
             tasks,
         )
+        self.followers = Followers(
+            self._ledger,
+            self.supervisor.post.worker_id,
+            lambda job: find_task(job.task),
+            self.supervisor.wake,
+        )
+        self._tasks = tasks
 
     def _exit_code_of(self, pid: int) -> int | None:
         return self._children[pid].exitcode if pid in self._children else None
@@ -63,6 +71,7 @@ class _Parent:
         active = self._ledger.read(jobs.on_queues, self._queues)
         for job in active:
             release(self._ledger, job.id)
+        self.followers.attend(job for job in active if job.task in self._tasks)
         if self._idle_limit:
             self._leave_if_idle(self._idle_limit, active)
         for job in active:
@@ -101,6 +110,7 @@ def _start_parent(sender: str, conf: Any, options: dict[str, Any], **_: Any) -> 
         parent.supervisor.stop_soon()
 
     def stop(**_: Any) -> None:
+        parent.followers.close()
         parent.supervisor.__exit__()
 
     signals.worker_init.connect(set_concurrency, weak=False)

@@ -81,9 +81,10 @@ class ShardRows:
             message = f"written with placeholders for the records that are {' or '.join(gaps)}"
             return Trouble.PARTIAL, message
         if self._write.may_preview and (length := self._length_of_preview()):
-            total = sum(run.size for run in self._runs)
+            # A later step lists no more rows than have come to it.
+            total = "" if self._job.row.follow else f" of {sum(run.size for run in self._runs):,}"
             return Trouble.PREVIEW, (
-                f"it has only the first {length:,} of {total:,} rows. "
+                f"it has only the first {length:,}{total} rows. "
                 "For all of them, give the command without --limit."
             )
         return Trouble.WITHHELD, (

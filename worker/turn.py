@@ -12,8 +12,6 @@ from ..common.errors import BatchmillError, JobError, RetryLater, describe
 from ..db import Scope, jobs, workers
 from ..db.jobs import JobRow
 from ..scheduler.recovery import release
-from ..tasks import Task
-from ..tasks.registry import find_task
 from .attempt import attempt
 from .blame import GpuFault
 from .claims import EXIT_BROKEN
@@ -40,10 +38,8 @@ class Tally:
 
 
 class Turns:
-    def __init__(self, child: Child, kind: type[Task] | None = None) -> None:
-        """Without a `kind`, a job's task is looked up among those installed or configured here."""
+    def __init__(self, child: Child) -> None:
         self._child = child
-        self._kind = kind
         self._jobs: dict[tuple[int, float], JobContext] = {}
 
     def take(self, job: JobRow, scope: Scope) -> Tally:
@@ -79,7 +75,7 @@ class Turns:
         if key not in self._jobs:
             if len(self._jobs) >= _MAX_JOBS:
                 self._jobs.clear()
-            self._jobs[key] = JobContext(self._child, job, self._kind or find_task(job.task), scope)
+            self._jobs[key] = JobContext(self._child, job, self._child.kind_of(job), scope)
         return self._jobs[key]
 
 

@@ -47,6 +47,11 @@ class Task(BaseModel):
     gathers_side_by_side: ClassVar[bool] = False
     """Whether `gather` may run for several shards at once, on threads."""
 
+    reads_rows: ClassVar[bool] = False
+    """Whether it takes the rows of a step before it as they come, and not its finished output."""
+    keeps_rows: ClassVar[bool] = False
+    """Set if `made_cells` never gives a list. Later steps then read only results that they use."""
+
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         if taken := {"name", "version", "queue", "batch_size"} & set(cls.model_fields):
@@ -206,6 +211,8 @@ class Task(BaseModel):
         given = {name: options[name] for name in cls.path_options() if name in options}
         steps = tuple(e for value in given.values() for e in _as_list(value) if isinstance(e, Task))
         for name, value in given.items():
+            if name != "input" and "input" in cls.model_fields and _has_step(value):
+                raise InputError(f"{cls.name} has a step as its {name}. Only its input can be one.")
             takes_several = get_origin(cls.model_fields[name].annotation) in (tuple, list)
             is_one = isinstance(value, str | os.PathLike | Task) or is_in_memory(value)
             given[name] = map_paths(_location_of, [value] if takes_several and is_one else value)
@@ -239,9 +246,14 @@ def output_of(task: Task) -> Path:
     return _absolute(output) if output else task.output_folder()
 
 
+def _has_step(value: Any) -> bool:
+    return any(isinstance(each, Task) for each in _as_list(value))
+
+
 def _location_of(input_: Any) -> Any:
     if isinstance(input_, Task):
-        return output_of(input_)
+        is_pattern = "{" in output_of(input_).name
+        return input_.output_folder() if is_pattern else output_of(input_)
     return save_copy(input_) if is_in_memory(input_) else input_
 
 

@@ -50,6 +50,7 @@ class Translate(TranslationTask, StagedTask):
     """Translate a text file line for line, or add a column of translations to a table."""
 
     batch_size = 8192
+    reads_rows = keeps_rows = True
 
     input: Path
     """A text file, or a table: a file, a folder, a pattern or hf://datasets/owner/name."""
@@ -84,10 +85,18 @@ class Translate(TranslationTask, StagedTask):
                 "names a table. Name a text file, or the column with --text-column; "
                 "or for a table without a header, pass --columns."
             )
+        if table.format == "step" and self.output_column in table.header([]):
+            raise self._column_is_taken()
         read = functools.partial(self._records, table)
         if isinstance(table, TableFile) and not table.has_columns(self._columns):
             table = EveryLine(table, self.text_column)
         return [Source.of_table(table, self._columns, read, gathered_into=self.output.name)]
+
+    def _column_is_taken(self) -> InputError:
+        return InputError(
+            f'{self.input} has a column "{self.output_column}" already. '
+            "Name the new one with --output-column."
+        )
 
     def _records(self, table: Table) -> Iterator[Record | Skipped]:
         if isinstance(table, TableFile) and not table.has_columns(self._columns):
@@ -98,10 +107,7 @@ class Translate(TranslationTask, StagedTask):
             return
         for number, row in enumerate(table.rows(self._columns), 1):
             if self.output_column in row.header:
-                raise InputError(
-                    f'{self.input} has a column "{self.output_column}" already. '
-                    "Name the new one with --output-column."
-                )
+                raise self._column_is_taken()
             if row.values[0] is None:
                 remark(f'files with rows that have no "{self.text_column}", and so no translation')
             text = cell_text(row.values[0]) or ""

@@ -51,6 +51,7 @@ _ROUNDING = {"float32": 0, "float16": 2**-10, "bfloat16": 2**-7}
 class EncoderTask(StagedTask, ReadsTables):
     batch_size = 32_768  # Time, tokens and bytes bound a batch well before this does.
     gathers_side_by_side = True
+    keeps_rows = True
     column: ClassVar[str]
     """Of the arrays in a shard."""
     suffix: ClassVar[str]
@@ -129,7 +130,7 @@ class EncoderTask(StagedTask, ReadsTables):
         saving = self.source(table.path, read)
         return Source.of_table(
             table,
-            columns,
+            self._columns.wanted(table, columns),
             read,
             numbered=table.format != "files",
             gathered_into=saving.gathered_into,

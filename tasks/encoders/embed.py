@@ -40,6 +40,7 @@ class Embed(EncoderTask, ReadsImages):
     """Save one embedding per text or image, pooled and normalised as the checkpoint declares."""
 
     column = "embedding"
+    reads_rows = True
     suffix = ".npy"
 
     input: tuple[Path, ...]

@@ -68,6 +68,7 @@ class T5Encode(EncoderTask):
     """Save the T5 encoder states of each caption as <id>.npz."""
 
     name = "t5-encode"
+    reads_rows = True
     column = "states"
     suffix = ".npz"
 
@@ -105,7 +106,8 @@ class T5Encode(EncoderTask):
         return [self._source(part, *columns) for table in tables for part in table.parts]
 
     def _source(self, table: Table, text: Column, id_: Column) -> Source:
-        if table.format in ("files", "tar") and id_.name == "segment_id":
+        is_step = table.format == "step" and id_.name not in table.header([])
+        if (is_step or table.format in ("files", "tar")) and id_.name == "segment_id":
             id_ = Column("id", id_.flag)
         if table.format == "files":
             text = Column("text", text.flag)

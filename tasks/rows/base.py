@@ -50,6 +50,7 @@ class RowTask(ReadsTables):
     """Defines `parameters`, and gives what it makes of each record to `outcomes`."""
 
     gathers_side_by_side = True
+    reads_rows = True
 
     input: tuple[Path, ...]
     """Tables, folders or patterns, or hf://datasets/owner/name."""
@@ -284,7 +285,10 @@ class RowTask(ReadsTables):
 
     def made_cells(self, part: bytes | None, files: Sequence[Path], /) -> Cells | list[Cells]:
         if part is not None:
-            return cells.loads(part)
+            made = cells.loads(part)
+            if self.form == "shards" and isinstance(made, dict):
+                made.pop("id", None)  # A shard's part has it only to keep its type.
+            return made
         if files and files[0].suffix.lower() == ".json":
             return json.loads(files[0].read_bytes())
         return {self.name: files[0]} if files else []

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from ...storage.inputs.table import Table
 from .. import InputError, Record
 from ..contract.calls import Answers, CallingTask
-from ..contract.task import steps_before
 from .base import RowTask
 from .parameters import Parameter
 
@@ -19,6 +18,7 @@ class Join(CallingTask, RowTask):
     """Put the steps of a chain together by id, with all their columns."""
 
     queue = "cpu"
+    keeps_rows = True
     call_size: ClassVar[int | None] = 1024
 
     def parameters(self, table: Table) -> Sequence[Parameter]:
@@ -30,7 +30,7 @@ class Join(CallingTask, RowTask):
 
     def open_input(self) -> Table:
         table = self.opener().open(self.input[0])
-        if table.format != "step" and not steps_before(self):
+        if table.format != "step":
             raise InputError(
                 "join takes the steps of a chain. In a Python file, write "
                 "joined = Join(input=[one, other], output=...), and run file.py:joined."

@@ -3,16 +3,16 @@
 import io
 import itertools
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..db import Ledger, shards
 from ..db.shards import InventoryRow
-from ..scheduler.stock import Stock
 from ..storage.outputs.inventory import PartInfo, part_checksum
 from ..storage.scratch import Scratch
 from ..tasks import Task
+from .stock import Stock
 
 _OPEN_FILES = 64
 _SPOOL = 0
@@ -53,15 +53,26 @@ class PartStore:
             found = places.get(slots)
         return {slot: Place._make(place) for slot, place in found.items()}
 
+    def catch_up(self, stock: Stock) -> None:
+        """Learn of the files that have come to wait since, by a later look at the same shard."""
+        new = [file for file in stock.waiting if file.id not in self._waiting]
+        self._stock = stock
+        self._waiting |= {file.id: file for file in new}
+        if self._places is not None:
+            self._add_files(self._places, new)
+
     def _index(self) -> Scratch:
         if self._places is None:
             self._places = Scratch(len(Place._fields))
-            for file in reversed(self._stock.waiting):
-                parts = self._stock.parts_in(file)
-                offsets = itertools.accumulate((info.size for info in parts), initial=0)
-                pairs = zip(parts, offsets, strict=False)
-                self._places.add((info.slot, file.id, offset, *info[2:]) for info, offset in pairs)
+            self._add_files(self._places, self._stock.waiting)
         return self._places
+
+    def _add_files(self, places: Scratch, files: Sequence[InventoryRow]) -> None:
+        for file in reversed(files):
+            parts = self._stock.parts_in(file)
+            offsets = itertools.accumulate((info.size for info in parts), initial=0)
+            pairs = zip(parts, offsets, strict=False)
+            places.add((info.slot, file.id, offset, *info[2:]) for info, offset in pairs)
 
     def _spool_published(self, spool: IO[bytes]) -> Iterator[tuple]:
         offset = 0

@@ -1,4 +1,4 @@
-"""Making a job's task in a child or a helper: checked, and with this machine's paths."""
+"""Making a job's task from the ledger: checked, and with this machine's paths."""
 
 import pickle
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from ..common.errors import BatchmillError, WorkerFault, describe
+from ..db.jobs import JobRow
 from ..storage.paths import remap
 from ..tasks import Task
 from ..tasks.contract.code import is_code_of
@@ -23,6 +24,10 @@ class JobSpec(NamedTuple):
     code: str
     options: dict[str, Any]
     pins: dict[str, Pin]
+
+    @classmethod
+    def of(cls, job: JobRow) -> "JobSpec":
+        return cls(job.task, job.version, job.code, job.options, job.pins)
 
     def make_task(self, kind: type[Task]) -> Task:
         if kind.version != self.version:

@@ -1,0 +1,44 @@
+"""A job's records a band of a source at a time, as later steps read them."""
+
+from typing import NamedTuple
+
+from sqlalchemy import Connection, case, func, select
+
+from . import runs
+from .records import RecordRow
+from .schema import State, records
+
+_LISTED = [state for state in State if state != State.GONE]
+_ENDED = (State.DONE, State.FAILED)
+
+
+class Extent(NamedTuple):
+    source_id: int
+    band: int
+    first_id: int
+    last_id: int
+    tally: tuple[int, ...]
+    """Differs once any of its records has ended, moved, come or gone."""
+
+
+def extents(db: Connection, job_id: int) -> list[Extent]:
+    """Of each band. This walks the job's rows: one for each run, or each single record."""
+    state, size, place = records.c.state, records.c.size, records.c["source_id", "band"]
+    id_, changes = (case((state.in_(_ENDED), c), else_=0) for c in records.c["id", "changes"])
+    ended = (case((state == each, size), else_=0) for each in _ENDED)
+    tally = (func.max(id_), *map(func.sum, [size, id_, changes, *ended]))
+    query = select(*place, func.min(records.c.id), func.max(records.c.id), *tally)
+    query = query.where(records.c.job_id == job_id, state.in_(_LISTED)).group_by(*place)
+    return [
+        Extent._make([*row[:4], tuple(map(int, row[4:]))])
+        for row in db.execute(query.order_by(*place))
+    ]
+
+
+def rows_in(db: Connection, extent: Extent) -> list[RecordRow]:
+    """Its runs, or its single records. Those are found by their ids, which lie close together."""
+    found = runs.in_bands(db, extent.source_id, extent.band, extent.band)
+    if not found:
+        query = select(records).filter_by(source_id=extent.source_id, band=extent.band)
+        found = db.execute(query.where(records.c.id.between(extent.first_id, extent.last_id)))
+    return [row for row in found if row.state != State.GONE]

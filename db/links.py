@@ -1,0 +1,103 @@
+"""Which jobs follow which, and the scan that a later step owes for as long as it is behind.
+
+That scan is a row of `scans` with a token of its own form. Any worker of the job may hold it, and
+its `selection` then names the holder.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, delete, insert, select, update
+
+from . import jobs as job_rows
+from .schema import jobs, links, scans
+from .sql import AnyRow, now, upsert
+
+_UNHELD = {"process": "", "selection": "", "lease_until": 0}
+
+
+class Relieved(Exception):
+    """Another process now follows for the job, or the job was submitted anew."""
+
+
+def token_of(job_id: int) -> str:
+    return f"follow-{job_id}"
+
+
+def link(
+    db: Connection, job_id: int, upstream_ids: Sequence[int], settings: Mapping[str, Any]
+) -> None:
+    db.execute(delete(links).filter_by(job_id=job_id))
+    rows = [{"place": place, "upstream_id": id_} for place, id_ in enumerate(upstream_ids)]
+    db.execute(insert(links).values(job_id=job_id), rows)
+    set_settings(db, job_id, settings)
+    fall_behind(db, job_id)
+
+
+def set_settings(db: Connection, job_id: int, settings: Mapping[str, Any]) -> None:
+    db.execute(update(jobs).filter_by(id=job_id).values(follow=settings))
+
+
+def before(db: Connection, job_id: int) -> Sequence[int]:
+    query = select(links.c.upstream_id).filter_by(job_id=job_id).order_by(links.c.place)
+    return db.scalars(query).all()
+
+
+def after(db: Connection, job_id: int) -> Sequence[int]:
+    return db.scalars(select(links.c.job_id).filter_by(upstream_id=job_id).distinct()).all()
+
+
+def chain_of(db: Connection, *job_ids: int) -> dict[int, Sequence[int]]:
+    """These jobs and all that they need, each with those just before it. Earlier steps lead."""
+    found: dict[int, Sequence[int]] = {}
+
+    def visit(job_id: int) -> None:
+        if job_id not in found:
+            upstream_ids = before(db, job_id)
+            for upstream_id in upstream_ids:
+                visit(upstream_id)
+            found[job_id] = upstream_ids
+
+    for job_id in job_ids:
+        visit(job_id)
+    return found
+
+
+def descendants(db: Connection, job_id: int) -> list[int]:
+    """Without those whose output a later job has taken over."""
+    found = []
+    for id_ in after(db, job_id):
+        job = job_rows.get(db, id_)
+        if job and job_rows.newest_first(db, 1, target=job.target)[0].id == id_:
+            found += [id_, *descendants(db, id_)]
+    return list(dict.fromkeys(found))
+
+
+def fall_behind(db: Connection, job_id: int) -> None:
+    """Have the steps before it looked at anew. Whoever follows now is relieved."""
+    values = {**_UNHELD, "error": None}
+    row = upsert(db, scans).values(token=token_of(job_id), job_id=job_id, **values)
+    db.execute(row.on_conflict_do_update(index_elements=["token"], set_=values))
+
+
+def owed_scan(db: Connection, job_id: int) -> AnyRow | None:
+    lapsed = (scans.c.lease_until < now()).label("lapsed")
+    return db.execute(select(scans, lapsed).filter_by(token=token_of(job_id))).first()
+
+
+def take(db: Connection, scan: AnyRow, holder: str, process: str, lease: float) -> bool:
+    """False if another has taken the scan since it was read."""
+    change = update(scans).filter_by(token=scan.token, selection=scan.selection, error=None)
+    values = {"selection": holder, "process": process, "lease_until": now() + lease}
+    return bool(db.execute(change.values(values)).rowcount)
+
+
+def renew(db: Connection, job_id: int, holder: str, lease: float) -> None:
+    """Raises Relieved unless the scan is the holder's. It stays so until the transaction ends."""
+    change = update(scans).filter_by(token=token_of(job_id), selection=holder, error=None)
+    if not db.execute(change.values(lease_until=now() + lease)).rowcount:
+        raise Relieved
+
+
+def let_go(db: Connection, job_id: int, holder: str) -> None:
+    db.execute(update(scans).filter_by(token=token_of(job_id), selection=holder).values(_UNHELD))

@@ -1,0 +1,36 @@
+"""The interpreter's settings for work on whole windows of records."""
+
+import contextlib
+import gc
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+_turn, _counting = threading.Lock(), threading.Lock()
+_usual: list[tuple[tuple[int, ...], float]] = []
+"""One entry for each thread that is at such work."""
+
+
+@contextlib.contextmanager
+def tuned_for_bulk() -> Iterator[None]:
+    with _counting:
+        _usual.append(_usual[0] if _usual else (gc.get_threshold(), sys.getswitchinterval()))
+        gc.set_threshold(200_000)  # A window is many small objects, without cycles.
+        sys.setswitchinterval(0.0005)  # Between statements, a writer waits this long for a reader.
+    try:
+        yield
+    finally:
+        with _counting:
+            thresholds, interval = _usual.pop()
+            if not _usual:
+                gc.set_threshold(*thresholds)
+                sys.setswitchinterval(interval)
+
+
+@contextlib.contextmanager
+def in_turn() -> Iterator[None]:
+    """One thread at a time. Else each would hold the ledger's lock while it waits for the GIL."""
+    with _turn, tuned_for_bulk():
+        yield
+    time.sleep(0.001)  # The lock is not fair.

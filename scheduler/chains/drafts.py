@@ -1,0 +1,165 @@
+"""A chain before it is recorded: the draft of each step, what is refused, and what it would do."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ...common.errors import InputError
+from ...db import Ledger
+from ...storage.inputs.columns import Column, holds_all, missing_column
+from ...storage.paths import PLACEHOLDER
+from ...tasks import Task
+from ...tasks.contract.calls import CallingTask
+from ...tasks.contract.task import output_of, steps_before
+from ...tasks.rows.join import ALL_COLUMNS, Join
+from ..draft import Draft, draft_job
+from ..plan import Plan, check_consent, make_plan
+from ..reading import is_whole_table
+from ..settings import Settings
+from .feed import Feed
+from .join import clash_of
+from .step_input import StepInput
+from .steps import Step
+
+Drafts = dict[Step, Draft]
+"""Earlier steps lead."""
+
+
+def draft_steps(
+    ledger: Ledger,
+    last: Task,
+    settings: Settings,
+    queue_of: Callable[[Task], str | None],
+    *,
+    download: bool,
+) -> Drafts:
+    """A task that follows no other is a chain of one."""
+    tasks = list({id(task): task for task in _in_order(last)}.values())
+    if len(tasks) > 1 and (settings.start or settings.end):
+        raise InputError("--start and --end are not for chains. To try a few rows, use --limit.")
+    has_calls = any(map(_takes_a_pace, tasks))
+    drafts: Drafts = {}
+    steps: dict[int, Step] = {}
+    for task in tasks:
+        own = settings
+        if has_calls and not _takes_a_pace(task):
+            own = settings.model_copy(update={"concurrency": None, "rate": None})
+        draft = draft_job(ledger, task, own, queue_of(task), download=download)
+        before = [steps[id(each)] for each in steps_before(task)]
+        same = (s for s, d in drafts.items() if _is_same_job(d, draft) and [*s.before] == before)
+        step = next(same, None) or Step(len(drafts), draft.task, draft.job, before)
+        steps[id(task)] = step
+        drafts.setdefault(step, draft)
+    if len(drafts) > 1:
+        _check_outputs(list(drafts))
+        for step in drafts:
+            _check_input(step)
+    return drafts
+
+
+def _in_order(task: Task) -> Iterator[Task]:
+    for earlier in steps_before(task):
+        yield from _in_order(earlier)
+    yield task
+
+
+def _takes_a_pace(task: Task) -> bool:
+    return isinstance(task, CallingTask) and not isinstance(task, Join)
+
+
+def _is_same_job(one: Draft, other: Draft) -> bool:
+    return (one.fields["command"], one.recipe) == (other.fields["command"], other.recipe)
+
+
+def _check_outputs(steps: list[Step]) -> None:
+    for one, other in itertools.combinations(steps, 2):
+        first, second = (_without_placeholder(output_of(step.task)) for step in (one, other))
+        if first == second:
+            raise InputError(
+                f"The steps {one.task.name} and {other.task.name} both write to "
+                f"{output_of(one.task)}. Give each an output of its own."
+            )
+    for reader, writer in itertools.permutations(steps, 2):
+        output = output_of(writer.task)
+        for path in () if reader.before else reader.task.paths():
+            if path != output_of(reader.task) and output.is_relative_to(path):
+                raise InputError(
+                    f"The output of {writer.task.name} lies in {path}, which {reader.task.name} "
+                    "reads. Name an output elsewhere."
+                )
+
+
+def _without_placeholder(path: Path) -> str:
+    return PLACEHOLDER.sub("{}", str(path))
+
+
+def _check_input(step: Step) -> None:
+    name = step.task.name
+    if len(step.before) > 1 and not isinstance(step.task, Join):
+        raise InputError(f"{name} has several steps as its input. Put them together with Join.")
+    if not step.streams:
+        return
+    if len(step.inputs) > len(step.before):
+        raise InputError(f"{name} has both steps and files as its input. Give only steps.")
+    for one, other in itertools.combinations(step.before, 2):
+        _check_clash({one, *one.earlier}, {other, *other.earlier})
+    if _can_be_read(step) and all(each.task.made_columns() is not None for each in step.earlier):
+        header = step.table.header([])
+        for column in (c for c in step.columns if c.required and c.name != ALL_COLUMNS):
+            names = (column.name, column.name.partition(".")[0])
+            if not any(holds_all([Column(each)], header) for each in names):
+                raise missing_column(Path(f"The input of {name}"), [column], header)
+
+
+def _check_clash(ours: set[Step], theirs: set[Step]) -> None:
+    for one, other in itertools.product(ours - theirs, theirs - ours):
+        if both := {*(one.task.made_columns() or ())} & {*(other.task.made_columns() or ())}:
+            raise InputError(f"{clash_of(one, other, min(both))}.")
+
+
+def _can_be_read(step: Step) -> bool:
+    """Not while a step before it waits for another's finished output."""
+    return not any(each.before and not each.streams for each in step.earlier)
+
+
+def check_later_step(ledger: Ledger, step: Step, draft: Draft) -> None:
+    """Refuse what would replace work unasked. That takes a look at its rows, so only if it may."""
+    if not (step.streams and _can_be_read(step)) or draft.settings.overwrite:
+        return
+    source, folder = step.source, step.task.output_folder()
+    place = (
+        folder / source.gathered_into if source.gathered_into and is_whole_table(source) else folder
+    )
+    if (draft.job is None or draft.siblings) and place.exists():
+        with _planned_input(ledger, step, draft) as input_:
+            check_consent(ledger, draft, input_)
+
+
+@contextlib.contextmanager
+def _planned_input(ledger: Ledger, step: Step, draft: Draft) -> Iterator[StepInput]:
+    with contextlib.closing(
+        Feed(ledger, step.before, step.columns, planning=draft.settings)
+    ) as feed:
+        feed.look(is_settled=True)
+        yield StepInput(step, feed, draft.settings)
+
+
+def plan_steps(ledger: Ledger, drafts: Drafts) -> Plan:
+    """The last step's plan, which holds those of all steps."""
+    plans: dict[Step, Plan] = {}
+    for step, draft in drafts.items():
+        waited_for = [s for e in (*step.earlier, step) if not e.streams for s in e.before]
+        if any(plans[each].to_run for each in waited_for):
+            rows = plans[step.before[0]].to_run + plans[step.before[0]].current
+            plan = Plan(
+                draft.job.id if draft.job else None, rows, task=step.task.name, is_upper_bound=True
+            )
+        elif step.streams:
+            with _planned_input(ledger, step, draft) as input_:
+                plan = make_plan(ledger, draft, input_)
+                plan.is_upper_bound = input_.has_unknown_rows
+        else:
+            plan = make_plan(ledger, draft)
+        plans[step] = plan
+    return Plan.of_chain(list(plans.values()))

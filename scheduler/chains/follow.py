@@ -1,0 +1,214 @@
+"""Followers: threads of a worker's parent, each of which scans for a step that is behind."""
+
+import contextlib
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from sqlalchemy import Connection
+
+from ...common import processes
+from ...common.errors import InputError, WorkerFault, describe
+from ...common.periodic import Periodic
+from ...common.settings import lease_seconds
+from ...db import Ledger, jobs, links, progress, scans, workers, writes
+from ...db.jobs import JobRow
+from ...db.links import Relieved
+from ...db.schema import OPEN, JobState
+from ...db.scope import selection_of
+from ..bulk import in_turn
+from ..draft import Draft, draft_of
+from ..plan import check_consent
+from ..reading import Input
+from ..scan import prepare_outputs
+from ..scanner import Scanner
+from ..settings import Settings
+from ..status import step_statuses
+from .feed import Feed
+from .step_scanner import Revised, StepScanner
+from .steps import KindOf, Step, recorded_steps
+
+_log = logging.getLogger("batchmill")
+
+_POLL_SECONDS = 0.1
+# A follower rests this many times as long as it has spent on rows that were not new.
+_REST_PER_WASTE = 8
+_EXIT_SECONDS = 5
+_FAULT_REST_SECONDS = 5
+
+
+class Followers:
+    def __init__(
+        self, ledger: Ledger, worker_id: str, kind_of: KindOf, on_work: Callable[[], object]
+    ) -> None:
+        self.ledger, self.worker_id, self.kind_of, self.on_work = (
+            ledger,
+            worker_id,
+            kind_of,
+            on_work,
+        )
+        self.stopping = threading.Event()
+        self._threads: dict[int, threading.Thread] = {}
+
+    def attend(self, some: Iterable[JobRow]) -> None:
+        """Follow for those of the jobs that are behind, unless another process does."""
+        self._threads = {id_: thread for id_, thread in self._threads.items() if thread.is_alive()}
+        for job in some:
+            if job.follow is None or job.state != JobState.ACTIVE or job.id in self._threads:
+                continue
+            scan, holder = self.ledger.read(links.owed_scan, job.id), secrets.token_hex(8)
+            if not scan or scan.error or not (scan.lapsed or processes.died_here(scan.process)):
+                continue
+            if self.stopping.is_set() or self._rests_from(job):
+                continue
+            if self.ledger.write(links.take, scan, holder, processes.identify(), lease_seconds()):
+                follower = _Follower(self, job.id, holder)
+                self._threads[job.id] = threading.Thread(target=follower.run, daemon=True)
+                self._threads[job.id].start()
+
+    def _rests_from(self, job: JobRow) -> bool:
+        faults = self.ledger.read(workers.faults_of, job.id)
+        return any(f.worker_id == self.worker_id and f.age < _FAULT_REST_SECONDS for f in faults)
+
+    def close(self) -> None:
+        self.stopping.set()
+        for thread in list(self._threads.values()):
+            thread.join(_EXIT_SECONDS)
+
+
+class _Follower:
+    def __init__(self, team: Followers, job_id: int, holder: str) -> None:
+        self._team, self._job_id, self._holder = team, job_id, holder
+        self._token = links.token_of(job_id)
+        self._submitted: dict[int, float] = {}
+        self._ledger = team.ledger.guarded(self._require_duty)
+
+    def _require_duty(self, db: Connection) -> None:
+        links.renew(db, self._job_id, self._holder, lease_seconds())
+        self._require_same_chain(db)
+
+    def _require_same_chain(self, db: Connection) -> None:
+        """A step that was submitted anew may be changing its records under us."""
+        for job_id, submitted_at in self._submitted.items():
+            job = jobs.get(db, job_id)
+            is_stopped = job_id == self._job_id and job and job.state != JobState.ACTIVE
+            if not job or job.submitted_at != submitted_at or is_stopped:
+                raise Relieved
+        scan = links.owed_scan(db, self._job_id)
+        if self._team.stopping.is_set() or not scan or scan.selection != self._holder:
+            raise Relieved
+
+    def _renew(self) -> None:
+        with contextlib.suppress(Relieved):
+            self._ledger.write(lambda db: None)
+
+    def run(self) -> None:
+        team, job_id = self._team, self._job_id
+        try:
+            with contextlib.suppress(Relieved), Periodic(lease_seconds() / 3, self._renew):
+                self._follow_or_break_off()
+        except Exception as error:
+            _log.error("Cannot follow for job %d: %s", job_id, describe(error))
+            team.ledger.write(workers.report_fault, job_id, team.worker_id, describe(error))
+        finally:
+            team.ledger.write(links.let_go, job_id, self._holder)
+            team.on_work()
+
+    def _follow_or_break_off(self) -> None:
+        try:
+            self._follow()
+        except (Relieved, WorkerFault, OSError):
+            raise
+        except Exception as error:
+            if not isinstance(error, InputError):
+                _log.exception("The scan of job %d breaks off", self._job_id)
+            self._ledger.write(scans.break_off, self._token, describe(error))
+
+    def _follow(self) -> None:
+        *earlier, step = steps = recorded_steps(self._ledger, self._job_id, self._team.kind_of)
+        self._submitted = {each.job.id: each.job.submitted_at for each in steps if each.job}
+        assert step.job
+        draft = draft_of(self._ledger, step.job, step.task, Settings(**step.job.follow))
+        # Rows of the first step's own chunks come as they are made. All others must be there.
+        streaming = [each for each in step.earlier if each.first is step.first]
+        while not self._may_begin(step, [each for each in earlier if each not in streaming]):
+            self._rest()
+        scanner = self._stream(step, draft) if step.streams else self._scan_output(step, draft)
+        self._ledger.write(self._seal, scanner)
+
+    def _may_begin(self, step: Step, awaited: Sequence[Step]) -> bool:
+        is_scanned = not (step.streams and self._ledger.read(scans.unsealed, step.first.number))
+        return is_scanned and self._ledger.read(_are_settled, awaited)
+
+    def _rest(self, seconds: float = 0, awaited: Sequence[Step] = ()) -> None:
+        """No longer than until the `awaited` steps are at rest."""
+        until = time.monotonic() + seconds
+        while True:
+            self._team.stopping.wait(_POLL_SECONDS)
+            self._ledger.read(self._require_same_chain)
+            if time.monotonic() > until or self._ledger.read(_are_settled, awaited):
+                return
+
+    def _stream(self, step: Step, draft: Draft) -> Scanner:
+        for first in (each for each in step.earlier if not each.streams):
+            scope = self._ledger.read(selection_of, first.number)
+            if scope.start or scope.end or not (scope.is_whole or draft.settings.limit):
+                raise InputError(f"The last scan of {first} took only a part of its input.")
+        prepare_outputs(self._ledger, draft, [step.source])
+        with in_turn():
+            feed = Feed(self._ledger, step.before, step.columns)
+        with contextlib.closing(feed):
+            while True:
+                with contextlib.suppress(Revised):
+                    return self._take_all(
+                        StepScanner(self._ledger, draft, step, feed, self._token), step, feed
+                    )
+
+    def _take_all(self, scanner: StepScanner, step: Step, feed: Feed) -> Scanner:
+        while True:
+            began = time.thread_time()
+            feed.look(is_settled=self._ledger.read(_are_settled, step.earlier))
+            if new := scanner.take_what_has_come():
+                self._team.on_work()
+            if feed.is_settled:
+                scanner.finish()
+                return scanner
+            self._rest(_REST_PER_WASTE * (1 - new) * (time.thread_time() - began), step.earlier)
+
+    def _scan_output(self, step: Step, draft: Draft) -> Scanner:
+        for earlier in step.before:
+            scope = self._ledger.read(selection_of, earlier.first.number)
+            statuses = self._ledger.read(step_statuses, earlier.number, scope)
+            if gap := next((status for status in statuses if status.exit_code), None):
+                raise InputError(
+                    f"{step.task.name} reads the whole output of {earlier}, and job {gap.job} has "
+                    f"gaps. See `batchmill failures {gap.job}`."
+                )
+        input_ = Input(draft.settings, step.task.sources())
+        check_consent(self._ledger, draft, input_)
+        prepare_outputs(self._ledger, draft, input_.sources.values())
+        scanner = Scanner(
+            self._ledger, draft, self._job_id, input_, self._token, self._team.on_work
+        )
+        scanner.scan()
+        return scanner
+
+    def _seal(self, db: Connection, scanner: Scanner) -> None:
+        scanner.close(db)
+        scans.seal(db, [self._token])
+        workers.clear_fault(db, self._job_id, self._team.worker_id)
+        # Consent was given for this scan. A later one, such as after a retry, has none.
+        links.set_settings(db, self._job_id, {"limit": scanner.settings.limit})
+
+
+def _are_settled(db: Connection, steps: Sequence[Step]) -> bool:
+    """Earlier steps first: once those are at rest, a later one gets no more records."""
+    for step in steps:
+        scope = selection_of(db, step.number)
+        if scans.unsealed(db, step.number) or progress.has(db, step.number, *OPEN, scope=scope):
+            return False
+        if writes.any_owed(db, step.number, scope):
+            return False
+    return True

@@ -1,0 +1,97 @@
+"""Putting together the rows that the branches of a chain have made of one row of the input."""
+
+import itertools
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+
+from ...common.errors import InputError
+from ...storage import cells
+from ...storage.inputs.tables import cell_text
+from ...storage.scratch import Scratch
+from .rows import Layer, Origin, Passage, StepRow, as_saved
+from .steps import Step
+
+# What one branch says of a row holds for the joined row, in this order.
+_PRECEDENCE = (Passage.WAITING, Passage.DROPPED, Passage.BLOCKED)
+
+
+def by_origin(rows: Iterable[StepRow]) -> list[list[StepRow]]:
+    return [list(group) for _, group in itertools.groupby(rows, lambda row: row.origin.position)]
+
+
+class Index:
+    """The rows of a branch that begins at another step, by the id that they began with."""
+
+    def __init__(self, branch: Step, chunks: Iterable[Sequence[StepRow]]) -> None:
+        self._branch, self._groups = branch, Scratch(1)
+        for rows in chunks:
+            groups = {_text(group[0].origin.id): group for group in by_origin(rows)}
+            packed = [(id_, pickle.dumps([row[1:] for row in g])) for id_, g in groups.items()]
+            if self._groups.add(packed) < len(by_origin(rows)):
+                raise InputError(f"The rows of {branch} repeat an id, so they cannot be joined.")
+
+    def groups(self, origins: Sequence[Origin]) -> list[list[StepRow]]:
+        found = self._groups.get([_text(origin.id) for origin in origins])
+        why = f"{self._branch} has no row with its id. Give both inputs a column of the same ids"
+        return [
+            [StepRow(origin, *rest) for rest in pickle.loads(found[id_][0])]
+            if (id_ := _text(origin.id)) in found
+            else [StepRow(origin, origin.id, (), Passage.BLOCKED, why)]
+            for origin in origins
+        ]
+
+
+class Joiner:
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self._steps: Mapping[int, Step] = {step.number: step for step in steps}
+
+    def join(self, ours: list[StepRow], theirs: list[StepRow]) -> list[StepRow]:
+        """A row goes with the one of its id, or with the one that it was made from."""
+        if len(ours) == 1 or len(theirs) == 1:
+            return [self._pair(one, other) for one in ours for other in theirs]
+        pairs = [
+            (a, b)
+            for a, b in itertools.product(range(len(ours)), range(len(theirs)))
+            if are_kin(_text(ours[a].id), _text(theirs[b].id))
+        ]
+        if (len({a for a, _ in pairs}), len({b for _, b in pairs})) == (len(ours), len(theirs)):
+            return [self._pair(ours[a], theirs[b]) for a, b in pairs]
+        origin = ours[0].origin
+        if any(row.passage == Passage.WAITING for row in ours + theirs):
+            return [StepRow(origin, origin.id, (), Passage.WAITING)]
+        why = "its branches have split it into different rows. Split it once, before they part"
+        return [StepRow(origin, origin.id, (), Passage.BLOCKED, why)]
+
+    def _pair(self, one: StepRow, other: StepRow) -> StepRow:
+        shared = {layer.step for layer in one.layers}
+        added = tuple(layer for layer in other.layers if layer.step not in shared)
+        id_ = other.id if len(_text(other.id)) > len(_text(one.id)) else one.id
+        row = StepRow(one.origin, id_, one.layers + added)
+        for passage in _PRECEDENCE:
+            for side in (one, other):
+                if side.passage == passage:
+                    return row.stopped(passage, side.why)
+        own = [layer for layer in one.layers if all(layer.step != o.step for o in other.layers)]
+        for first, second in itertools.product(own, added):
+            if why := self._clash(first, second):
+                return row.stopped(Passage.BLOCKED, why)
+        return row
+
+    def _clash(self, one: Layer, other: Layer) -> str | None:
+        for name in (one.cells.keys() & other.cells.keys()) - {"id"}:
+            saved = (as_saved({name: layer.cells[name]}) for layer in (one, other))
+            if len(set(map(cells.dumps, saved))) > 1:
+                return clash_of(self._steps[one.step], self._steps[other.step], name)
+        return None
+
+
+def clash_of(one: Step, other: Step, column: str) -> str:
+    return f'{one} and {other} both make a column "{column}". Have one call it otherwise'
+
+
+def _text(id_: object) -> str:
+    return id_ if type(id_) is str else cell_text(id_) or ""
+
+
+def are_kin(one: str, other: str) -> bool:
+    return one == other or one.startswith(f"{other}#") or other.startswith(f"{one}#")

@@ -1,0 +1,173 @@
+"""The rows of a chain's input, with the cells that later steps read."""
+
+import itertools
+import pickle
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...common.errors import InputError
+from ...db import Ledger, chunks, scans
+from ...db.schema import BAND_SIZE
+from ...db.scope import selection_of
+from ...db.sql import AnyRow
+from ...storage.digests import digest_bytes
+from ...storage.inputs.columns import ABSENT, Column, cell_in
+from ...storage.inputs.embedded import unpack_files
+from ...storage.inputs.table import Table
+from ...tasks import Source
+from ..entries import Entry
+from ..reading import Input, digest_of, stamp_of
+from ..settings import Settings
+from .rows import ID, WHOLE_ROW, Origin, as_given
+from .steps import Chunk, Step
+
+# In the others, the columns that the first step reads tell which line is the header.
+_DECLARE_COLUMNS = ("parquet", "arrow", "tar", "files")
+
+
+def table_of(source: Source) -> Table | None:
+    """The table to read a source's cells from. A folder's listing is in the records themselves."""
+    return source.table if source.deciding_files else None
+
+
+class Origins:
+    """The input is read once, and the wanted cells wait in a spool."""
+
+    def __init__(self, step: Step, columns: Iterable[Column]) -> None:
+        self.step = step
+        self.chunks: list[Chunk] = []
+        self.is_cut_short = False
+        """Whether --limit has left rows out."""
+        self._columns = list(dict.fromkeys([ID, *map(as_given, columns)]))
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+
+    def _add(self, name: str, band: int, content: Any) -> None:
+        source, packed = self.step.sources[name], pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
+        path = source.table.path if source.table else Path(name)
+        offset = self._spool.seek(0, 2)
+        self._spool.write(packed)
+        self.chunks.append(Chunk(name, band, band * BAND_SIZE, path, digest_bytes(packed), offset))
+
+    def _load(self, chunk: Chunk) -> Any:
+        self._spool.seek(chunk.offset)
+        return pickle.load(self._spool)
+
+    def _cells(self, source: Source, table: Table) -> Iterator[tuple[int | None, Sequence[Any]]]:
+        """Each row's line, and its wanted cells."""
+        named = [column for column in self._columns if column != WHOLE_ROW]
+        lead = [] if table.format in _DECLARE_COLUMNS else list(source.columns)
+        has_columns, skipped = table.has_columns(source.columns[:1]), len(lead)
+        if has_columns and WHOLE_ROW not in self._columns:
+            return ((row.line, row.values[skipped:]) for row in table.rows(lead + named))
+
+        def cells_of(row: Any) -> list[Any]:
+            whole = dict(zip(row.header, row.cells, strict=True))
+            if not has_columns:
+                return self._among(whole, table.path)
+            values = dict(zip(named, row.values[skipped:], strict=True))
+            return [values.get(column, whole) for column in self._columns]
+
+        rows = table.rows(lead + named if has_columns else source.columns)
+        return ((row.line, cells_of(row)) for row in rows)
+
+    def _among(self, whole: dict[str, Any], path: Path, **more: Any) -> list[Any]:
+        found = (whole if c == WHOLE_ROW else cell_in(whole | more, c, path) for c in self._columns)
+        return [None if cell is ABSENT else cell for cell in found]
+
+    def _origin(self, chunk: Chunk, record: Any, given: Sequence[Any] | None) -> Origin:
+        line, cells = given[record.position - chunk.start] if given else (record.line, None)
+        if cells is None:
+            table = self.step.sources[chunk.source].table
+            file = unpack_files(record.files)[0] if record.files else None
+            file = file or (table.path / record.key if table else None)
+            names = table.header([])[1:] if table else ["path"]
+            cells = self._among({"id": record.key}, chunk.path, **dict.fromkeys(names, file))
+        id_ = record.key if cells[0] in (None, "") else cells[0]
+        return Origin(record.position, id_, line, dict(zip(self._columns, cells, strict=True)))
+
+
+class ScannedOrigins(Origins):
+    """As the first step's job has listed them."""
+
+    def __init__(self, ledger: Ledger, step: Step, columns: Iterable[Column]) -> None:
+        super().__init__(step, columns)
+        assert step.job
+        self.scope = ledger.read(selection_of, step.job.id)
+        self.is_cut_short = bool(self.scope.cut and self.scope.cut[0])
+        ranked = (row for row in ledger.read(scans.sources_of, step.job.id) if row.rank is not None)
+        self._known = [
+            row for row in sorted(ranked, key=lambda row: row.rank) if self._end_of(row) != 0
+        ]
+        self.require_unchanged()
+        extents = ledger.read(chunks.extents, step.job.id)
+        for row in self._known:
+            source, end = step.sources[row.name], self._end_of(row)
+            if table := table_of(source):
+                rows = itertools.islice(self._cells(source, table), end)
+                for band, some in enumerate(_bands(rows)):
+                    self._add(row.name, band, some)
+            else:
+                for band in (each.band for each in extents if each.source_id == row.id):
+                    if end is None or band * BAND_SIZE < end:
+                        self._add(row.name, band, None)
+        self.require_unchanged()
+
+    def _end_of(self, source: AnyRow) -> int | None:
+        if self.scope.sources is None or source.id in self.scope.sources:
+            return None
+        return self.scope.cut[1] if self.scope.cut and self.scope.cut[0] == source.id else 0
+
+    @property
+    def versions(self) -> list[Any]:
+        """Of the input's files."""
+        return [[row.name, _as_scanned(row)["digest"], self._end_of(row)] for row in self._known]
+
+    def require_unchanged(self) -> None:
+        """Rows are matched with records by their position, which an edit may have shifted."""
+        for row in self._known:
+            source, scanned = self.step.sources.get(row.name), _as_scanned(row)
+            if source and not table_of(source):
+                continue
+            stamp = source and stamp_of(source)
+            if not (source and stamp) or (
+                stamp != scanned["stamp"] and digest_of(source) != scanned["digest"]
+            ):
+                raise InputError(f"{row.name} has changed since {self.step} read it.")
+
+    def of(self, chunk: Chunk, records: Sequence[Any]) -> list[Origin]:
+        """The rows of some of a chunk's records."""
+        given = self._load(chunk)
+        end = self._end_of(next(row for row in self._known if row.name == chunk.source))
+        selected = (record for record in records if end is None or record.position < end)
+        return [self._origin(chunk, record, given) for record in selected]
+
+
+class ListedOrigins(Origins):
+    """As the first step would list them now. For a plan, which must not wait for a scan."""
+
+    def __init__(self, step: Step, columns: Iterable[Column], settings: Settings) -> None:
+        super().__init__(step, columns)
+        input_ = Input(settings, step.sources.values())
+        for name, source in input_.sources.items():
+            entries = (e for window in input_.windows(name) for e in window if e.selected)
+            cells = self._cells(source, table) if (table := table_of(source)) else ()
+            for band, some in enumerate(_bands(entries)):
+                self._add(name, band, (some, list(itertools.islice(cells, len(some)))))
+        self.is_cut_short = bool(input_.cut)
+
+    def listed(self, chunk: Chunk) -> list[tuple[Entry, Origin]]:
+        entries, given = self._load(chunk)
+        return [(entry, self._origin(chunk, entry, given)) for entry in entries]
+
+
+def _as_scanned(source: AnyRow) -> dict[str, Any]:
+    return source.scanned or {"stamp": source.stamp, "digest": source.digest}
+
+
+def _bands(items: Iterator[Any]) -> Iterator[list[Any]]:
+    while some := list(itertools.islice(items, BAND_SIZE)):
+        yield some

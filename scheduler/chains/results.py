@@ -1,0 +1,223 @@
+"""What a step has made of a chunk's rows, as far as its batches have committed."""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ...db import Ledger, chunks, jobs, scans, writes
+from ...db.chunks import Extent
+from ...db.records import Outpaced, RecordRow
+from ...db.runs import BlockReader
+from ...db.schema import State
+from ...storage.digests import stamp_files
+from ...storage.outputs import open_output
+from ...storage.paths import remap
+from ...tasks.contract.task import Cells
+from ...tasks.rows.results import child_id
+from ..currency import split
+from ..entries import REJECTED, Entry, without_contents
+from ..ownership import REPEATS
+from ..part_store import DamagedParts, PartStore
+from ..results import BLOCKED
+from ..stock import Stock
+from .rows import Layer, Passage, StepRow
+from .steps import Chunk, Step
+
+_KEPT_CHUNKS = 3
+_OPEN_SHARDS = 8
+Made = Cells | list[Cells]
+
+
+class Held(NamedTuple):
+    """A record as the ledger holds it. `row` is its own, or that of its run."""
+
+    position: int
+    key: str
+    digest: str
+    line: int | None
+    outputs: str | None
+    files: str | None
+    stamp: str | None
+    row: RecordRow
+
+
+class Results:
+    def __init__(self, ledger: Ledger, step: Step, *, is_read: bool) -> None:
+        """Unless it `is_read`, only the states of its records are looked at."""
+        self._ledger, self._step = ledger, step
+        self._is_read = is_read or not step.task.keeps_rows
+        self.has_split = False
+        """Whether it was seen to make several rows of one."""
+        self._sources: dict[str, Any] = {}
+        self._extents: dict[int, list[Extent]] = {}
+        self._counters: object = None
+        self._blocks, self._has_schema = BlockReader(ledger), False
+        self._stores: dict[int, PartStore] = {}
+        self._made: dict[str, dict[tuple[int, ...], Made]] = {}
+
+    def look(self, *, closely: bool) -> None:
+        """Note where the job's records stand. Unless `closely`, only if its counts have moved."""
+        if not (job := self._step.job and self._ledger.read(jobs.get, self._step.job.id)):
+            return
+        counters = (job.total, job.done, job.failed, job.computed)
+        if closely or counters != self._counters:
+            self._counters, self._extents = counters, collections.defaultdict(list)
+            for extent in self._ledger.read(chunks.extents, job.id):
+                self._extents[extent.source_id].append(extent)
+            self._sources = {row.name: row for row in self._ledger.read(scans.sources_of, job.id)}
+
+    def _source(self, chunk: Chunk) -> Any:
+        return self._sources.get(chunk.name if self._step.streams else chunk.source)
+
+    def location(self, chunk: Chunk) -> str:
+        return self._source(chunk).location
+
+    def knows(self, chunk: Chunk) -> bool:
+        return self._source(chunk) is not None
+
+    def _extents_of(self, chunk: Chunk) -> list[Extent]:
+        found = self._extents.get(source.id, []) if (source := self._source(chunk)) else []
+        return [extent for extent in found if self._step.streams or extent.band == chunk.band]
+
+    def mark(self, chunk: Chunk) -> list[Any]:
+        """Differs whenever its results for the chunk may."""
+        return [self._step.number, *(extent.tally for extent in self._extents_of(chunk))]
+
+    def held(self, chunk: Chunk) -> list[Held]:
+        """By position. Those that a scan is replacing are left out."""
+        rows = [
+            row for e in self._extents_of(chunk) for row in self._ledger.read(chunks.rows_in, e)
+        ]
+        found = {}
+        # A record that is set aside under --limit may still have the position of another.
+        for row in sorted(rows, key=lambda row: row.state != State.UNSELECTED):
+            with contextlib.suppress(Outpaced):
+                listed = self._blocks.members(row) if row.block_id else [_as_listed(row)]
+                found |= {member[0]: Held._make([*member[:7], row]) for member in listed}
+        return [found[position] for position in sorted(found)]
+
+    def take_schema(self, sources: Iterable[Any]) -> None:
+        """A task lists its records by the schema of its shards, so it must know that first."""
+        if not self._has_schema:
+            own = self._ledger.read(writes.of_job, self._step.job.id) if self._step.job else ()
+            for source in sources:
+                if source.schema:
+                    source.schema(own[0].table_schema if own else None)
+            self._has_schema = bool(own)
+
+    def match(self, chunk: Chunk, entries: Sequence[Entry], *, stats: bool) -> list[Held | None]:
+        """The record that the job has for each entry. With `stats`, its files must be as noted."""
+        held = self.held(chunk)
+        at = {record.position: record for record in held}
+        by_content = {(without_contents(r.digest), r.files): r for r in held}
+
+        def record_of(entry: Entry) -> Held | None:
+            here = at.get(entry.position)
+            if here and here.digest.startswith(REJECTED):
+                return here
+            content = (entry.digest, entry.files)
+            if not (here and (without_contents(here.digest), here.files) == content):
+                here = by_content.get(content)
+            return None if here and stats and _has_changed(entry, here) else here
+
+        return list(map(record_of, entries))
+
+    def has_repeats(self, chunk: Chunk) -> bool:
+        """Whether its scan has left out rows that were there twice."""
+        return REPEATS in (((source := self._source(chunk)) and source.skipped) or ())
+
+    def apply(
+        self,
+        chunk: Chunk,
+        rows: Sequence[StepRow],
+        keys: Sequence[str],
+        held: Sequence[Held | None],
+    ) -> list[list[StepRow]]:
+        """The rows that each row has become."""
+        made = self._made_of(chunk, [h for h in held if h and h.row.state == State.DONE])
+        return [self._outcome(*each, made) for each in zip(rows, keys, held, strict=True)]
+
+    def _outcome(
+        self, row: StepRow, key: str, held: Held | None, made: dict[tuple[int, ...], Made]
+    ) -> list[StepRow]:
+        if held and held.row.state == State.FAILED:
+            why = f"{BLOCKED} {self._step} failed on it: {held.row.error}"
+            return [row.stopped(Passage.BLOCKED, why)]
+        cells = made.get(_version(held)) if held and held.row.state == State.DONE else None
+        if not held or cells is None:
+            return [row.stopped(Passage.WAITING)]
+        number, version = self._step.number, (held.row.id, held.row.changes)
+        if isinstance(cells, dict):
+            layers = (*row.layers, Layer(number, cells, version))
+            return [StepRow(row.origin, cells.get("id", row.id), layers)]
+        if not cells:
+            return [row.stopped(Passage.DROPPED, str(self._step))]
+        self.has_split |= len(cells) > 1
+        id_column = getattr(self._step.task, "id_column", None) or "id"
+        named = [each | {id_column: child_id(key, n)} for n, each in enumerate(cells)]
+        return [
+            StepRow(row.origin, each[id_column], (*row.layers, Layer(number, each, version)))
+            for each in named
+        ]
+
+    def _made_of(self, chunk: Chunk, done: Sequence[Held]) -> dict[tuple[int, ...], Made]:
+        """Without the results that are not to be found just now."""
+        if not (self._is_read and done):
+            return {_version(record): {} for record in done}
+        made = self._made[chunk.name] = self._made.pop(chunk.name, {})
+        if len(self._made) > _KEPT_CHUNKS:
+            del self._made[next(iter(self._made))]
+        root, by_shard = remap(self.location(chunk)), collections.defaultdict(list)
+        for record in done:
+            if _version(record) not in made:
+                by_shard[record.row.shard_id].append(record)
+        for shard_id, records in by_shard.items():
+            parts = self._parts(root, shard_id, {r.digest for r in records}) if shard_id else {}
+            for record in records:
+                if record.digest in parts or not shard_id:
+                    outputs = record.row.outputs or (None if shard_id else record.outputs)
+                    files = [root / path for path in split(outputs)]
+                    with contextlib.suppress(FileNotFoundError):
+                        cells = self._step.task.made_cells(parts.get(record.digest), files)
+                        made[_version(record)] = cells
+        return made
+
+    def _parts(self, root: Any, shard_id: int, digests: set[str]) -> dict[str, bytes]:
+        """A store that is kept from before may have seen its files published or replaced since."""
+        assert self._step.job
+        parts: dict[str, bytes] = {}
+        for store in dict.fromkeys([self._stores.pop(shard_id, None), None]):
+            with contextlib.suppress(DamagedParts, Outpaced, FileNotFoundError):
+                stock = Stock(self._ledger, shard_id, self._step.job.recipe, open_output(root))
+                store = store or PartStore(self._ledger, stock, root, self._step.task)
+                store.catch_up(stock)
+                for digest, place in store.find(digests - parts.keys()).items():
+                    parts[digest] = store.read(place)
+            if store and len(parts) == len(digests):
+                self._stores[shard_id] = store
+                if len(self._stores) > _OPEN_SHARDS:
+                    self._stores.pop(next(iter(self._stores))).close()
+                break
+            if store:
+                store.close()
+        return parts
+
+    def close(self) -> None:
+        while self._stores:
+            self._stores.popitem()[1].close()
+
+
+def _as_listed(row: RecordRow) -> tuple[Any, ...]:
+    return row.position, row.key, row.digest, row.line, row.outputs, row.files, row.stamp
+
+
+def _version(held: Held) -> tuple[int, ...]:
+    return held.row.id, held.row.changes, held.position
+
+
+def _has_changed(entry: Entry, held: Held) -> bool:
+    try:
+        return bool(entry.paths) and stamp_files(entry.paths) != held.stamp
+    except OSError:
+        return True

@@ -1,0 +1,111 @@
+"""One row's way through a chain."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ...common.errors import InputError
+from ...common.secrets import redact
+from ...db import Ledger, workers
+from ...db.schema import State
+from ...storage.inputs.tables import cell_text
+from ...storage.paths import remap
+from ...tasks.models.pins import revision_of
+from ..currency import split
+from .feed import Feed
+from .join import are_kin
+from .results import Held
+from .rows import Passage, StepRow, as_saved
+from .steps import Chunk, Step
+
+
+@dataclass(frozen=True)
+class Stop:
+    """What one step did with a row."""
+
+    job: int
+    task: str
+    id: str
+    state: Literal["done", "dropped", "failed", "blocked", "waiting", "not reached"]
+    input: dict[str, Any]
+    """The cells that the step read."""
+    result: list[dict[str, Any]]
+    """The cells that it made, for each row that it made."""
+    files: list[str]
+    models: dict[str, str]
+    """The revision of each."""
+    worker: str | None
+    why: str | None
+
+
+def trace(ledger: Ledger, steps: Sequence[Step], id_: str) -> list[Stop]:
+    """Of the row with this id, those made from it, and those that it was made from."""
+    stops: list[Stop] = []
+    for step in steps:
+        stops += _stops_at(ledger, step, id_)
+    if not stops:
+        raise InputError(f'{steps[-1]} has no row with the id "{id_}". `export` lists its ids.')
+    return stops
+
+
+def _stops_at(ledger: Ledger, step: Step, id_: str) -> Iterator[Stop]:
+    def is_wanted(found: Any) -> bool:
+        return are_kin(cell_text(found) or "", id_)
+
+    with contextlib.closing(Feed(ledger, [step], step.columns, reads_all=True)) as feed:
+        feed.look(is_settled=False)
+        for chunk in feed.chunks_with(is_wanted):
+            for row, held, made in feed.passages(step, chunk):
+                if is_wanted(row.id) or (held and is_wanted(held.key)):
+                    yield _stop(ledger, feed, step, chunk, row, held, made)
+
+
+def _stop(
+    ledger: Ledger,
+    feed: Feed,
+    step: Step,
+    chunk: Chunk,
+    row: StepRow,
+    held: Held | None,
+    made: Sequence[StepRow],
+) -> Stop:
+    assert step.job
+    state, why, given = _STATES[made[0].passage], None, {}
+    if row.passage == Passage.READY:
+        given = _cells_read(step, row)
+    else:
+        state = "blocked" if row.passage == Passage.BLOCKED else "not reached"
+        why = f"dropped by {row.why}" if row.passage == Passage.DROPPED else row.why
+    if held and held.row.state == State.FAILED:
+        why = redact(held.row.error).partition("\n")[0]
+    worker = held and held.row.worker_id and ledger.read(workers.get, held.row.worker_id)
+    root = remap(feed.results[step].location(chunk)) if held else None
+    own = (each.layers[-1].cells for each in made if each.passage == Passage.READY)
+    return Stop(
+        job=step.job.id,
+        task=step.task.name,
+        id=cell_text(row.id) or "",
+        state=state,
+        input=as_saved(given),
+        result=list(map(as_saved, own)),
+        files=[str(root / path) for path in split(held.row.outputs)] if held and root else [],
+        models={pin["name"]: revision_of(pin) for pin in step.job.pins.values()},
+        worker=worker.name if worker else None,
+        why=why,
+    )
+
+
+def _cells_read(step: Step, row: StepRow) -> dict[str, Any]:
+    columns = [column for column in step.columns if not column.is_id]
+    step.table.shown = [row]
+    (read,) = step.table.rows(columns)
+    return {column.name: cell for column, cell in zip(columns, read.values, strict=True)}
+
+
+_STATES: dict[Passage, Any] = {
+    Passage.READY: "done",
+    Passage.DROPPED: "dropped",
+    Passage.BLOCKED: "failed",
+    Passage.WAITING: "waiting",
+}

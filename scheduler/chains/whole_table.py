@@ -1,0 +1,117 @@
+"""All rows that come to a step, with all their columns, for a table that is to keep them."""
+
+import contextlib
+import itertools
+import pickle
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...common.errors import InputError
+from ...db import Ledger
+from ...storage.inputs.columns import Column, Row
+from ...storage.inputs.table import Frame, Media, Table, as_list, length_of, taken
+from ...storage.inputs.tables import cell_text
+from .feed import Feed
+from .origins import ScannedOrigins, table_of
+from .rows import Passage, StepRow, as_saved
+from .steps import Step
+
+
+class WholeTable(Table):
+    """The input's own columns keep their types. There is a row for each of the step's records."""
+
+    def __init__(self, ledger: Ledger, step: Step) -> None:
+        self.path, self._step = step.table.path, step
+        self._feed = Feed(ledger, step.before, step.columns, reads_all=True)
+        self._feed.look(is_settled=True)
+        self._has_new_ids = False
+        self._spool, self._count = tempfile.TemporaryFile(), None  # noqa: SIM115
+
+    @property
+    def format(self) -> str:
+        return "step"
+
+    def header(self, columns: Sequence[Column]) -> list[str]:
+        return self._step.table.header(columns)
+
+    def media_columns(self, kind: Media) -> list[str]:
+        return self._step.table.media_columns(kind)
+
+    def digest(self) -> str | None:
+        """Of the steps before as they are now. None if the input has changed."""
+        assert isinstance(self._feed.origins, ScannedOrigins)
+        with contextlib.suppress(InputError):
+            self._feed.origins.require_unchanged()
+            self._feed.look(is_settled=True)
+            return self._feed.digest()
+        return None
+
+    def rows(self, columns: Sequence[Column]) -> Iterator[Row]:
+        for frame in self.frames(columns):
+            header = list(frame)
+            for cells in zip(*map(as_list, frame.values()), strict=True):
+                yield Row(None, (), header, cells)
+
+    def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
+        """A writer goes through them more than once, so they are made once and spooled."""
+        if self._count is None:
+            self._count = 0
+            for frame, rows in self._made_frames():
+                pickle.dump((frame, [row.id for row in rows]), self._spool)
+                self._has_new_ids |= any(row.id != row.origin.id for row in rows)
+                self._count += 1
+        self._spool.seek(0)
+        for _ in range(self._count):
+            frame, ids = pickle.load(self._spool)
+            yield frame | {"id": list(map(cell_text, ids))} if self._has_new_ids else frame
+
+    def _made_frames(self) -> Iterator[tuple[Frame, list[StepRow]]]:
+        for name, chunks in itertools.groupby(self._feed.chunks, lambda chunk: chunk.source):
+            source, rows = self._step.first.sources[name], self._rows_of(chunks)
+            if table := table_of(source):
+                pieces = _beside(table.frames(source.columns), rows)
+            else:
+                lists = iter(lambda rows=rows: list(itertools.islice(rows, 1024)), [])
+                pieces = (({"id": [row.id for row in some]}, some) for some in lists)
+            yield from ((self._with_made_cells(frame, some), some) for frame, some in pieces)
+
+    def _rows_of(self, chunks: Any) -> Iterator[StepRow]:
+        for row in itertools.chain.from_iterable(map(self._feed.rows, chunks)):
+            if row.passage == Passage.WAITING:
+                raise InputError(
+                    f'an earlier step\'s result for "{row.id}" is missing. Give the command again'
+                )
+            if row.passage != Passage.DROPPED:
+                yield row
+
+    def _with_made_cells(self, frame: Frame, rows: Sequence[StepRow]) -> Frame:
+        made = [as_saved(row.made()) for row in rows]
+        for name in dict.fromkeys(itertools.chain.from_iterable(made)):
+            given = as_list(frame[name]) if name in frame else [None] * len(rows)
+            frame[name] = [
+                cells.get(name, old if row.passage == Passage.READY else None)
+                for cells, old, row in zip(made, given, rows, strict=True)
+            ]
+        return frame
+
+    def close(self) -> None:
+        self._feed.close()
+        self._spool.close()
+
+
+def _beside(
+    frames: Iterator[Frame], rows: Iterator[StepRow]
+) -> Iterator[tuple[Frame, list[StepRow]]]:
+    """Each frame's rows, as often as they have come through the steps."""
+    first, row = 0, next(rows, None)
+    for frame in frames:
+        end, some = first + length_of(frame), []
+        while row and row.origin.position < end:
+            some.append(row)
+            row = next(rows, None)
+        if some:
+            yield taken(frame, [each.origin.position - first for each in some]), some
+        if row is None:
+            return
+        first = end

@@ -1,0 +1,312 @@
+"""Bringing a job's records in line with its input, a window at a time, while workers work."""
+
+import contextlib
+from collections.abc import Callable, Container, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from sqlalchemy import Connection
+
+from ..common import processes
+from ..common.errors import InputError
+from ..db import Ledger, jobs, records, runs, scans, writes
+from ..db.records import Outpaced, RecordRow
+from ..db.schema import BAND_SIZE, COUNTED, OPEN, Mode, State
+from ..storage.outputs.output import Writer
+from .currency import Finding, Reason, split
+from .draft import Draft
+from .entries import Entry, in_batch_order
+from .numbering import keep_origins, take_prefix
+from .ownership import REPEATS
+from .reading import Input
+from .recovery import new_token, recover
+from .results import differs
+from .row_changes import RowChanges, set_aside
+from .row_diff import RowWindow
+from .survey import Reading, Survey, Window
+from .table_view import TableView
+
+_PLAIN = (
+    "job_id",
+    "source_id",
+    "key",
+    "position",
+    "band",
+    "line",
+    "data",
+    "digest",
+    "outputs",
+    "declared",
+)
+_REFERENCES = ("files", "stamp")
+_FATE = ("state", "mode", "error", "result", "differs", "origin")
+
+
+@dataclass
+class _Changes:
+    job_id: int
+    plain: list[tuple[Any, ...]] = field(default_factory=list)
+    added: list[tuple[Any, ...]] = field(default_factory=list)
+    moved: list[dict[str, Any]] = field(default_factory=list)
+    revised: list[dict[str, Any]] = field(default_factory=list)
+
+    def apply(self, db: Connection) -> None:
+        records.revise(db, self.revised)
+        records.move(db, self.moved)
+        records.add(db, self.job_id, _PLAIN, self.plain)
+        records.add(db, self.job_id, _PLAIN + _REFERENCES + _FATE, self.added)
+
+    def __bool__(self) -> bool:
+        return any([self.plain, self.added, self.moved, self.revised])
+
+
+class Scanner(Survey):
+    def __init__(
+        self,
+        ledger: Ledger,
+        draft: Draft,
+        job_id: int,
+        input_: Input,
+        token: str,
+        on_work: Callable[[], object],
+    ) -> None:
+        super().__init__(ledger, draft, job_id, input_)
+        self._token = token
+        self._on_work = (lambda: None) if self.has_stale_work() else on_work
+        self._row_changes = RowChanges(ledger, job_id, token, self.settings)
+        self.pruned = 0
+
+    def scan(self) -> None:
+        self.check_unchanged(self.read_sources())
+        self.settle_leavers()
+
+    def settle_leavers(self) -> None:
+        """Once the whole input has been met."""
+        self.find_leavers()
+        self._set_leaving_rows_aside()
+        self.pruned = self._prune() if self.settings.prune else 0
+        # The job must not finish while an attempt that this scan revoked has files.
+        recover(self.ledger)
+
+    def close(self, db: Connection) -> None:
+        """Note what was read, in the transaction that seals the scan."""
+        read = {reading.id: self._noticed(reading) for reading in self.readings}
+        unlisted = [row for name, row in self.known.items() if name not in self.sources]
+        nothing = {"skipped": {}, "remarks": []}
+        scans.close_sources(db, self._token, read | {row.id: nothing for row in unlisted})
+        scans.rank_sources(db, self.job_id, list(self.sources))
+        selection = None if self.settings.selects_all else asdict(self.scope)
+        jobs.note_scan(db, self.job_id, selection, self.pruned)
+
+    def _noticed(self, reading: Reading) -> dict[str, Any]:
+        repeats = {REPEATS: reading.repeats} if reading.repeats else {}
+        return reading.fingerprint | {
+            "scanned": self.fingerprint(reading.name),
+            "skipped": self.input.skipped.get(reading.name, {}) | repeats,
+            "remarks": sorted(self.input.remarks[reading.name]),
+        }
+
+    def open_table(self, name: str) -> TableView:
+        source, root = self.sources[name], self.roots[name]
+        root.id = self.ledger.write(scans.open_root, root.location)
+        while True:
+            table = TableView(self.ledger, self.draft, self.job_id, source, root, closely=True)
+            if refusal := table.refusal():
+                raise InputError(refusal)
+            if not table.needs_setting_up:
+                break
+            with contextlib.suppress(Outpaced):
+                self._row_changes.set_up(table, lambda db, id_: self._register(db, name, id_))
+        if self.settings.overwrite and table.strays:
+            writer = Writer(processes.identify(), self.draft.fields["target"], self.draft.recipe)
+            root.output.retire(table.strays, new_token(self.ledger), writer)
+        inputs = self.inputs_of(table) if table.is_whole else None
+        self.ledger.write(self._row_changes.begin, table, inputs)
+        return table
+
+    def open_source(self, name: str, table: TableView | None) -> int:
+        return self.ledger.write(self._register, name, table.id if table else None)
+
+    def _register(self, db: Connection, name: str, table_id: int | None) -> int:
+        root = self.roots[name]
+        root.id = scans.open_root(db, root.location)
+        return scans.open_source(db, self.job_id, name, root.id, table_id, self._token).id
+
+    def prefix_for(self, reading: Reading, adopted: Sequence[str]) -> str:
+        digest = self.fingerprint(reading.name).get("digest")
+        return self.ledger.write(
+            take_prefix, reading.root.id or 0, reading.name, digest, self.sources, adopted
+        )
+
+    def act_on_rows(self, window: RowWindow) -> None:
+        if window.findings or window.replaced or window.displaced or window.straddling:
+            self._row_changes.apply(window, self._row_fate)
+            self._on_work()
+
+    def _row_fate(self, finding: Finding) -> tuple[State, Mode]:
+        if finding.entry.problem and finding.entry.selected:  # The shard's write drops its old row.
+            return State.FAILED, Mode.COMPUTE
+        state, mode = self._fate(finding)
+        return state, Mode.COMPUTE if mode == Mode.ADOPT and not finding.has_files else mode
+
+    def _set_leaving_rows_aside(self) -> None:
+        """Those beyond the end of their source leave too. Those that have only moved do not."""
+        own = {w.id: w for w in self.ledger.read(writes.of_job, self.job_id)} if self.known else {}
+        whole_tables = {write.id for write in own.values() if write.is_whole_table}
+        for name, source in self.known.items() if own else ():
+            length = self.input.lengths.get(name) if name in self.sources else 0
+            if length is not None:
+                self.vacate(source.id, range(length), whole_tables, length // BAND_SIZE)
+        is_listed = {table.id for table in self.tables.values()}
+        unlisted = [write.id for write in own.values() if write.table_id not in is_listed]
+        self.ledger.write(writes.drop, self.job_id, unlisted)
+        for source in self.known.values() if own and self.readings else ():
+            for run, _, met in self.unmet_rows(source.id, [State.GONE]):
+                if met:
+                    self.ledger.write(
+                        _drop_gone, {run.block_id: [member.position for member in met]}
+                    )
+
+    def vacate(
+        self,
+        source_id: int,
+        kept: Container[int],
+        whole_tables: Container[int],
+        first_band: int = 0,
+    ) -> None:
+        """Take the rows of a source out of the job, but for those at the `kept` positions."""
+        for run in runs.of_source(self.ledger, source_id, (*COUNTED, State.UNSELECTED), first_band):
+            if leaving := [place for place in runs.positions_of(run) if place not in kept]:
+                places = {run.block_id: leaving}
+                if run.shard_id in whole_tables:
+                    self.ledger.write(self._row_changes.cut_off, [run.shard_id], places)
+                else:
+                    self.ledger.write(set_aside, places)
+
+    def _prune(self) -> int:
+        count = 0
+        for rows in self.departed_records():
+            for source_id in {row.source_id for row in rows}:
+                root, own = self.root_of(source_id), [r for r in rows if r.source_id == source_id]
+                count += self.pruning.delete_files(root, self.pruning.files(root, own))
+                still_there = root.output.holding([p for row in own for p in split(row.outputs)])
+                bare = [row.id for row in own if still_there.isdisjoint(split(row.outputs))]
+                self.ledger.write(records.drop_gone, bare)
+        for source in self.known.values():
+            table = next((t for t in self.tables.values() if t.id == source.table_id), None)
+            for run, departed, _ in self.unmet_rows(source.id, [State.GONE]) if table else ():
+                if table and (members := self.pruning.rows(table, run, departed)):
+                    self.ledger.write(self.pruning.drop_rows, run, members, self._token)
+                    count += len(members)
+        return count
+
+    def changes_for(self, window: Window) -> Callable[[], None] | None:
+        changes, job_id, source_id = _Changes(self.job_id), self.job_id, window.reading.id
+        findings = list(window.findings)
+        keep_origins(self.ledger, job_id, self.draft.recipe, window.reading.root, findings)
+        if self.settings.overwrite or any(entry.paths for entry in window.new):
+            findings += [Finding(entry, None, Reason.NEW, entry.outputs) for entry in window.new]
+        else:
+            changes.plain = [
+                (job_id, source_id, e.key, e.position, e.position // BAND_SIZE, e.line,
+                 e.data, e.digest, e.outputs, e.declared)
+                for e in in_batch_order(window.new)
+            ]  # fmt: skip
+        for finding in in_batch_order(findings, "entry."):
+            self._decide(finding, source_id, changes)
+
+        def write() -> None:
+            self.ledger.write(changes.apply)
+            self._on_work()
+
+        return write if changes else None
+
+    def _decide(self, finding: Finding, source_id: int, changes: _Changes) -> None:
+        entry, row = finding.entry, finding.row
+        state, mode = self._fate(finding)
+        result = finding.result
+        fate = (
+            state.value,
+            mode.value,
+            entry.problem,
+            result,
+            int(differs(result)),
+            finding.origin,
+        )
+        place = _place(entry, source_id)
+        if row is None:
+            plain = (self.job_id, source_id, entry.key, *(place[name] for name in _PLAIN[3:6]))
+            references = (entry.files, entry.stamp)
+            changes.added.append(
+                (
+                    *plain,
+                    entry.data,
+                    entry.digest,
+                    finding.outputs,
+                    entry.declared,
+                    *references,
+                    *fate,
+                )
+            )
+        elif not _stands(row, entry, state, mode):
+            content = {"data": entry.data, "digest": entry.digest, "outputs": finding.outputs}
+            content |= dict(zip(_FATE, fate, strict=True), declared=entry.declared)
+            were = (row.digest, row.state)
+            changes.revised.append({"record_id": row.id, "were": were, **place, **content})
+        elif _has_moved(row, entry, source_id):
+            changes.moved.append({"record_id": row.id, **place})
+
+    def _fate(self, finding: Finding) -> tuple[State, Mode]:
+        entry, settings = finding.entry, self.settings
+        if not finding.reason:
+            return State.DONE, Mode.COMPUTE
+        if not entry.selected:
+            return State.UNSELECTED, Mode.COMPUTE
+        if entry.problem:
+            return (
+                (State.PENDING, Mode.REJECT) if finding.has_files else (State.FAILED, Mode.COMPUTE)
+            )
+        if finding.origin:
+            return State.PENDING, Mode.MOVE
+        if settings.adopt and finding.reason == Reason.UNKNOWN_FILE:
+            return State.PENDING, Mode.ADOPT
+        return State.PENDING, Mode.OVERWRITE if settings.overwrite else Mode.COMPUTE
+
+    def redo(self, rows: Sequence[RecordRow], reason: Reason) -> None:
+        if rows:
+            self.ledger.write(records.reopen, [row.id for row in rows])
+            self._on_work()
+
+    def leave(self, rows: Sequence[RecordRow], state: State) -> None:
+        self.ledger.write(records.set_aside, rows, state)
+
+
+def _drop_gone(db: Connection, places: runs.Places) -> None:
+    runs.remove(db, runs.isolate(db, places, [State.GONE]))
+
+
+def _place(entry: Entry, source_id: int) -> dict[str, Any]:
+    return {
+        "source_id": source_id,
+        "position": entry.position,
+        "band": entry.position // BAND_SIZE,
+        "line": entry.line,
+        "files": entry.files,
+        "stamp": entry.stamp,
+    }
+
+
+def _has_moved(row: RecordRow, entry: Entry, source_id: int) -> bool:
+    now = (source_id, entry.position, entry.line, entry.files, entry.stamp)
+    return (row.source_id, row.position, row.line, row.files, row.stamp) != now
+
+
+def _stands(row: RecordRow, entry: Entry, state: State, mode: Mode) -> bool:
+    """Whether a row already says what the scan has found."""
+    if row.digest != entry.digest:
+        return False
+    if row.state in OPEN:  # It is on its way, and needs at most a new consent.
+        is_settled = state == State.DONE and row.state == State.PENDING
+        needs_mode = mode in (Mode.OVERWRITE, Mode.ADOPT) and row.mode not in (mode, Mode.REJECT)
+        return not is_settled and not (needs_mode and row.state != State.RUNNING)
+    return row.state == state or (state, row.state) == (State.UNSELECTED, State.FAILED)
