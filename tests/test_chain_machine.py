@@ -1,0 +1,177 @@
+"""Whatever happens to a chain in whichever order, its files end equal to a fresh run's."""
+
+import collections
+import contextlib
+import itertools
+import json
+import os
+
+import chain_tasks
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from test_state_machine import BATCH_SIZES, KILL_POINTS, PICK, die_at
+
+from batchmill import api
+from batchmill.db import Ledger
+from batchmill.scheduler.chains.step_scanner import StepScanner
+
+FILES = "abc"
+FORMS = st.sampled_from(["{}", "{}|b", "a|{}|c", "drop {}"])
+CHANGES = st.lists(
+    st.tuples(st.sampled_from(["edit", "pad", "add", "remove", "move"]), PICK, PICK, FORMS),
+    max_size=3,
+)
+DEADLY = KILL_POINTS | {
+    "while rows are passed on": (StepScanner, "_catch_up"),
+    "before a follower seals": (StepScanner, "close"),
+}
+
+
+class Machine(RuleBasedStateMachine):
+    """The input is three files, so that rows can move between the chunks that steps follow."""
+
+    def __init__(self, mill, folder, ledger_url):
+        super().__init__()
+        (folder / "in").mkdir(parents=True)
+        self.mill, self.folder, self.url, self.ledger = mill, folder, ledger_url, Ledger(ledger_url)
+        self.numbers, self.mark = itertools.count(), ""
+        self.files = {name: [self.new_row(form) for form in ["{}", "{}|b"] * 2] for name in FILES}
+        self.done = {}
+
+    def teardown(self):
+        self.ledger.close()
+
+    def new_row(self, form):
+        return [f"r{next(self.numbers)}", form.format(f"text {next(self.numbers)}")]
+
+    @property
+    def texts(self):
+        return dict(row for rows in self.files.values() for row in rows)
+
+    def change(self, changes):
+        for kind, first, second, form in changes:
+            rows, other = (self.files[FILES[pick % 3]] for pick in (first, second))
+            place = first // 3 % len(rows)
+            if kind == "edit":
+                rows[place][1] = self.new_row(form)[1]
+            elif kind == "pad":  # The first step's result stays the same.
+                rows[place][1] += " "
+            elif kind == "add":
+                rows.insert(place, self.new_row(form))
+            elif len(rows) > 1:
+                row = rows.pop(place)
+                if kind == "move":
+                    other.insert(second // 3 % (len(other) + 1), row)
+
+    def task(self):
+        for name, rows in self.files.items():
+            content = "".join(json.dumps({"id": key, "text": text}) + "\n" for key, text in rows)
+            file = self.folder / f"in/{name}.jsonl"
+            if not file.exists() or file.read_text() != content:
+                file.write_text(content)
+        return chain_tasks.chain(self.folder, "in", self.mark)
+
+    def run(self, code=0, **settings):
+        """Gives the calls that were made, by step."""
+        before = {step: len(self.mill.events(step)) for step in chain_tasks.STEPS}
+        self.job = api.run(self.task(), ledger=self.ledger, workers=0, **settings)
+        assert self.job.outcome.exit_code == code, self.job.outcome
+        return {s: collections.Counter(self.mill.events(s)[n:]) for s, n in before.items()}
+
+    def inputs(self):
+        """What each step reads, by the id of its row."""
+        rows = chain_tasks.expected(self.texts)
+        cleaned = {row["id"].partition("#")[0]: row["clean"] for row in rows}
+        pieces = chain_tasks.by_id(rows, "piece")
+        return {"clean": self.texts, "cut": cleaned, "loud": pieces, "measure": cleaned}
+
+    def check(self, *, is_pruned=False):
+        chain_tasks.assert_fresh(self.folder, self.texts, self.mark, is_pruned=is_pruned)
+        self.done = self.inputs()
+
+    @initialize()
+    def begin(self):
+        self.run()
+        self.check(is_pruned=True)
+
+    @rule(changes=CHANGES, batch_size=BATCH_SIZES, prune=st.booleans())
+    def change_and_run(self, changes, batch_size, prune):
+        self.change(changes)
+        plan = api.plan(self.task(), ledger=self.ledger)
+        calls = self.run(batch_size=batch_size, prune=prune)
+        for step, now in self.inputs().items():
+            changed = [cell for key, cell in now.items() if self.done[step].get(key) != cell]
+            assert not calls[step] - collections.Counter(changed), step
+        for planned, step in zip(plan.steps[:2], self.job.outcome.steps, strict=False):
+            assert step.computed <= planned.to_run
+            assert planned.is_upper_bound or step.computed == planned.to_run
+        self.check(is_pruned=prune)
+
+    @rule(changes=CHANGES, point=st.sampled_from([*DEADLY]), nth=st.integers(0, 4), then=CHANGES)
+    def kill_and_resume(self, changes, point, nth, then):
+        self.change([("edit", nth, 0, "{}|b"), ("edit", nth + 1, 0, "{}"), *changes])
+        task = self.task()
+        self.ledger.close()  # No connection may cross the fork.
+        if not (pid := os.fork()):
+            with contextlib.suppress(BaseException):
+                die_at(*DEADLY[point], nth)
+                api.run(task, ledger=self.url, workers=0, batch_size=2)
+            os._exit(0)
+        os.waitpid(pid, 0)
+        self.change(then)
+        self.run()
+        self.check()
+
+    @rule(pick=PICK)
+    def fail_and_retry(self, pick):
+        self.change([("edit", pick, 0, "fail {}|b")])
+        (self.mill.signs / "mended").unlink(missing_ok=True)
+        self.run(code=1)
+        assert [step.failed for step in self.job.outcome.steps] == [1] * 5
+        assert not (self.folder / "out/all.jsonl").exists()
+        self.mill.sign("mended")
+        self.job.retry()
+        self.job.resume(workers=0)
+        assert self.job.outcome.exit_code == 0
+        self.check()
+
+    @rule(pick=PICK, repairs=st.booleans())
+    def lose_an_output(self, pick, repairs):
+        self.run(prune=True)
+        files = sorted(f for f in self.folder.glob("out/**/*.*") if "/." not in str(f))
+        files[pick % len(files)].unlink()
+        if repairs:
+            assert self.job.verify(repair=True).damaged
+            self.job.resume(workers=0)
+            assert self.job.outcome.exit_code == 0
+        else:
+            self.run()
+        assert not self.job.verify().damaged
+        self.check(is_pruned=True)
+
+    @rule()
+    def change_an_option(self):
+        self.run(prune=True)
+        self.mark += "!"
+        with pytest.raises(api.InputError, match="--overwrite"):
+            self.run()
+        calls = self.run(overwrite=True)
+        assert [step for step in calls if calls[step]] == ["loud"]
+        self.check(is_pruned=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_the_files_end_equal_to_those_of_a_fresh_run(mill, database, request):
+    def machine():
+        folder = mill.folder / f"example-{next(examples)}"
+        if database == "sqlite":
+            return Machine(mill, folder, f"sqlite:///{folder}/ledger.sqlite")
+        return Machine(mill, folder, request.getfixturevalue("postgres").new_database())
+
+    examples = itertools.count()
+    count = int(os.environ.get("STATE_MACHINE_EXAMPLES", 2))
+    chosen = settings(max_examples=count, stateful_step_count=8, phases=[Phase.generate])
+    run_state_machine_as_test(machine, settings=chosen)
