@@ -1,6 +1,6 @@
 """Jobs, and the states that their users put them in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, case, delete, func, or_, select, update
@@ -30,6 +30,13 @@ _TICK_SECONDS = 1e-5
 
 def get(db: Connection, job_id: int) -> JobRow | None:
     return db.execute(select(jobs).where(jobs.c.id == job_id)).first()
+
+
+def counters(db: Connection, job_ids: Collection[int]) -> Sequence[JobRow]:
+    """What tells whether anything has happened to some jobs."""
+    columns = jobs.c["id", "state", "submitted_at", "selection", "total", "done", "failed"]
+    query = select(*columns, jobs.c.computed).where(among(db, jobs.c.id, job_ids))
+    return db.execute(query.order_by(jobs.c.id)).all()
 
 
 def newest_first(db: Connection, limit: int | None = None, **equal: Any) -> Sequence[JobRow]:

@@ -83,26 +83,28 @@ class _Follower:
         self._team, self._job_id, self._holder = team, job_id, holder
         self._token = links.token_of(job_id)
         self._submitted: dict[int, float] = {}
+        self._is_relieved = False
+        self._earlier: Sequence[JobRow] = ()
         self._ledger = team.ledger.guarded(self._require_duty)
 
     def _require_duty(self, db: Connection) -> None:
         links.renew(db, self._job_id, self._holder, lease_seconds())
         self._require_same_chain(db)
 
-    def _require_same_chain(self, db: Connection) -> None:
+    def _require_same_chain(self, db: Connection) -> Sequence[JobRow]:
         """A step that was submitted anew may be changing its records under us."""
-        for job_id, submitted_at in self._submitted.items():
-            job = jobs.get(db, job_id)
-            is_stopped = job_id == self._job_id and job and job.state != JobState.ACTIVE
-            if not job or job.submitted_at != submitted_at or is_stopped:
-                raise Relieved
-        scan = links.owed_scan(db, self._job_id)
-        if self._team.stopping.is_set() or not scan or scan.selection != self._holder:
+        found = jobs.counters(db, self._submitted)
+        is_stopped = any(job.id == self._job_id and job.state != JobState.ACTIVE for job in found)
+        is_same = {job.id: job.submitted_at for job in found} == self._submitted
+        if is_stopped or not is_same or self._is_relieved or self._team.stopping.is_set():
             raise Relieved
+        return [job for job in found if job.id != self._job_id]
 
     def _renew(self) -> None:
-        with contextlib.suppress(Relieved):
+        try:
             self._ledger.write(lambda db: None)
+        except Relieved:
+            self._is_relieved = True
 
     def run(self) -> None:
         team, job_id = self._team, self._job_id
@@ -134,7 +136,7 @@ class _Follower:
         # Rows of the first step's own chunks come as they are made. All others must be there.
         streaming = [each for each in step.earlier if each.first is step.first]
         while not self._may_begin(step, [each for each in earlier if each not in streaming]):
-            self._rest()
+            self._poll()
         scanner = self._stream(step, draft) if step.streams else self._scan_output(step, draft)
         self._ledger.write(self._seal, scanner)
 
@@ -142,13 +144,20 @@ class _Follower:
         is_scanned = not (step.streams and self._ledger.read(scans.unsealed, step.first.number))
         return is_scanned and self._ledger.read(_are_settled, awaited)
 
-    def _rest(self, seconds: float = 0, awaited: Sequence[Step] = ()) -> None:
-        """No longer than until the `awaited` steps are at rest."""
-        until = time.monotonic() + seconds
+    def _poll(self) -> Sequence[JobRow]:
+        self._team.stopping.wait(_POLL_SECONDS)
+        return self._ledger.read(self._require_same_chain)
+
+    def _await_more(self, step: Step, rest: float) -> None:
+        """Until the steps before have moved and the `rest` is over, or they have all settled."""
+        until = time.monotonic() + rest
         while True:
-            self._team.stopping.wait(_POLL_SECONDS)
-            self._ledger.read(self._require_same_chain)
-            if time.monotonic() > until or self._ledger.read(_are_settled, awaited):
+            earlier = self._poll()
+            if earlier != self._earlier and time.monotonic() > until:
+                self._earlier = earlier
+                return
+            has_ended = all(job.selection or job.done + job.failed >= job.total for job in earlier)
+            if has_ended and self._ledger.read(_are_settled, step.earlier):
                 return
 
     def _stream(self, step: Step, draft: Draft) -> Scanner:
@@ -175,7 +184,7 @@ class _Follower:
             if feed.is_settled:
                 scanner.finish()
                 return scanner
-            self._rest(_REST_PER_WASTE * (1 - new) * (time.thread_time() - began), step.earlier)
+            self._await_more(step, _REST_PER_WASTE * (1 - new) * (time.thread_time() - began))
 
     def _scan_output(self, step: Step, draft: Draft) -> Scanner:
         for earlier in step.before:

@@ -43,7 +43,7 @@ class Origins:
         """Whether --limit has left rows out."""
         self._columns = list(dict.fromkeys([ID, *map(as_given, columns)]))
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._spool.close)
+        self.close = weakref.finalize(self, self._spool.close)
 
     def _add(self, name: str, band: int, content: Any) -> None:
         source, packed = self.step.sources[name], pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
