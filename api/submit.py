@@ -157,7 +157,7 @@ class _Submission:
                 links.link(db, row.id, before, draft.settings.model_dump(exclude_defaults=True))
             else:
                 self._scans[step].begin(db, row)
-        return list(rows.values())
+        return [jobs.get(db, row.id) or row for row in rows.values()]
 
     def scan(self, on_work: Callable[[], object]) -> None:
         job = self.job

@@ -91,12 +91,21 @@ def spoken(sentence):
 
 
 def speech(folder):
-    """audio/NAME.wav for each of SPOKEN: three under 3 seconds, and three over. Needs piper-tts."""
+    """audio/NAME.wav for each of SPOKEN, and clips.json, which lists them. Needs piper-tts.
+
+    Three are under 3 seconds, and three over.
+    """
     (folder / "audio").mkdir(parents=True, exist_ok=True)
     for name, sentence in SPOKEN.items():
         with wave.open(str(folder / f"audio/{name}.wav"), "wb") as file:
             file.setparams((1, 2, VOICE_RATE, 0, "NONE", ""))
             file.writeframes(spoken(sentence).tobytes())
+    clips = [
+        {"segment_id": name, "audio_path": f"audio/{name}.wav", "text": sentence}
+        | {"caption": f"A woman calmly says something about the {name}."}
+        for name, sentence in SPOKEN.items()
+    ]
+    (folder / "clips.json").write_text(json.dumps(clips, indent=2))
     return folder / "audio"
 
 

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from ..common.errors import BatchmillError, WorkerFault, describe
+from ..common.errors import BatchmillError, InputError, WorkerFault, describe
 from ..db.jobs import JobRow
 from ..storage.paths import remap
 from ..tasks import Task
 from ..tasks.contract.code import is_code_of
 from ..tasks.contract.task import map_paths
 from ..tasks.models.pins import Pin, folder_of, make_available
-from ..tasks.registry import load_task, reference_to
+from ..tasks.registry import find_task, load_task, reference_to
 
 PackedClass = str | bytes
 """A reference to a task's class, or the class itself, pickled."""
@@ -56,6 +56,14 @@ class JobSpec(NamedTuple):
     def check_model_files(self) -> None:
         for pin in self.pins.values():
             make_available(pin)
+
+
+def configured_task(job: JobRow) -> type[Task]:
+    """That this worker lacks a task says nothing about the job."""
+    try:
+        return find_task(job.task)
+    except InputError as error:
+        raise WorkerFault(str(error)) from error
 
 
 def pack_class(kind: type[Task]) -> PackedClass:

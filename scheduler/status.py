@@ -288,10 +288,10 @@ def _obstacle(
     if not listeners:
         return job.queue and (
             f'No worker of this ledger listens on the queue "{job.queue}". With the same '
-            f"BATCHMILL_LEDGER, start one: {_worker_command(job)}"
+            f"BATCHMILL_LEDGER, start one: {_worker_command(db, job)}"
         )
     if not any(row.tasks is None or job.task in row.tasks for row in listeners):
-        advice = f"Start one with it: {_worker_command(job)}"
+        advice = f"Start one with it: {_worker_command(db, job)}"
         if not job.defined_in:
             advice = "Install it there, or put it in a file and name that in BATCHMILL_TASKS."
         return f'No worker on the queue "{job.queue}" has the task {job.task}. {advice}'
@@ -308,6 +308,9 @@ def _obstacle(
     return "Its workers are idle, but no call to work reaches them. Check the broker."
 
 
-def _worker_command(job: JobRow) -> str:
-    own = f"BATCHMILL_TASKS={shlex.quote(job.defined_in)} " if job.defined_in else ""
+def _worker_command(db: Connection, job: JobRow) -> str:
+    """A step's worker also reads the results of the steps before, and so needs their tasks."""
+    steps = filter(None, (jobs.get(db, job_id) for job_id in links.chain_of(db, job.id)))
+    tasks = ",".join(dict.fromkeys(step.defined_in for step in steps if step.defined_in))
+    own = f"BATCHMILL_TASKS={shlex.quote(tasks)} " if tasks else ""
     return f"{own}celery -A batchmill.worker worker -Q {shlex.quote(job.queue)}"

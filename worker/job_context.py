@@ -16,7 +16,7 @@ from ..db import Ledger, Scope, progress
 from ..db.claims import Claimant
 from ..db.jobs import JobRow
 from ..db.runs import BlockReader
-from ..scheduler.job_spec import JobSpec, pack_class
+from ..scheduler.job_spec import JobSpec, configured_task, pack_class
 from ..scheduler.model_use import Stage
 from ..scheduler.part_store import PartStore
 from ..scheduler.status import live_workers, own_queue
@@ -28,7 +28,6 @@ from ..tasks.contract.calls import CallingTask
 from ..tasks.contract.code import is_built_in
 from ..tasks.models.checkpoints import watching_weights
 from ..tasks.models.devices import allotted_cores
-from ..tasks.registry import find_task
 from .batch import Batch
 from .batch_sizer import BatchSizer
 from .blame import GpuFault, is_unusable_gpu
@@ -69,7 +68,7 @@ class Child:
     """The classes of the jobs that `run` has given it. Others are installed or configured."""
 
     def kind_of(self, job: JobRow) -> type[Task]:
-        return self.kinds.get(job.id) or find_task(job.task)
+        return self.kinds.get(job.id) or configured_task(job)
 
 
 class JobContext:

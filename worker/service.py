@@ -21,9 +21,10 @@ from ..db import Ledger, Scope, jobs
 from ..db.schema import JobState
 from ..scheduler.broker import TURN, Broker
 from ..scheduler.chains.follow import Followers
+from ..scheduler.job_spec import configured_task
 from ..scheduler.recovery import release
 from ..scheduler.status import status_of
-from ..tasks.registry import find_task, task_names
+from ..tasks.registry import task_names
 from . import descendants
 from .devices import ThreadShare, default_concurrency, new_child, settle_in, take_gpu
 from .memory import allocator_settings
@@ -56,7 +57,7 @@ class _Parent:
         self.followers = Followers(
             self._ledger,
             self.supervisor.post.worker_id,
-            lambda job: find_task(job.task),
+            configured_task,
             self.supervisor.wake,
         )
         self._tasks = tasks

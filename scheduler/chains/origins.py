@@ -30,7 +30,8 @@ _DECLARE_COLUMNS = ("parquet", "arrow", "tar", "files")
 
 def table_of(source: Source) -> Table | None:
     """The table to read a source's cells from. A folder's listing is in the records themselves."""
-    return source.table if source.deciding_files else None
+    is_listing = source.table and source.table.format == "files" and not source.deciding_files
+    return None if is_listing else source.table
 
 
 class Origins:
@@ -67,14 +68,15 @@ class Origins:
         def cells_of(row: Any) -> list[Any]:
             whole = dict(zip(row.header, row.cells, strict=True))
             if not has_columns:
-                return self._among(whole, table.path)
+                return self._among(whole, table.path, {})
             values = dict(zip(named, row.values[skipped:], strict=True))
             return [values.get(column, whole) for column in self._columns]
 
         rows = table.rows(lead + named if has_columns else source.columns)
         return ((row.line, cells_of(row)) for row in rows)
 
-    def _among(self, whole: dict[str, Any], path: Path, **more: Any) -> list[Any]:
+    def _among(self, whole: dict[str, Any], path: Path, more: dict[str, Any]) -> list[Any]:
+        """`more` are cells that can be read, and that a table does not keep."""
         found = (whole if c == WHOLE_ROW else cell_in(whole | more, c, path) for c in self._columns)
         return [None if cell is ABSENT else cell for cell in found]
 
@@ -85,7 +87,7 @@ class Origins:
             file = unpack_files(record.files)[0] if record.files else None
             file = file or (table.path / record.key if table else None)
             names = table.header([])[1:] if table else ["path"]
-            cells = self._among({"id": record.key}, chunk.path, **dict.fromkeys(names, file))
+            cells = self._among({"id": record.key}, chunk.path, dict.fromkeys(names, file))
         id_ = record.key if cells[0] in (None, "") else cells[0]
         return Origin(record.position, id_, line, dict(zip(self._columns, cells, strict=True)))
 

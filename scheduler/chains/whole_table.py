@@ -26,7 +26,13 @@ class WholeTable(Table):
         self._feed = Feed(ledger, step.before, step.columns, reads_all=True)
         self._feed.look(is_settled=True)
         self._has_new_ids = False
-        self._spool, self._count = tempfile.TemporaryFile(), None  # noqa: SIM115
+        self._spool, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        # Now, since the outputs that it stands in for must be read as they are.
+        with contextlib.closing(self._feed):
+            for frame, rows in self._made_frames():
+                pickle.dump((frame, [row.id for row in rows]), self._spool)
+                self._has_new_ids |= any(row.id != row.origin.id for row in rows)
+                self._count += 1
 
     @property
     def format(self) -> str:
@@ -54,13 +60,6 @@ class WholeTable(Table):
                 yield Row(None, (), header, cells)
 
     def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
-        """A writer goes through them more than once, so they are made once and spooled."""
-        if self._count is None:
-            self._count = 0
-            for frame, rows in self._made_frames():
-                pickle.dump((frame, [row.id for row in rows]), self._spool)
-                self._has_new_ids |= any(row.id != row.origin.id for row in rows)
-                self._count += 1
         self._spool.seek(0)
         for _ in range(self._count):
             frame, ids = pickle.load(self._spool)
@@ -96,7 +95,6 @@ class WholeTable(Table):
         return frame
 
     def close(self) -> None:
-        self._feed.close()
         self._spool.close()
 
 

@@ -1,0 +1,349 @@
+"""Chains as users meet them. test_chain_machine.py has edits, kills and retries in any order."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import make_samples
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from chain_tasks import assert_fresh, chain, clean, cut, loud, measure, rows_in
+from harness import REPOSITORY, SHORT_LEASE
+from services import wait_until
+
+from batchmill import api
+from batchmill.cli.chains import drawn
+from batchmill.common.errors import InputError
+from batchmill.db.schema import BAND_SIZE
+from batchmill.tasks import Artifact, Join, Record, Task, task
+
+LAST = "pipeline.py:last"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(mill, monkeypatch):
+    monkeypatch.chdir(mill.folder)
+    (mill.folder / "pipeline.py").write_text("import chain_tasks\nlast = chain_tasks.chain('.')\n")
+    mill.settings |= {"PYTHONPATH": str(REPOSITORY / "tests"), "BATCHMILL_TASKS": LAST}
+
+
+def write(texts, name="rows.jsonl"):
+    texts = {f"r{n}": f"text {n}|b" for n in range(texts)} if isinstance(texts, int) else texts
+    Path(name).write_text(
+        "".join(json.dumps({"id": k, "text": t}) + "\n" for k, t in texts.items())
+    )
+    return texts
+
+
+def run(last, code=0, **settings):
+    job = api.run(last, workers=0, **settings)
+    assert job.outcome.exit_code == code, (job.outcome.why, list(job.failures()))
+    return job
+
+
+def computed(job):
+    return [step.computed for step in job.outcome.steps]
+
+
+def test_workers_alone_carry_rows_on_while_the_first_step_works_and_through_kills(cluster, redis):
+    mill = cluster
+    mill.settings |= SHORT_LEASE
+    texts = write({f"r{n}": f"{'wait' if n == 20 else 'text'} {n}|b" for n in range(30)})
+    mill("enqueue", LAST, "--batch-size", 2)
+    assert 'No worker of this ledger listens on the queue "other"' in mill.job().status().why
+    first, other = mill.worker("cpu"), mill.worker("other")
+    child = int(mill.await_event("at-clean"))
+    mill.await_event("measure")
+    assert mill.job().status().steps[0].done < 30
+    other.kill()
+    redis.restart()
+    os.kill(child, signal.SIGKILL)
+    mill.await_event("at-clean", 2)
+    mill.freeze(first)  # Its followers wake to find others in their place.
+    mill.sign("open-clean")
+    mill.worker("cpu,other")
+    mill.await_event("loud", 40)
+    first.signal_all(signal.SIGCONT)
+    outcome = mill.json("wait")
+    assert [step["done"] for step in outcome["steps"]] == [30, 30, 60, 30, 60]
+    assert_fresh(mill.folder, texts)
+    mill("verify")
+
+
+def test_the_commands_show_a_failed_row_and_retry_lets_it_go_on(mill):
+    texts = write({"a": "one|two", "b": "fail me", "c": "drop me"})
+    plan = mill("plan", LAST).out
+    assert "clean: 3 records to run" in plan
+    assert "cut: at most 3 records to run" in plan
+    summary = mill("run", LAST, "--workers", 1, code=1).out
+    assert "b: blocked, since job 1 (clean) failed on it" not in summary.split("failed: ")[1]
+    assert "blocked, since job 1 (clean) failed on it: ValueError: it will not clean" in summary
+    assert summary.count("slowest") == 1
+    assert not Path("out/all.jsonl").exists()
+    assert sorted(os.listdir("out/loud")) == ["a#0.json", "a#1.json"]
+
+    def way(id_):
+        return [(stop.task, stop.state) for stop in mill.job().trace(id_)]
+
+    assert way("b")[:2] == [("clean", "failed"), ("cut", "blocked")]
+    assert way("c")[:2] == [("clean", "dropped"), ("cut", "not reached")]
+    stop = mill.json("trace", "a#1")["steps"][2]
+    assert (stop["input"], stop["result"]) == ({"piece": "two"}, [{"loud": "TWO"}])
+    assert stop["worker"].startswith("run@")
+    with pytest.raises(InputError, match='no row with the id "z"'):
+        way("z")
+    mill("report", "-o", "report.html")
+    assert "└─┴─●" in Path("report.html").read_text()
+
+    mill.sign("mended")
+    mill("retry", 1, "--workers", 0)  # The first step alone is named.
+    assert_fresh(mill.folder, texts)
+    assert mill.events("clean").count("one|two") == 1
+
+
+def test_an_edit_goes_only_as_far_as_it_changes_anything_across_chunks(mill):
+    texts = write({f"r{n}": f"text {n}" for n in range(BAND_SIZE + 50)})
+    last = measure(input=clean(input="rows.jsonl", output="clean"), output="lengths")
+    run(last)
+    write(texts | {"r3": "text 3 ", "r8200": "another"})
+    assert computed(run(last)) == [2, 1]
+    texts = write({"new": "first"} | texts)
+    assert computed(run(last)) == [3, 2]
+    del texts["r5"], texts["r6"]
+    write(texts)
+    job = run(last, prune=True)
+    assert (computed(job), job.pruned) == ([0, 0], 4)
+    found = [(row["id"], row["length"]) for row in rows_in(Path("lengths"))]
+    assert sorted(found) == sorted((key, len(text)) for key, text in texts.items())
+
+
+def test_a_column_that_only_a_later_step_reads_is_followed_and_keeps_its_type():
+    @task
+    def weigh(clean, weight):
+        return {"weighed": len(clean) * weight}
+
+    def table(weights):
+        columns = {"id": [7, 8], "text": ["ab", "c"], "weight": pa.array(weights, pa.int16())}
+        pq.write_table(pa.table(columns), "rows.parquet")
+
+    last = weigh(input=clean(input="rows.parquet", output="clean"), output="out.parquet")
+    table([1, 2])
+    run(last)
+    table([1, 5])
+    assert computed(run(last)) == [0, 1]
+    out = pq.read_table("out.parquet")
+    assert out["weighed"].to_pylist() == [2, 5]
+    assert (out["id"].type, out["weight"].type) == (pa.int64(), pa.int16())
+
+
+def test_a_file_that_is_made_again_under_its_name_is_read_again():
+    @task
+    def save(clean):
+        return {"content": clean}
+
+    @task
+    def size(save: Path):
+        return {"size": len(save.read_text())}
+
+    saved = save(input=clean(input="rows.jsonl", output="clean"), output="saved/{id}.txt")
+    last = size(input=saved, output="sizes.jsonl")
+    for text in ("x", "longer"):
+        write({"a": text, "b": "same"})
+        job = run(last)
+        assert [row["size"] for row in rows_in(Path("sizes.jsonl"))] == [len(text), 4]
+    assert computed(job) == [1, 1, 1]
+
+
+def test_two_chains_share_a_step_and_a_changed_step_needs_consent(mill):
+    write(4)
+    pieces = cut(input=clean(input="rows.jsonl", output="clean"), output="pieces")
+    run(loud(input=pieces, output="one.jsonl"))
+    other = run(loud(input=pieces, output="other.jsonl", mark="!"))
+    assert computed(other) == [0, 0, 8]
+    with pytest.raises(InputError, match="Forget that one first"):
+        other.steps()[1].forget()
+
+    def ending(mark):
+        said = loud(input=pieces, output="said", mark=mark)
+        return measure(input=said, output="lengths.jsonl", clean_column="loud")
+
+    run(ending(""))
+    with pytest.raises(InputError, match="another --mark"):
+        run(ending("?"))
+    assert computed(run(ending("?"), overwrite=True))[:3] == [0, 0, 8]
+    assert [row["length"] for row in rows_in(Path("lengths.jsonl"))] == [7, 2] * 4
+
+
+def test_pause_and_cancel_cover_a_chain_but_spare_what_another_waits_for(sqlite_cluster):
+    mill, broker = sqlite_cluster, sqlite_cluster.settings["BATCHMILL_BROKER"]
+    write(3)
+    cleaned = clean(input="rows.jsonl", output="clean")
+    one = api.enqueue(loud(input=cut(input=cleaned, output="cut"), output="loud"), broker=broker)
+    one.pause()
+    assert [step.state for step in one.status().steps] == ["paused"] * 3
+    one.resume()
+    other = api.enqueue(measure(input=cleaned, output="lengths"), broker=broker)
+    one.cancel()
+    assert [step.state for step in one.status().steps] == ["waiting", "cancelled", "cancelled"]
+    other.cancel()
+    assert mill.json("wait", code=1)["state"] == "cancelled"
+
+
+def test_limit_tries_the_first_rows_through_every_step():
+    texts = write(6)
+    job = run(chain("."), limit=2)
+    assert "only the first 4 rows" in job.outcome.why
+    assert [row["id"] for row in rows_in(Path("out/all.jsonl"))] == ["r0#0", "r0#1", "r1#0", "r1#1"]
+    assert computed(run(chain(".")))[:2] == [4, 4]
+    assert_fresh(".", texts)
+
+
+class Tally(Task):
+    """It knows nothing of rows, and reads a folder."""
+
+    queue = "cpu"
+    input: Path
+    output: Path
+
+    def records(self):
+        return [Record.of_file(file) for file in sorted(self.input.glob("*.json"))]
+
+    def process(self, model, batch):
+        return [Artifact(r, f"{r.path.stem}.txt", r.path.read_bytes().lower()) for r in batch]
+
+
+def test_a_task_that_reads_files_waits_for_the_whole_output_and_feeds_the_next(mill):
+    @task
+    def size(tally: Path):
+        return {"size": len(tally.read_bytes())}
+
+    write({"a": "one", "b": "fail"})
+    tally = Tally(input=clean(input="rows.jsonl", output="clean/{id}.json"), output="tally")
+    last = size(input=tally, output="sizes.jsonl")
+    assert api.plan(last).is_upper_bound
+    assert "job 1 has gaps" in run(last, code=1).outcome.why
+    assert not Path("tally").exists()
+    mill.sign("mended")
+    run(last)
+    sizes = {row["id"]: row["size"] for row in rows_in(Path("sizes.jsonl"))}
+    assert sizes == {file.name: file.stat().st_size for file in Path("clean").iterdir()}
+
+
+def test_branches_of_different_inputs_are_joined_by_id():
+    write({"a": "x", "b": "y", "c": "z"})
+    write({"c": "see", "a": "drop", "b": "be"}, "other.jsonl")
+    left = measure(input="rows.jsonl", output="left", clean_column="text")
+    last = Join(input=[left, clean(input="other.jsonl", output="right")], output="both")
+    run(last)
+    rows = [(row["id"], row["text"], row["clean"]) for row in rows_in(Path("both"))]
+    assert rows == [("b", "y", "be"), ("c", "z", "see")]
+    write({"c": "sea", "a": "drop"}, "other.jsonl")
+    (failure,) = run(last, code=1).failures()
+    assert (failure.key, "has no row with its id" in failure.error) == ("b", True)
+    assert [row["clean"] for row in rows_in(Path("both"))] == ["sea"]
+
+
+def test_what_cannot_work_is_refused_before_any_work(mill):
+    write(2)
+    cleaned = clean(input="rows.jsonl", output="clean/{id}.txt")
+    refused = {
+        'no column "piece"': loud(input=cleaned, output="out"),
+        "both write to": cut(input=cleaned, output="clean/{stem}.txt"),
+        "together with Join": cut(input=[cleaned, clean(input=cleaned, output="x")], output="out"),
+        "both steps and files": cut(input=[cleaned, "rows.jsonl"], output="out"),
+        'both make a column "clean"': Join(
+            input=[cleaned, clean(input="rows.jsonl", output="again/{id}.txt")], output="out"
+        ),
+        "lies in": cut(input=clean(input=".", output="../clean"), output="out"),
+    }
+    for message, last in refused.items():
+        with pytest.raises(InputError, match=message):
+            run(last)
+    with pytest.raises(InputError, match="not for chains"):
+        run(chain("."), start=1)
+    assert not api.jobs()
+
+
+def test_what_only_results_can_tell_fails_its_rows():
+    @task
+    def name(text, *, mark: str):
+        return {text: mark}
+
+    write({"a": "one"})
+    cleaned = clean(input="rows.jsonl", output="clean")
+    named = [name(input=cleaned, output=f"named{mark}", mark=mark) for mark in "12"]
+    (failure,) = run(loud(input=named[0], output="loud"), code=1).failures()
+    assert 'no column "piece" (it has: id, text, clean, one)' in failure.error
+    (failure,) = run(Join(input=named, output="both"), code=1).failures()
+    assert 'both make a column "one"' in failure.error
+
+
+def test_an_input_that_is_edited_before_a_later_step_reads_it_is_not_mixed_up(sqlite_cluster):
+    mill = sqlite_cluster
+    write(3)
+    job = api.enqueue(chain("."), broker=mill.settings["BATCHMILL_BROKER"])
+    texts = write({"r2": "moved", "r0": "up"})
+    mill.worker("cpu,other")
+    wait_until(lambda: job.status().is_at_rest, what="the chain to stop")
+    assert "has changed since job 1 (clean) read it" in job.status().why
+    assert (job.status().exit_code, mill.events("cut")) == (1, [])
+    mill("enqueue", LAST, "--prune", "--wait")
+    assert_fresh(".", texts)
+
+
+def test_each_step_has_a_lane_that_runs_to_its_last_reader():
+    class Step:
+        def __init__(self, job, *after):
+            self.job, self.after = job, after
+
+    lines = drawn([Step(1), Step(2, 1), Step(3, 1), Step(4, 1, 2, 3)])
+    assert [line.rstrip() for line in lines] == ["●", "├─●", "├─│─●", "└─┴─┴─●"]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    return make_samples.speech(tmp_path_factory.mktemp("demo")).parent
+
+
+def states_by_transformers(text):
+    import torch
+    import transformers
+
+    name = "google/flan-t5-small"
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
+    with torch.no_grad():
+        return transformers.T5EncoderModel.from_pretrained(name)(**tokens)[0].numpy()
+
+
+def test_the_speech_example(mill, demo):
+    example = REPOSITORY / "examples/speech_chain.py"
+    assert len(example.read_text().splitlines()) <= 15
+    shutil.copytree(demo, "demo")
+    mill("run", f"{example}:dataset")
+    rows = {row["id"]: row for row in rows_in(Path("out/train.jsonl"))}
+    assert list(rows) == [f"{name}.wav" for name in make_samples.SPOKEN]
+    water = rows["water.wav"]
+    assert (water["text"], water["translation"]) == (
+        "The water is very cold.",
+        "Das Wasser ist sehr kalt.",
+    )
+    states = np.load(water["states"])["arr_0"]
+    np.testing.assert_allclose(states, states_by_transformers(water["text"]), atol=1e-4)
+
+
+def test_the_capspeech_example(mill, demo):
+    shutil.copytree(demo, "demo")
+    mill("run", f"{REPOSITORY}/examples/capspeech_chain.py:manifest", "--workers", 1)
+    rows = rows_in(Path("out/manifest.jsonl"))
+    assert [row["segment_id"] for row in rows] == ["garden", "library", "train"]
+    assert sorted(os.listdir("out/t5")) == ["garden.npz", "library.npz", "train.npz"]
+    train = rows[2]
+    seconds = len(make_samples.spoken(train["text"])) / make_samples.VOICE_RATE
+    assert train["duration"] == pytest.approx(seconds, abs=0.01)
+    assert train["phonemes"].split()[2] == "tɹˈeɪn"  # noqa: RUF001
+    states = np.load(train["states"])["arr_0"]
+    np.testing.assert_allclose(states, states_by_transformers(train["caption"]), atol=1e-4)
