@@ -14,6 +14,7 @@ LEAST_SCALE = 0.01
 
 
 def main():
+    import chains
     import engine
     import functions
     import shards
@@ -30,6 +31,7 @@ def main():
             *(stages.helpers, stages.child_cpu, stages.photographs),
             *(shards.texts, shards.rows, shards.bulk),
             *(functions.function, functions.speech),
+            *(chains.chain, chains.chain_edit),
         ]
     }
     options = parse_options(benchmarks)

@@ -18,7 +18,7 @@ KILOBYTE = f"{HERE}/stand_ins.py:Kilobyte"
 
 
 @contextlib.contextmanager
-def _worker(work, *arguments, **settings):
+def celery_worker(work, *arguments, **settings):
     log = work / "worker.log"
     with log.open("w") as file:
         environment = os.environ | {name: str(value) for name, value in settings.items()}
@@ -44,7 +44,9 @@ def through_celery(work, ledger, table, *flags, task="Kilobyte"):
             "BATCHMILL_LEDGER": ledger,
             "BATCHMILL_TASKS": f"{HERE}/stand_ins.py:{task}",
         }
-        with _worker(work, "-A", "batchmill.worker", "worker", "-Q", "cpu", **settings) as pid:
+        with celery_worker(
+            work, "-A", "batchmill.worker", "worker", "-Q", "cpu", **settings
+        ) as pid:
             job = [task.lower(), "--input", table, "--output", work / "out", *flags]
             ran = measure(BATCHMILL, "enqueue", *job, "--wait", "--json", also=[pid], **settings)
         result = json.loads(ran.output)
@@ -56,7 +58,7 @@ def task_per_record(work, inputs, count):
     (work / "plain/out").mkdir(parents=True)
     with Redis() as redis:
         settings = {"BATCHMILL_BROKER": redis.url, "PLAIN_FOLDER": work / "plain"}
-        with _worker(work, "-A", "plain_celery", "worker", **settings) as pid:
+        with celery_worker(work, "-A", "plain_celery", "worker", **settings) as pid:
             table = inputs.many_captions(work / "fewer", count)
             return measure(sys.executable, HERE / "plain_celery.py", table, also=[pid], **settings)
 
