@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 from ..db import Ledger, shards
 from ..db.shards import InventoryRow
 from ..storage.outputs.inventory import PartInfo, part_checksum
-from ..storage.scratch import Scratch
+from ..storage.scratch import Scratch, SmallScratch
 from ..tasks import Task
 from .stock import Stock
 
@@ -38,7 +38,7 @@ class PartStore:
     def __init__(self, ledger: Ledger, stock: Stock, root: Path, task: Task) -> None:
         self._ledger, self._stock, self._root, self._task = ledger, stock, root, task
         self._waiting = {file.id: file for file in stock.waiting}
-        self._places: Scratch | None = None
+        self._places: Scratch | SmallScratch | None = None
         self._spool: IO[bytes] | None = None
         self._open: dict[int, IO[bytes]] = {}
 
@@ -61,13 +61,14 @@ class PartStore:
         if self._places is not None:
             self._add_files(self._places, new)
 
-    def _index(self) -> Scratch:
+    def _index(self) -> Scratch | SmallScratch:
         if self._places is None:
-            self._places = Scratch(len(Place._fields))
+            is_large = self._stock.shard.is_whole_table
+            self._places = Scratch(len(Place._fields)) if is_large else SmallScratch()
             self._add_files(self._places, self._stock.waiting)
         return self._places
 
-    def _add_files(self, places: Scratch, files: Sequence[InventoryRow]) -> None:
+    def _add_files(self, places: Scratch | SmallScratch, files: Sequence[InventoryRow]) -> None:
         for file in reversed(files):
             parts = self._stock.parts_in(file)
             offsets = itertools.accumulate((info.size for info in parts), initial=0)

@@ -48,3 +48,16 @@ class Scratch:
         query = "SELECT * FROM entries WHERE key IN (SELECT value FROM json_each(?))"
         rows = self._db.execute(query, [orjson.dumps(list(keys)).decode()])
         return {row[0]: row[1:] for row in rows.fetchall()}
+
+
+class SmallScratch:
+    """The same in memory, for no more than a shard's rows."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Any] = {}
+
+    def add(self, rows: Iterable[Sequence[Any]]) -> None:
+        self._entries = {row[0]: row[1:] for row in reversed(list(rows))} | self._entries
+
+    def get(self, keys: Collection[str]) -> dict[str, Any]:
+        return {key: self._entries[key] for key in keys if key in self._entries}

@@ -8,6 +8,8 @@ from ..common.settings import number
 _FIRST_SIZE = 8
 _GROWTH = 4
 _MODEL_SECONDS = 4
+# The next step of a chain gets a batch's rows only when it commits.
+_FOLLOWED_SECONDS = 1
 # Decoding gains nothing from a long batch, and the model would wait for it at the start.
 _DECODE_SECONDS = 1
 # Past its target, a batch is doubled only for this much more throughput.
@@ -31,10 +33,20 @@ class _Timing(NamedTuple):
 
 
 class BatchSizer:
-    def __init__(self, most: int, timeout: float | None, *, fixed: bool, least: int = 1) -> None:
+    def __init__(
+        self,
+        most: int,
+        timeout: float | None,
+        *,
+        fixed: bool,
+        least: int = 1,
+        is_followed: bool = False,
+    ) -> None:
         """It takes `least` records to fill the calls that the task makes at once."""
         self._most, self._fixed, self._least = most, fixed, least
-        self._target = min(_MODEL_SECONDS, (timeout or math.inf) / 4)
+        self._target = min(
+            _FOLLOWED_SECONDS if is_followed else _MODEL_SECONDS, (timeout or math.inf) / 4
+        )
         self._longest = (timeout or math.inf) / 2
         self._timings: dict[int, _Timing] = {}  # One for each power of two.
         self._by_model, self._by_decoding = _FIRST_SIZE, most
@@ -84,7 +96,7 @@ class BatchSizer:
     def observe_model(self, records: int, seconds: float) -> None:
         seconds, size = max(seconds, 1e-6), self._by_model
         self._model_seconds = seconds
-        self.is_quick = seconds < 4 * self._target
+        self.is_quick = seconds < 4 * min(_MODEL_SECONDS, self._longest / 2)
         self._remember(_Timing(records, seconds))
         # A task that starts its work in `prepare` has a batch now and then that seems free.
         each, self._seconds_each = max(seconds / records, self._seconds_each), seconds / records

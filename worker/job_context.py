@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import InputError, JobError, WorkerFault, describe
-from ..db import Ledger, Scope, progress
+from ..db import Ledger, Scope, links, progress
 from ..db.claims import Claimant
 from ..db.jobs import JobRow
 from ..db.runs import BlockReader
@@ -90,6 +90,7 @@ class JobContext:
             row.timeout,
             fixed=bool(row.batch_size),
             least=self.concurrency * (calling.call_size or 1),
+            is_followed=bool(child.ledger.read(links.after, row.id)),
         )
         self.hooks = HookRunner(
             Hooks(self.task, debug=child.debug),

@@ -27,6 +27,8 @@ from .steps import Chunk, Step
 _KEPT_CHUNKS = 3
 _OPEN_SHARDS = 8
 Made = Cells | list[Cells]
+_Place = tuple[tuple[int, int], int]
+"""Of a result: its row in the ledger and how often that has changed, and its position."""
 
 
 class Held(NamedTuple):
@@ -36,10 +38,13 @@ class Held(NamedTuple):
     key: str
     digest: str
     line: int | None
-    outputs: str | None
     files: str | None
     stamp: str | None
+    outputs: str | None
     row: RecordRow
+    is_done: bool
+    shard_id: int | None
+    place: _Place
 
 
 class Results:
@@ -54,7 +59,7 @@ class Results:
         self._counters: object = None
         self._blocks, self._has_schema = BlockReader(ledger), False
         self._stores: dict[int, PartStore] = {}
-        self._made: dict[str, dict[tuple[int, ...], Made]] = {}
+        self._made: dict[str, dict[_Place, Made]] = {}
 
     def look(self, *, closely: bool) -> None:
         """Note where the job's records stand. Unless `closely`, only if its counts have moved."""
@@ -94,7 +99,8 @@ class Results:
         for row in sorted(rows, key=lambda row: row.state != State.UNSELECTED):
             with contextlib.suppress(Outpaced):
                 listed = self._blocks.members(row) if row.block_id else [_as_listed(row)]
-                found |= {member[0]: Held._make([*member[:7], row]) for member in listed}
+                alike, version = (row.outputs, row, row.state == State.DONE, row.shard_id), (row.id, row.changes)
+                found |= {m[0]: Held._make((*m[:4], *m[5:7], *alike, (version, m[0]))) for m in listed}
         return [found[position] for position in sorted(found)]
 
     def take_schema(self, sources: Iterable[Any]) -> None:
@@ -135,19 +141,18 @@ class Results:
         held: Sequence[Held | None],
     ) -> list[list[StepRow]]:
         """The rows that each row has become."""
-        made = self._made_of(chunk, [h for h in held if h and h.row.state == State.DONE])
+        made = self._made_of(chunk, [h for h in held if h and h.is_done])
         return [self._outcome(*each, made) for each in zip(rows, keys, held, strict=True)]
 
     def _outcome(
-        self, row: StepRow, key: str, held: Held | None, made: dict[tuple[int, ...], Made]
+        self, row: StepRow, key: str, held: Held | None, made: dict[_Place, Made]
     ) -> list[StepRow]:
-        if held and held.row.state == State.FAILED:
-            why = f"{BLOCKED} {self._step} failed on it: {held.row.error}"
-            return [row.stopped(Passage.BLOCKED, why)]
-        cells = made.get(_version(held)) if held and held.row.state == State.DONE else None
-        if not held or cells is None:
+        if not (held and held.is_done) or (cells := made.get(held.place)) is None:
+            if held and held.row.state == State.FAILED:
+                why = f"{BLOCKED} {self._step} failed on it: {held.row.error}"
+                return [row.stopped(Passage.BLOCKED, why)]
             return [row.stopped(Passage.WAITING)]
-        number, version = self._step.number, (held.row.id, held.row.changes)
+        number, version = self._step.number, held.place[0]
         if isinstance(cells, dict):
             layers = (*row.layers, Layer(number, cells, version))
             return [StepRow(row.origin, cells.get("id", row.id), layers)]
@@ -161,26 +166,28 @@ class Results:
             for each in named
         ]
 
-    def _made_of(self, chunk: Chunk, done: Sequence[Held]) -> dict[tuple[int, ...], Made]:
+    def _made_of(self, chunk: Chunk, done: Sequence[Held]) -> dict[_Place, Made]:
         """Without the results that are not to be found just now."""
         if not (self._is_read and done):
-            return {_version(record): {} for record in done}
+            return {record.place: {} for record in done}
         made = self._made[chunk.name] = self._made.pop(chunk.name, {})
         if len(self._made) > _KEPT_CHUNKS:
             del self._made[next(iter(self._made))]
         root, by_shard = remap(self.location(chunk)), collections.defaultdict(list)
         for record in done:
-            if _version(record) not in made:
-                by_shard[record.row.shard_id].append(record)
+            if record.place not in made:
+                by_shard[record.shard_id].append(record)
+        made_cells = self._step.task.made_cells
         for shard_id, records in by_shard.items():
             parts = self._parts(root, shard_id, {r.digest for r in records}) if shard_id else {}
             for record in records:
-                if record.digest in parts or not shard_id:
-                    outputs = record.row.outputs or (None if shard_id else record.outputs)
-                    files = [root / path for path in split(outputs)]
-                    with contextlib.suppress(FileNotFoundError):
-                        cells = self._step.task.made_cells(parts.get(record.digest), files)
-                        made[_version(record)] = cells
+                if (part := parts.get(record.digest)) is None and shard_id:
+                    continue
+                files = [root / path for path in split(record.outputs)] if record.outputs else ()
+                try:
+                    made[record.place] = made_cells(part, files)
+                except FileNotFoundError:
+                    continue
         return made
 
     def _parts(self, root: Any, shard_id: int, digests: set[str]) -> dict[str, bytes]:
@@ -210,10 +217,6 @@ class Results:
 
 def _as_listed(row: RecordRow) -> tuple[Any, ...]:
     return row.position, row.key, row.digest, row.line, row.outputs, row.files, row.stamp
-
-
-def _version(held: Held) -> tuple[int, ...]:
-    return held.row.id, held.row.changes, held.position
 
 
 def _has_changed(entry: Entry, held: Held) -> bool:

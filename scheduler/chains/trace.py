@@ -89,7 +89,9 @@ def _stop(
         state=state,
         input=as_saved(given),
         result=list(map(as_saved, own)),
-        files=[str(root / path) for path in split(held.row.outputs)] if held and root else [],
+        files=[str(root / path) for path in split(held.outputs)]
+        if root and held and held.is_done
+        else [],
         models={pin["name"]: revision_of(pin) for pin in step.job.pins.values()},
         worker=worker.name if worker else None,
         why=why,
