@@ -193,6 +193,15 @@ def test_pause_and_cancel_cover_a_chain_but_spare_what_another_waits_for(sqlite_
     assert mill.json("wait", code=1)["state"] == "cancelled"
 
 
+@pytest.mark.parametrize("rest", ["", "b,drop me\n"])
+def test_when_no_row_is_left_the_table_is_empty(rest):
+    last = measure(input=clean(input="rows.csv", output="clean"), output="lengths.jsonl")
+    for rows, lengths in [("a,one\n", [3]), (rest, [])]:
+        Path("rows.csv").write_text(f"id,text\n{rows}")
+        run(last)
+        assert [row["length"] for row in rows_in(Path("lengths.jsonl"))] == lengths
+
+
 def test_limit_tries_the_first_rows_through_every_step():
     texts = write(6)
     job = run(chain("."), limit=2)

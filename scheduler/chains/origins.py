@@ -116,6 +116,8 @@ class ScannedOrigins(Origins):
                 for band in (each.band for each in extents if each.source_id == row.id):
                     if end is None or band * BAND_SIZE < end:
                         self._add(row.name, band, None)
+        if self._known and not self.chunks:  # An empty input still gives an empty table.
+            self._add(self._known[0].name, 0, None)
         self.require_unchanged()
 
     def _end_of(self, source: AnyRow) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ...common.errors import InputError
 from ...common.secrets import redact
-from ...db import Ledger, workers
+from ...db import Ledger, scans, workers
 from ...db.schema import State
 from ...storage.inputs.tables import cell_text
 from ...storage.paths import remap
@@ -43,7 +43,8 @@ def trace(ledger: Ledger, steps: Sequence[Step], id_: str) -> list[Stop]:
     """Of the row with this id, those made from it, and those that it was made from."""
     stops: list[Stop] = []
     for step in steps:
-        stops += _stops_at(ledger, step, id_)
+        if ledger.read(scans.sources_of, step.first.number):
+            stops += _stops_at(ledger, step, id_)
     if not stops:
         raise InputError(f'{steps[-1]} has no row with the id "{id_}". `export` lists its ids.')
     return stops
