@@ -17,7 +17,8 @@ from ..scheduler.chains.steps import recorded_steps
 from ..scheduler.chains.trace import Stop, trace
 from ..scheduler.job_spec import JobSpec
 from ..scheduler.recompute import recompute
-from ..scheduler.status import Status, status_of
+from ..scheduler.standing import status_of
+from ..scheduler.status import Status
 from ..tasks import Task
 from .local import LocalWorker, task_of
 from .tables import arrow_table

@@ -98,8 +98,7 @@ def enqueue(
         job.count_anew()
 
         def top_up() -> None:
-            for row in submission.rows:
-                redis.top_up(job.ledger, row)
+            redis.announce(job.ledger, submission.rows)
 
         with Periodic(_TOP_UP_SECONDS, top_up), job.reporting(on_progress):
             submission.scan(lambda: None)

@@ -28,6 +28,7 @@ def main():
             *(workloads.t5_small, workloads.t5_large, workloads.t5_limit, workloads.dna),
             *(workloads.siglip, workloads.translate, workloads.embed, workloads.parity),
             *(engine.celery, engine.million, engine.flat, engine.overlap, engine.commits),
+            engine.many_jobs,
             *(stages.helpers, stages.child_cpu, stages.photographs),
             *(shards.texts, shards.rows, shards.bulk),
             *(functions.function, functions.speech),

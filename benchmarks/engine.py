@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import shutil
 import sqlite3
 import subprocess
 import sys
+import timeit
 
 import psutil
 from measure import BATCHMILL, HERE, PROGRAMS, emptied, figures, in_turns, measure, run, script
@@ -223,3 +225,39 @@ def _cpu_seconds(postgres):
     return sum(server.cpu_times()[:4]) + sum(
         sum(child.cpu_times()[:2]) for child in server.children()
     )
+
+
+def many_jobs(work, inputs, scale):
+    """What `enqueue`, `status`, a scrape and an idle worker cost with few jobs and with many."""
+    from batchmill import api
+    from batchmill.cli.metrics import exposition
+    from batchmill.cli.overview import Overview
+    from batchmill.db import Ledger
+    from batchmill.tasks.registry import load_task
+
+    table, kind = work / "one.csv", load_task(KILOBYTE)
+    table.write_text("segment_id,caption\na,text\n")
+    ledger, numbers, found = Ledger(work / "ledger.sqlite"), itertools.count(), {}
+
+    def milliseconds(action, times):
+        return round(1000 * min(timeit.repeat(action, number=1, repeat=times)))
+
+    with Redis() as redis:
+
+        def enqueue():
+            task = kind(input=table, output=work / f"out/{next(numbers)}")
+            api.enqueue(task, ledger=ledger, broker=redis.url)
+
+        settings = {"BATCHMILL_BROKER": redis.url, "BATCHMILL_LEDGER": ledger.url}
+        for count in (20, int(2000 * scale)):
+            timeit.timeit(enqueue, number=max(count - 10 - len(api.jobs(ledger=ledger)), 0))
+            costs = {
+                "enqueue_ms": milliseconds(enqueue, 10),
+                "scrape_ms": milliseconds(lambda: exposition(ledger), 3),
+                "status_ms": milliseconds(lambda: Overview(ledger, None).lines(), 3),
+            }
+            idle = ["-A", "batchmill.worker", "worker", "-Q", "gpu"]
+            with celery_worker(work, *idle, **settings) as pid:
+                costs["idle_worker_percent"] = psutil.Process(pid).cpu_percent(10)
+            found[str(count)] = costs
+    return found

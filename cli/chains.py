@@ -5,24 +5,35 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..api import Status, Stop
-from .terminal import duration, rate, table
+from .terminal import duration, place, rate, table
 
 _CELL = reprlib.Repr()
 _CELL.maxstring = _CELL.maxother = 100
 _CELL.maxlist = 3
 
 
-def graph_lines(steps: Sequence[Status]) -> list[str]:
+def graph_lines(steps: Sequence[Status], *, with_places: bool = False) -> list[str]:
     header = ["job", "task", "state", "done", "total", "failed", "rate", "left", ""]
+    header += ["input", "output"] if with_places else []
     rows = [
         [
             f"{lanes} {s.job}",
-            *(s.task, s.state, f"{s.done:,}", f"{s.total:,}", f"{s.failed:,}"),
+            *(s.task, s.state_in_words, f"{s.done:,}", f"{s.total:,}", f"{s.failed:,}"),
             *(pace(s), duration(s.seconds_left), "slowest" * s.is_slowest),
+            *(places_of(s) if with_places else ()),
         ]
         for s, lanes in zip(steps, drawn(steps), strict=True)
     ]
     return table(header, rows)
+
+
+def places_of(status: Status) -> tuple[str, str]:
+    """Its input and its output."""
+    first, *others = [*map(place, status.inputs)] or ["-"]
+    inputs = f"{first} and {len(others)} more" if others else first
+    if status.after:
+        inputs = ", ".join(f"job {job_id}" for job_id in status.after)
+    return inputs, place(status.output or "-")
 
 
 def pace(step: Status) -> str:

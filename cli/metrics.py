@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry, generate_latest, start_http_ser
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .. import api
 from ..common.errors import InputError
-from ..db import Ledger
+from ..db import Ledger, jobs
+from ..scheduler.standing import statuses_of
 from ..scheduler.status import live_workers
 
 
@@ -30,9 +30,14 @@ class _LedgerCollector(Collector):
             "batchmill_faults", "Workers that cannot do a job.", labels=per_job
         )
         backlog = collections.Counter({"gpu": 0, "cpu": 0})
-        for job in api.jobs(ledger=self._ledger):
-            status, queue = job.status().own, job.row().queue
-            labels, left = [str(job.id), status.task], status.total - status.done - status.failed
+        rows = self._ledger.read(jobs.newest_first)
+        queues = {job.id: job.queue for job in rows}
+        for each in self._ledger.read(statuses_of, rows, with_rates=False):
+            status, queue = each.own, queues[each.job]
+            labels, left = (
+                [str(status.job), status.task],
+                status.total - status.done - status.failed,
+            )
             for state, count in {
                 "done": status.done,
                 "failed": status.failed,

@@ -7,6 +7,8 @@ from typing import Any
 
 from .. import api
 from ..api.job import open_ledger
+from ..db import jobs
+from ..scheduler.standing import statuses_of
 from ..scheduler.status import WorkerStatus, describe_worker, live_workers
 from .summary import status_lines
 from .terminal import inert, say, say_json
@@ -27,7 +29,7 @@ class Overview:
         if self._job_id is not None:
             status = api.job(self._job_id, ledger=self._ledger).status()
             return [status], list(status.workers)
-        statuses = [job.status() for job in api.jobs(ledger=self._ledger, limit=_LOOKED_AT)]
+        statuses = self._ledger.read(statuses_of, self._ledger.read(jobs.newest_first, _LOOKED_AT))
         shown = [s for n, s in enumerate(statuses) if n < _AT_REST_SHOWN or not s.is_at_rest]
         return shown, [describe_worker(row) for row in self._ledger.read(live_workers)]
 

@@ -3,6 +3,7 @@
 import collections
 import datetime
 import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import jinja2
 from ..api import Job
 from ..common.secrets import names_a_secret
 from ..db import progress
+from ..db.jobs import JobRow
 from ..scheduler.results import by_cause
 from ..tasks.models.pins import revision_of
 from .chains import drawn, pace
@@ -59,6 +61,7 @@ def render(job: Job) -> str:
         graph=zip(status.steps, drawn(status.steps), map(pace, status.steps), strict=True),
         model_line=model_line(status),
         throughput=_throughput(history),
+        moments=_moments(row, history),
         stages=stages,
         workers=workers,
         causes=by_cause(job.failures(), examples=10),
@@ -69,6 +72,15 @@ def render(job: Job) -> str:
         row=row,
         revision=revision_of,
     )
+
+
+def _moments(job: JobRow, history: Sequence[Any]) -> dict[str, float]:
+    moments = {"first submitted": job.created_at, "last submitted": job.submitted_at}
+    if history:
+        moments["first batch began"] = min(attempt.started_at for attempt in history)
+        moments["last batch ended"] = history[-1].closed_at
+    moments["this report"] = time.time()
+    return dict(sorted(moments.items(), key=lambda moment: moment[1]))
 
 
 def _shown(name: str, value: Any) -> str:

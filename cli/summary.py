@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from ..api import Job, Plan, Results, Status
 from ..scheduler.results import Cause, by_cause
 from ..scheduler.status import WorkerStatus
-from .chains import graph_lines
+from .chains import graph_lines, places_of
 from .terminal import duration, rate, say, say_json, table
 
 _VERDICTS_SHOWN = 10
@@ -68,9 +68,8 @@ def conclude(
 
 
 def headline(status: Status) -> str:
-    line = (
-        f"Job {status.job} ({status.task}) {status.state}: {status.done:,} of {status.total:,} done"
-    )
+    line = f"Job {status.job} ({status.task}) {status.state_in_words}: "
+    line += f"{status.done:,} of {status.total:,} done"
     line += f", {status.failed:,} failed" * bool(status.failed)
     return line + f", {status.differs:,} did not hold" * bool(status.differs)
 
@@ -103,7 +102,7 @@ def status_lines(statuses: Sequence[Status], workers: Sequence[WorkerStatus]) ->
     earlier = {step.job for status in statuses for step in status.steps[:-1]}
     shown = [status for status in statuses if status.job not in earlier]
     single = [status for status in shown if not status.steps]
-    tables = [graph_lines(status.steps) for status in shown if status.steps]
+    tables = [graph_lines(status.steps, with_places=True) for status in shown if status.steps]
     tables += [_job_lines(single)] if single or not tables else []
     lines = [line for each in tables for line in ["", *each]][1:]
     statuses = list({s.job: s for each in shown for s in each.steps or [each]}.values())
@@ -120,13 +119,26 @@ def status_lines(statuses: Sequence[Status], workers: Sequence[WorkerStatus]) ->
 
 def _job_lines(statuses: Sequence[Status]) -> list[str]:
     return table(
-        ["job", "task", "state", "done", "total", "failed", "rate", "left", "model busy"],
+        [
+            "job",
+            "task",
+            "state",
+            "done",
+            "total",
+            "failed",
+            "rate",
+            "left",
+            "model busy",
+            "input",
+            "output",
+        ],
         [
             [
-                *(s.job, s.task, s.state + ", differs" * bool(s.differs)),
+                *(s.job, s.task, s.state_in_words + ", differs" * bool(s.differs)),
                 *(f"{s.done:,}", f"{s.total:,}", f"{s.failed:,}"),
                 *(rate(s.rate) if s.rate else "-", duration(s.seconds_left)),
                 "-" if s.model_busy is None else f"{s.model_busy:.0%}",
+                *places_of(s),
             ]
             for s in statuses
         ],

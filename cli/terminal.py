@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -35,6 +36,11 @@ def _redacted(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_redacted, value))
     return redact(value) if isinstance(value, str) else value
+
+
+def place(location: str) -> str:
+    """A path as short as it can be typed from here."""
+    return location.removeprefix(f"{Path.cwd()}/")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, case, delete, func, or_, select, update
 from .schema import (
     OPEN,
     JobState,
+    State,
     attempts,
     blocks,
     faults,
@@ -50,7 +51,9 @@ def on_queues(db: Connection, queues: Sequence[str]) -> Sequence[JobRow]:
     owed = select(writes.c.shard_id).filter_by(job_id=jobs.c.id)
     owed = owed.where(writes.c.changes > writes.c.written)
     scanning = select(scans.c.token).where(scans.c.job_id == jobs.c.id)
-    query = select(jobs).where(jobs.c.state == JobState.ACTIVE, jobs.c.queue.in_(queues))
+    backing_off = select(records.c.id).filter_by(job_id=jobs.c.id, state=State.WAITING)
+    query = select(jobs, backing_off.exists().label("is_backing_off"))
+    query = query.where(jobs.c.state == JobState.ACTIVE, jobs.c.queue.in_(queues))
     return db.execute(query.where(unfinished.exists() | owed.exists() | scanning.exists())).all()
 
 

@@ -59,15 +59,6 @@ def has(db: Connection, job_id: int, *states: State, scope: Scope = WHOLE) -> bo
     return bool(db.scalar(select(found.where(*scope.conditions(db)).exists())))
 
 
-def idle_seconds(db: Connection, job_id: int) -> float:
-    """The time since the job was submitted or closed an attempt."""
-    closed = db.scalar(select(func.max(attempts.c.closed_at)).filter_by(job_id=job_id)) or 0
-    clock, submitted = db.execute(
-        select(now(), jobs.c.submitted_at).where(jobs.c.id == job_id)
-    ).one()
-    return clock - max(closed, submitted)
-
-
 def rate(db: Connection, job_id: int) -> float:
     """Records per second of late."""
     clock = db.execute(select(now())).scalar_one()

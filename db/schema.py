@@ -132,6 +132,8 @@ jobs = Table(
     Column("not_before", Double),  # A service has asked it to wait until then.
     Column("wait_reason", Text),
     Column("follow", JSON(none_as_null=True)),  # Of a later step: the settings for its scan.
+    Column("inputs", JSON(none_as_null=True)),  # These two are for people to read.
+    Column("output", Text),
     Column("selection", JSON(none_as_null=True)),  # Of its last scan, unless that took all.
     Column("created_at", Double, nullable=False),
     Column("submitted_at", Double, nullable=False),

@@ -1,8 +1,11 @@
 """Redis, which only carries the call to work. Losing or repeating a message costs time alone."""
 
+import collections
+import functools
 import os
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,7 +23,9 @@ DEFAULT_URL = "redis://localhost:6379/0"
 
 _SPARE_CALLS = 4
 _MAX_WINDOW = 1024
+_LONG_QUEUE = 64
 _TIMEOUT_SECONDS = 5
+_MARK = re.compile(rb"<\w+/\d+>")
 
 
 def broker_url(url: str | None = None) -> str:
@@ -66,38 +71,42 @@ class Broker:
         self._lock = threading.Lock()
 
     def check(self) -> None:
-        self.waiting("gpu", "")
+        self.length_of("gpu")
 
     def eviction_policy(self) -> str:
         memory = self._use(lambda connection: connection.default_channel.client.info("memory"))
         return memory.get("maxmemory_policy", "noeviction")
 
-    def waiting(self, queue: str, mark: str) -> int:
-        """How many messages in a queue bear a mark."""
-        return self._use(
-            lambda connection: sum(
-                mark.encode() in message
-                for message in connection.default_channel.client.lrange(queue, 0, 8 * _MAX_WINDOW)
-            )
-        )
+    def length_of(self, queue: str) -> int:
+        return self._use(lambda connection: connection.default_channel.client.llen(queue))
 
-    def top_up(self, ledger: Ledger, job: JobRow) -> None:
-        """Keep a message waiting for each child that is not at this job, and no more."""
-        listeners = [row for row in ledger.read(live_workers) if job.queue in row.queues]
-        theirs = {row.id for row in listeners}
-        busy = {
-            a.process
-            for a in ledger.read(attempts.unclosed)
-            if a.job_id == job.id and a.worker_id in theirs
-        }
-        # With none waiting for a busy child, another job's call is the next that it hears.
-        window = min(max(sum(row.concurrency for row in listeners), 1), _MAX_WINDOW) - len(busy)
-        if job.batch_size == 1:
-            window += _SPARE_CALLS
-        wanted = ledger.read(progress.claimable, job.id, Scope(), max(window, 0))
-        if wanted:
-            for _ in range(wanted - self.waiting(job.queue, _mark(ledger, job))):
-                self._send(ledger, job)
+    def waiting(self, queue: str) -> collections.Counter[bytes]:
+        """How many messages in a queue bear each job's mark."""
+        messages = self._use(
+            lambda connection: connection.default_channel.client.lrange(queue, 0, 8 * _MAX_WINDOW)
+        )
+        return collections.Counter(m[0] for each in messages if (m := _MARK.search(each)))
+
+    def announce(self, ledger: Ledger, jobs: Sequence[JobRow]) -> None:
+        """Call for new work at once. Behind a long queue, it is as well left to the workers."""
+        self.top_up(ledger, [job for job in jobs if self.length_of(job.queue) < _LONG_QUEUE])
+
+    def top_up(self, ledger: Ledger, jobs: Sequence[JobRow]) -> None:
+        """For each job, keep a message waiting for each child that is not at it, and no more."""
+        if not jobs:
+            return
+        alive, unclosed = ledger.read(live_workers), ledger.read(attempts.unclosed)
+        waiting = functools.cache(self.waiting)
+        for job in jobs:
+            listeners = {row.id: row.concurrency for row in alive if job.queue in row.queues}
+            busy = {a.process for a in unclosed if a.job_id == job.id and a.worker_id in listeners}
+            # With none waiting for a busy child, another job's call is the next that it hears.
+            window = min(max(sum(listeners.values()), 1), _MAX_WINDOW) - len(busy)
+            if job.batch_size == 1:
+                window += _SPARE_CALLS
+            if (sent := waiting(job.queue)[_mark(ledger, job).encode()]) < window:
+                for _ in range(ledger.read(progress.claimable, job.id, Scope(), window) - sent):
+                    self._send(ledger, job)
 
     def _send(self, ledger: Ledger, job: JobRow) -> None:
         self._use(

@@ -15,7 +15,7 @@ from ..storage.paths import remap
 from .entries import REJECTED
 from .paging import pages, runs_of
 from .recovery import recover, take_back
-from .status import status_of
+from .standing import status_of
 
 
 def retry(ledger: Ledger, job_id: int) -> int:

@@ -19,7 +19,7 @@ from ..storage.paths import to_path
 from ..tasks import Input, Task, Tuning
 from ..tasks.contract.calls import CallingTask
 from ..tasks.contract.code import code_digest, is_built_in, shallow_code_digest
-from ..tasks.contract.task import map_paths, steps_before
+from ..tasks.contract.task import map_paths, output_of, steps_before
 from ..tasks.models.pins import Pin, continuing, identity_of, local_folder, pin_model
 from ..tasks.registry import definition_of, reference_to
 from .settings import Settings
@@ -81,6 +81,8 @@ def draft_job(
         "defined_in": None if is_built_in(kind) else definition_of(kind),
         "submitter": submitter(),
         "options": options,
+        "inputs": [str(path) for path in task.paths() if path != output_of(task)],
+        "output": str(output_of(task)),
         "pins": pins,
         "command": command,
         "target": target,

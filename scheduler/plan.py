@@ -63,7 +63,7 @@ class Plan:
 
 
 def make_plan(ledger: Ledger, draft: Draft, input_: Input | None = None) -> Plan:
-    input_ = input_ or Input(draft.settings, draft.task.sources())
+    input_ = input_ or Input.of(draft.task, draft.settings)
     planner = _Planner(ledger, draft, input_, thorough=True)
     unchanged = planner.read_sources()
     planner.check_unchanged(unchanged)

@@ -1,19 +1,21 @@
 """A task's input, read once, as windows of the records that the settings select."""
 
 import collections
+import contextlib
 import itertools
 import os
 import pickle
 import tempfile
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 
-from ..common.errors import InputError
+from ..common.errors import BatchmillError, InputError, describe
 from ..db.schema import BAND_SIZE
 from ..db.sql import AnyRow, storable
 from ..storage.digests import checksum, digest_files, digest_value, stamp_files
 from ..storage.inputs.remarks import collecting
-from ..tasks import Record, Skipped, Source
+from ..tasks import Record, Skipped, Source, Task
 from .entries import Entry, entry_of
 from .settings import Settings
 
@@ -69,6 +71,11 @@ class Input:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
 
+    @classmethod
+    def of(cls, task: Task, settings: Settings) -> "Input":
+        with _naming_the_line():
+            return cls(settings, task.sources())
+
     def is_beyond_limit(self, name: str) -> bool:
         is_needed = name in self._unread or is_whole_table(self.sources[name])
         return self._allowance == 0 and not is_needed
@@ -104,7 +111,7 @@ class Input:
             yield window
 
     def _next_window(self, name: str) -> list[Entry] | None:
-        with collecting(self.remarks[name]):
+        with collecting(self.remarks[name]), _naming_the_line():
             return next(self._unread[name], None)
 
     def _entries(self, name: str) -> Iterator[Entry]:
@@ -130,6 +137,26 @@ class Input:
             elif position >= settings.start:
                 return
         self.lengths[name] = position + 1
+
+
+@contextlib.contextmanager
+def _naming_the_line() -> Iterator[None]:
+    """For an error in the code with which a user's task lists its records."""
+    try:
+        yield
+    except (BatchmillError, OSError):
+        raise
+    except Exception as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        called = next((f for f in frames if f.f_globals["__name__"] != __name__), None)
+        if called is None or called.f_globals["__name__"].startswith("batchmill."):
+            raise
+        lines = traceback.extract_tb(error.__traceback__)
+        last = [line for line in lines if line.filename == called.f_code.co_filename][-1]
+        raise InputError(
+            f"{called.f_code.co_qualname} raised {describe(error)}, at {last.filename}, "
+            f"line {last.lineno}: {last.line}"
+        ) from error
 
 
 def _windows(entries: Iterator[Entry], shard: int) -> Iterator[list[Entry]]:

@@ -17,7 +17,7 @@ from .controls import tell_later_steps
 from .currency import split
 from .paging import pages, with_members
 from .recovery import recover
-from .status import status_of
+from .standing import status_of
 
 # In place of a part's digest. It is no record's, so the part stays only until it is replaced.
 _DISOWNED = "disowned "

@@ -26,7 +26,7 @@ class Scan:
         """Check that the job may start."""
         self._ledger, self._draft, self.token = ledger, draft, new_token(ledger)
         self._selection = str([draft.settings.start, draft.settings.end, draft.settings.limit])
-        self._input = Input(draft.settings, draft.task.sources())
+        self._input = Input.of(draft.task, draft.settings)
         check_consent(ledger, draft, self._input)
         prepare_outputs(ledger, draft, self._input.sources.values())
         self.pruned = 0

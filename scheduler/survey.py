@@ -24,7 +24,7 @@ from .paging import pages, with_members
 from .prune import Pruning
 from .reading import Input, stamp_of
 from .row_diff import RowDiff, RowWindow
-from .status import is_at_work
+from .standing import is_at_work
 from .table_view import TableView, refuse_files_among_shards
 
 _writer = ThreadPoolExecutor(1, "scan")

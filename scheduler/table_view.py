@@ -17,7 +17,7 @@ from . import takeover
 from .currency import Reason, Root, how_recipes_differ, still_writing
 from .draft import Draft
 from .reading import is_whole_table
-from .status import is_at_work
+from .standing import is_at_work
 from .stock import UNPROVEN, Stock
 from .takeover import Found
 

@@ -132,19 +132,23 @@ def test_redis_may_lose_and_repeat_messages(cluster, redis):
     assert len(mill.events("compute")) == 150
 
 
-def test_postgres_may_restart(sqlite_cluster):
+@pytest.mark.parametrize("command", ["enqueue", "run"])
+def test_postgres_may_restart(sqlite_cluster, command):
     mill = sqlite_cluster
     with Postgres() as postgres:
         mill.use_ledger(postgres.new_database())
-        mill.worker()
         rows = {f"r{n}": "gate g" if n == 0 else "fine" for n in range(100)}
-        enqueue = mill.start("enqueue", *mill.shout(rows), "--wait", "--batch-size", 5)
+        arguments = [command, *mill.shout(rows), "--batch-size", 5]
+        if command == "enqueue":
+            mill.worker()
+            arguments.append("--wait")
+        submitter = mill.start(*arguments)
         mill.await_event("at-g")
         postgres.stop()
         mill.sign("open-g")
         mill.await_event("compute")
         postgres.start()
-        enqueue.finish()
+        submitter.finish()
         mill.assert_whole()
         mill("verify")
 

@@ -23,7 +23,7 @@ from ..scheduler.broker import TURN, Broker
 from ..scheduler.chains.follow import Followers
 from ..scheduler.job_spec import configured_task
 from ..scheduler.recovery import release
-from ..scheduler.status import status_of
+from ..scheduler.standing import statuses_of
 from ..tasks.registry import task_names
 from . import descendants
 from .devices import ThreadShare, default_concurrency, new_child, settle_in, take_gpu
@@ -71,15 +71,17 @@ class _Parent:
         self._children = unburied | {child.pid: child for child in active_children()}
         active = self._ledger.read(jobs.on_queues, self._queues)
         for job in active:
-            release(self._ledger, job.id)
+            if job.is_backing_off:
+                release(self._ledger, job.id)
         self.followers.attend(job for job in active if job.task in self._tasks)
         if self._idle_limit:
             self._leave_if_idle(self._idle_limit, active)
-        for job in active:
-            self._broker.top_up(self._ledger, job)
+        self._broker.top_up(self._ledger, active)
 
     def _leave_if_idle(self, limit: float, active: Sequence[jobs.JobRow]) -> None:
-        if any(not self._ledger.read(status_of, job.id).is_at_rest for job in active):
+        if not all(
+            each.is_at_rest for each in self._ledger.read(statuses_of, active, with_rates=False)
+        ):
             self._needed_at = time.monotonic()
         elif time.monotonic() - self._needed_at > limit:
             _log.info("No work is left, so this worker exits (BATCHMILL_EXIT_WHEN_IDLE)")
@@ -170,7 +172,7 @@ def turn(ledger: str, job: int) -> dict[str, Any]:
     tally = state.turns.take(row, Scope())
     if tally.records:
         try:
-            state.broker.top_up(own, row)  # At the back of the queue, so that jobs take turns.
+            state.broker.top_up(own, [row])  # At the back of the queue, so that jobs take turns.
         except BatchmillError as error:
             _log.warning("%s", error)
     fault = {"fault": tally.fault} if tally.fault else {}

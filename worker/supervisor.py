@@ -25,6 +25,7 @@ from ..common.periodic import Periodic
 from ..common.settings import lease_seconds, number
 from ..db import Ledger, attempts, postgres, workers
 from ..db.attempts import Death
+from ..db.expiry import expire
 from ..scheduler.recovery import recover, take_back, withdraw
 from ..storage.outputs import open_output
 from ..storage.paths import remap
@@ -37,6 +38,7 @@ _log = logging.getLogger("batchmill")
 _WATCH_SECONDS = 0.2
 _RECOVERY_SECONDS = 0.5
 _CHECK_IN_SECONDS = 2
+_EXPIRY_SECONDS = 3600
 _GRACE_SECONDS = 3
 _DEATHS_WHILE_LOADING = 3
 _OUT_OF_MEMORY = Death("the worker child ran out of memory", out_of_memory=True)
@@ -95,6 +97,7 @@ class Supervisor:
         )
         self._duties.enter_context(Periodic(_CHECK_IN_SECONDS, self._touch_stagings))
         self._duties.enter_context(self._recovery)
+        self._duties.enter_context(Periodic(_EXPIRY_SECONDS, lambda: expire(self._ledger)))
         if not self._ledger.is_sqlite:
             # On a thread of its own, since the others may be waiting for a stalled session's locks.
             self._duties.enter_context(

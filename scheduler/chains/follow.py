@@ -25,7 +25,7 @@ from ..reading import Input
 from ..scan import prepare_outputs
 from ..scanner import Scanner
 from ..settings import Settings
-from ..status import step_statuses
+from ..standing import status_of
 from .feed import Feed
 from .step_scanner import Revised, StepScanner
 from .steps import KindOf, Step, recorded_steps
@@ -189,13 +189,13 @@ class _Follower:
     def _scan_output(self, step: Step, draft: Draft) -> Scanner:
         for earlier in step.before:
             scope = self._ledger.read(selection_of, earlier.first.number)
-            statuses = self._ledger.read(step_statuses, earlier.number, scope)
-            if gap := next((status for status in statuses if status.exit_code), None):
+            status = self._ledger.read(status_of, earlier.number, scope)
+            if gap := next((each for each in status.steps or [status] if each.exit_code), None):
                 raise InputError(
                     f"{step.task.name} reads the whole output of {earlier}, and job {gap.job} has "
                     f"gaps. See `batchmill failures {gap.job}`."
                 )
-        input_ = Input(draft.settings, step.task.sources())
+        input_ = Input.of(step.task, draft.settings)
         check_consent(self._ledger, draft, input_)
         prepare_outputs(self._ledger, draft, input_.sources.values())
         scanner = Scanner(

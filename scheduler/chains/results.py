@@ -99,8 +99,13 @@ class Results:
         for row in sorted(rows, key=lambda row: row.state != State.UNSELECTED):
             with contextlib.suppress(Outpaced):
                 listed = self._blocks.members(row) if row.block_id else [_as_listed(row)]
-                alike, version = (row.outputs, row, row.state == State.DONE, row.shard_id), (row.id, row.changes)
-                found |= {m[0]: Held._make((*m[:4], *m[5:7], *alike, (version, m[0]))) for m in listed}
+                alike, version = (
+                    (row.outputs, row, row.state == State.DONE, row.shard_id),
+                    (row.id, row.changes),
+                )
+                found |= {
+                    m[0]: Held._make((*m[:4], *m[5:7], *alike, (version, m[0]))) for m in listed
+                }
         return [found[position] for position in sorted(found)]
 
     def take_schema(self, sources: Iterable[Any]) -> None:

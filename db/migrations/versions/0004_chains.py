@@ -1,4 +1,4 @@
-"""What tells a later step that the records of an earlier one have changed."""
+"""What tells a later step that the records of an earlier one have changed, and a job's places."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -10,7 +10,8 @@ _COUNTERS = {"jobs": "pruned", "records": "changes", "shards": "extended"}
 
 
 def upgrade() -> None:
-    op.add_column("jobs", sa.Column("selection", sa.JSON()))
+    for name, kind in {"selection": sa.JSON, "inputs": sa.JSON, "output": sa.Text}.items():
+        op.add_column("jobs", sa.Column(name, kind()))
     for table, name in _COUNTERS.items():
         op.add_column(table, sa.Column(name, sa.BigInteger(), nullable=False, server_default="0"))
     # Nothing was ever stored in these.

@@ -1,0 +1,167 @@
+"""Reading the status of jobs and of chains from the ledger."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+
+from sqlalchemy import Connection
+
+from ..common.errors import InputError
+from ..db import Ledger, Scope, attempts, links, progress, standing, writes
+from ..db.jobs import JobRow
+from ..db.progress import Counts
+from ..db.schema import OPEN, Trouble
+from ..db.scope import WHOLE, selection_of
+from .model_use import ModelUse, model_use
+from .phase import Situation
+from .status import Status, describe_worker, live_workers, own_queue
+
+_TROUBLES_SHOWN = 20
+_FAULTS_SHOWN = 10
+Chain = Mapping[int, Sequence[int]]
+"""Jobs, each with those just before it. Earlier steps lead."""
+
+
+def status_of(
+    db: Connection,
+    job_id: int,
+    scope: Scope = WHOLE,
+    own_scan: str | None = None,
+    own_workers: Collection[str] = (),
+) -> Status:
+    """With `own_scan`, the scans of other invocations, which select other records, are ignored."""
+    chain = links.chain_of(db, job_id)
+    return _Reader(db, chain, own_scan, own_workers).of_chain(chain, scope)
+
+
+def statuses_of(db: Connection, some: Sequence[JobRow], *, with_rates: bool = True) -> list[Status]:
+    """Without rates, this takes no query for a job that is at rest or merely waits."""
+    chains = [{j.id: ()} if j.follow is None else links.chain_of(db, j.id) for j in some]
+    reader = _Reader(db, {id_ for chain in chains for id_ in chain}, with_rates=with_rates)
+    return [reader.of_chain(chain, WHOLE) for chain in chains if reader.knows(chain)]
+
+
+def is_at_work(ledger: Ledger, job: JobRow) -> bool:
+    """Whether a job is writing, or will be as soon as a worker comes."""
+    return not ledger.read(status_of, job.id).is_at_rest
+
+
+class _Reader:
+    def __init__(
+        self,
+        db: Connection,
+        job_ids: Collection[int],
+        own_scan: str | None = None,
+        own_workers: Collection[str] = (),
+        *,
+        with_rates: bool = True,
+    ) -> None:
+        self._db, self._own_scan, self._with_rates = db, own_scan, with_rates
+        # Scans, workers, records: each can only have moved on since the one before was read.
+        self._scans = standing.scans_by_job(db, job_ids)
+        self._workers = live_workers(db, own_workers)
+        self._jobs = {job.id: job for job in standing.jobs_with_facts(db, job_ids)}
+        self._faults = standing.faults_by_job(db, job_ids)
+        self._in_progress = functools.cache(lambda: {a.job_id for a in attempts.unclosed(db)})
+
+    def knows(self, job_ids: Collection[int]) -> bool:
+        return all(job_id in self._jobs for job_id in job_ids)
+
+    def of_chain(self, chain: Chain, scope: Scope) -> Status:
+        """Under a selection, each step of a chain has that of its own last scan."""
+        if not self.knows(chain):
+            raise InputError(
+                f"The ledger has no job {[*chain][-1]}. `batchmill status` lists its jobs."
+            )
+        if len(chain) == 1:
+            return self._of_job(self._jobs[next(iter(chain))], scope, [])
+        steps: dict[int, Status] = {}
+        for job_id, before in chain.items():
+            own_scope = WHOLE if scope.is_whole else selection_of(self._db, job_id)
+            status = self._of_job(self._jobs[job_id], own_scope, [steps[id_] for id_ in before])
+            pace = progress.seconds_per_record(self._db, job_id) if self._with_rates else None
+            steps[job_id] = dataclasses.replace(status, after=list(before), seconds_per_record=pace)
+        return _as_one(_with_slowest(list(steps.values())))
+
+    def _of_job(self, job: JobRow, scope: Scope, before: Sequence[Status]) -> Status:
+        db, has_work = self._db, job.has_work
+        counts = Counts(job.total, job.done, job.failed, job.differs)
+        if not scope.is_whole:
+            has_open = progress.has(db, job.id, *OPEN, scope=scope)
+            has_work = has_open or writes.any_owed(db, job.id, scope)
+            (job,) = standing.jobs_with_facts(db, [job.id])  # As of now, when that is known.
+            counts = progress.counts(db, job.id, scope)
+        scans = [scan for scan in self._scans[job.id] if self._own_scan in (None, scan.token)]
+        listeners = [w for w in self._workers if {job.queue, own_queue(job.id)} & {*w.queues}]
+        faults = self._faults[job.id] if has_work or (before and scans) else []
+        if listeners:
+            faults = [f for f in faults if any(f.worker_id == worker.id for worker in listeners)]
+        state, why, waits_for = Situation(
+            db, job, scope, has_work, scans, listeners, faults, before, self._in_progress
+        ).diagnosis()
+
+        troubled = writes.in_trouble(db, job.id) if state == "finished" and job.has_trouble else []
+        notes = (f"{row.path}: {row.message.splitlines()[0]}" for row in troubled[:_TROUBLES_SHOWN])
+        # A selection is expected to leave a table unfinished.
+        kinds = {row.trouble for row in troubled} - {Trouble.DISPLACED}
+        lacks_output = Trouble.FAILED in kinds or bool(kinds and scope.is_whole)
+        differs = counts.differs + sum(row.trouble == Trouble.PARTIAL for row in troubled)
+        if state == "finished":
+            exit_code = int(bool(counts.failed or differs or lacks_output))
+        else:
+            exit_code = 2 if state == "halted" and not (job.alarms or counts.done) else 1
+        rate, use = 0.0, ModelUse()
+        if self._with_rates and job.last_batch_at:
+            rate = progress.rate(db, job.id) if state in ("running", "scanning") else 0.0
+            use = model_use(progress.latest_seconds(db, job.id, since=job.submitted_at))
+        left = counts.total - counts.done - counts.failed
+        return Status(
+            job=job.id,
+            task=job.task,
+            state=state,
+            total=counts.total,
+            done=counts.done,
+            failed=counts.failed,
+            differs=differs,
+            computed=job.computed,
+            rate=rate,
+            seconds_left=left / rate if rate and state == "running" else None,
+            why=why or " ".join(notes) or None,
+            faults=[f"{row.name}: {row.message}" for row in faults[:_FAULTS_SHOWN]],
+            workers=[describe_worker(row) for row in listeners],
+            exit_code=exit_code,
+            model_busy=use.busy,
+            bottleneck=use.bottleneck,
+            advice=use.advice,
+            inputs=job.inputs or (),
+            output=job.output,
+            waits_for=waits_for,
+        )
+
+
+def _with_slowest(steps: list[Status]) -> list[Status]:
+    """A step that is behind will get about as many records as the one before it."""
+    sizes: dict[int, int] = {}
+    for step in steps:
+        coming = [] if step.state == "finished" else [sizes[job_id] for job_id in step.after]
+        sizes[step.job] = max([step.total, *coming])
+    seconds = [(step.seconds_per_record or 0) * sizes[step.job] for step in steps]
+    slowest = seconds.index(max(seconds)) if any(seconds) else None
+    return [dataclasses.replace(s, is_slowest=n == slowest) for n, s in enumerate(steps)]
+
+
+def _as_one(steps: list[Status]) -> Status:
+    """A step at work speaks for its chain; else one that waits; else the first that has stopped."""
+    unfinished = [step for step in steps if step.state != "finished"]
+    at_work = [step for step in unfinished if step.state in ("scanning", "running")]
+    waiting = [step for step in unfinished if not step.is_at_rest]
+    return dataclasses.replace(
+        steps[-1],
+        state=(at_work or waiting or unfinished or steps)[0].state,
+        why=" ".join(f"Job {s.job} ({s.task}): {s.why}" for s in steps if s.why) or None,
+        faults=list(dict.fromkeys(fault for step in steps for fault in step.faults)),
+        workers=list({worker.name: worker for step in steps for worker in step.workers}.values()),
+        seconds_left=max((step.seconds_left for step in steps if step.seconds_left), default=None),
+        exit_code=max(step.exit_code for step in steps),
+        steps=steps,
+    )
