@@ -139,11 +139,24 @@ def _inputs(task: Task) -> list[str]:
 
 
 def _inputs_as_named(task: Task) -> dict[str, Any]:
-    """An edited DataFrame is the same input, and a step is another input than its output."""
+    """An edited DataFrame is the same input. So are the rows of a chain that has gained a step."""
     inputs = _changed(task, _inputs(task))
     for name in inputs.keys() & task.path_options():
-        inputs[name] = map_paths(lambda path: "data" if is_saved_copy(path) else path, inputs[name])
-    return inputs | ({"follows": True} if steps_before(task) else {})
+        inputs[name] = map_paths(_as_named, inputs[name])
+    if steps_before(task):
+        inputs |= {"follows": True} | ({"input": _first_inputs(task)} if task.reads_rows else {})
+    return inputs
+
+
+def _as_named(path: Any) -> str:
+    return "data" if is_saved_copy(path) else str(path)
+
+
+def _first_inputs(task: Task) -> list[str]:
+    """Where the rows that come to a task begin."""
+    if not (task.reads_rows and steps_before(task)):
+        return [_as_named(path) for path in task.paths() if path != output_of(task)]
+    return list(dict.fromkeys(path for step in steps_before(task) for path in _first_inputs(step)))
 
 
 def _with_pinned_datasets(task: Task, earlier: JobRow | None) -> Task:

@@ -155,9 +155,11 @@ def _as_one(steps: list[Status]) -> Status:
     unfinished = [step for step in steps if step.state != "finished"]
     at_work = [step for step in unfinished if step.state in ("scanning", "running")]
     waiting = [step for step in unfinished if not step.is_at_rest]
+    # Steps that it shares may go on for another chain.
+    held = [step for step in steps[-1:] if step.state in ("paused", "cancelled")]
     return dataclasses.replace(
         steps[-1],
-        state=(at_work or waiting or unfinished or steps)[0].state,
+        state=(held or at_work or waiting or unfinished or steps)[0].state,
         why=" ".join(f"Job {s.job} ({s.task}): {s.why}" for s in steps if s.why) or None,
         faults=list(dict.fromkeys(fault for step in steps for fault in step.faults)),
         workers=list({worker.name: worker for step in steps for worker in step.workers}.values()),

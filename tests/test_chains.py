@@ -8,6 +8,7 @@ from pathlib import Path
 
 import make_samples
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -202,6 +203,50 @@ def test_when_no_row_is_left_the_table_is_empty(rest):
         assert [row["length"] for row in rows_in(Path("lengths.jsonl"))] == lengths
 
 
+def test_arrays_reach_later_functions_and_tables_with_their_type():
+    @task
+    def count(text):
+        return {"vector": np.arange(len(text), dtype=np.float32), "grid": np.eye(2, dtype=np.int8)}
+
+    @task
+    def total(vector: np.ndarray, grid):
+        return {"total": float(vector.sum() + grid.sum())}
+
+    write({"a": "one", "b": "three"})
+    run(total(input=count(input="rows.jsonl", output="counts"), output="totals.parquet"))
+    table = pq.read_table("totals.parquet")
+    assert table["total"].to_pylist() == [5, 12]
+    assert table["vector"].type.value_type == pa.float32()
+    assert table["grid"][0].as_py() == [[1, 0], [0, 1]]
+
+
+def test_a_repeated_id_fails_unless_the_whole_row_is_a_repeat():
+    last = measure(input=clean(input="rows.csv", output="clean"), output="lengths.jsonl")
+    Path("rows.csv").write_text("id,text,stars\na,one,1\na,one,1\nb,two,2\n")
+    run(last)
+    assert [row["id"] for row in rows_in(Path("lengths.jsonl"))] == ["a", "b"]
+    Path("rows.csv").write_text("id,text,stars\na,one,1\na,one,5\nb,two,2\n")
+    (failure,) = run(last, code=1).failures()
+    assert (failure.key, "Give each its own id" in failure.error) == ("a (record 2)", True)
+
+
+def test_a_filter_that_is_put_in_prunes_what_it_drops_and_rows_keep_the_first_steps_ids():
+    Path("rows.csv").write_text("id,key,text\n1,a,drop me\n2,b,stay\n")
+    first = measure(input="rows.csv", output="first", clean_column="text", id_column="key")
+    run(loud(input=first, output="said", piece_column="text"))
+    kept = clean(input=first, output="clean")
+    job = run(loud(input=kept, output="said", piece_column="text"), prune=True)
+    assert (rows_in(Path("said")), computed(job)) == ([{"id": "b", "loud": "STAY"}], [0, 2, 0])
+    preview = run(measure(input=kept, output="lengths.jsonl"), limit=1)
+    assert "only the first 0 rows" in preview.outcome.why
+
+
+def test_a_dataframe_keeps_its_index():
+    frame = pd.DataFrame({"text": ["one", "three"]}, pd.Index([7, 3], name="number"))
+    out = run(measure(input=clean(input=frame))).to_pandas()
+    assert out["length"].to_dict() == {7: 3, 3: 5}
+
+
 def test_limit_tries_the_first_rows_through_every_step():
     texts = write(6)
     job = run(chain("."), limit=2)
@@ -282,6 +327,10 @@ def test_what_only_results_can_tell_fails_its_rows():
     def name(text, *, mark: str):
         return {text: mark}
 
+    @task
+    def initials(text):
+        return [{"initial": word[0]} for word in text.split()]
+
     write({"a": "one"})
     cleaned = clean(input="rows.jsonl", output="clean")
     named = [name(input=cleaned, output=f"named{mark}", mark=mark) for mark in "12"]
@@ -289,6 +338,9 @@ def test_what_only_results_can_tell_fails_its_rows():
     assert 'no column "piece" (it has: id, text, clean, one)' in failure.error
     (failure,) = run(Join(input=named, output="both"), code=1).failures()
     assert 'both make a column "one"' in failure.error
+    pieces = [initials(input=cleaned, output="initials"), cut(input=cleaned, output="cut")]
+    (failure,) = run(Join(input=pieces, output="zipped"), code=1).failures()
+    assert "Split it once" in failure.error
 
 
 def test_an_input_that_is_edited_before_a_later_step_reads_it_is_not_mixed_up(sqlite_cluster):

@@ -80,7 +80,9 @@ class ShardRows:
         if self.is_finished and self._job.row.allow_partial:
             message = f"written with placeholders for the records that are {' or '.join(gaps)}"
             return Trouble.PARTIAL, message
-        if self._write.may_preview and (length := self._length_of_preview()):
+        length = self._length_of_preview() if self._write.may_preview else None
+        # The steps before may have dropped all of the first rows.
+        if length or (length == 0 and self._job.row.follow):
             # A later step lists no more rows than have come to it.
             total = "" if self._job.row.follow else f" of {sum(run.size for run in self._runs):,}"
             return Trouble.PREVIEW, (
@@ -92,10 +94,10 @@ class ShardRows:
             "Finish them, or pass --allow-partial to write it with gaps."
         )
 
-    def _length_of_preview(self) -> int:
+    def _length_of_preview(self) -> int | None:
         """The rows up to the first gap, unless a failure made that."""
         if self._failed or any(run.state == State.FAILED for run in self._runs):
-            return 0
+            return None
         rows = itertools.chain.from_iterable(self._rows_of_table())
         return sum(1 for _ in itertools.takewhile(lambda row: row.run, rows))
 

@@ -7,6 +7,7 @@ from ...db import Ledger
 from ...storage.digests import digest_value
 from ...storage.inputs.columns import Column, fold
 from ...tasks.rows.join import ALL_COLUMNS
+from ..results import BLOCKED
 from ..settings import Settings
 from .join import Index, Joiner, by_origin
 from .origins import ListedOrigins, ScannedOrigins
@@ -129,16 +130,19 @@ class Feed:
     def passages(self, step: Step, chunk: Chunk) -> Iterable[Passed]:
         if step.streams:
             return self._through(step, chunk, self._rows_into(step.before, chunk))
-        results = self.results[step]
+        results, left_out = self.results[step], []
         if isinstance(self.origins, ListedOrigins):
             entries, origins = zip(*self.origins.listed(chunk), strict=True)
             keys, held = [entry.key for entry in entries], results.match(chunk, entries, stats=True)
         else:
             listed = results.held(chunk)
-            origins = self.origins.of(chunk, listed)
+            origins, left_out = self.origins.of(chunk, listed), self.origins.left_out(chunk, listed)
             keys, held = [record.key for record in listed[: len(origins)]], listed[: len(origins)]
         rows = [StepRow(origin, origin.id) for origin in origins]
-        return zip(rows, held, results.apply(chunk, rows, keys, held), strict=True)
+        passed = list(zip(rows, held, results.apply(chunk, rows, keys, held), strict=True))
+        for row in (StepRow(origin, origin.id) for origin in left_out):
+            passed.append((row, None, [_as_repeat(row, step)]))
+        return sorted(passed, key=lambda each: each[0].origin.position) if left_out else passed
 
     def _through(self, step: Step, chunk: Chunk, rows: list[StepRow]) -> Iterator[Passed]:
         results, ready = self.results[step], [row for row in rows if row.passage == Passage.READY]
@@ -153,7 +157,7 @@ class Feed:
         for row in rows:
             record, made = next(outcomes) if row.passage == Passage.READY else (None, [row])
             if has_repeats and row.passage == Passage.READY and record is None:
-                made = [row.stopped(Passage.DROPPED, f"{step}, as a repeat")]
+                made = [_as_repeat(row, step)]
             yield row, record, made
 
     def chunks_with(self, is_wanted: Callable[[Any], bool]) -> Iterator[Chunk]:
@@ -177,6 +181,11 @@ def _own_steps(branches: Sequence[Step]) -> list[Step]:
         if branch.first is branches[0].first:
             found += [*(_own_steps(branch.before) if branch.streams else ()), branch]
     return list(dict.fromkeys(found))
+
+
+def _as_repeat(row: StepRow, step: Step) -> StepRow:
+    why = f"{BLOCKED} {step} took it for a repeat of another row with its id. Give each its own id"
+    return row.stopped(Passage.BLOCKED, why)
 
 
 def _makes_one_of(step: Step, names: set[str]) -> bool:

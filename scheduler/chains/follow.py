@@ -164,7 +164,9 @@ class _Follower:
         for first in (each for each in step.earlier if not each.streams):
             scope = self._ledger.read(selection_of, first.number)
             if scope.start or scope.end or not (scope.is_whole or draft.settings.limit):
-                raise InputError(f"The last scan of {first} took only a part of its input.")
+                raise InputError(
+                    f"The last scan of {first} took a part of its input. Give the command again."
+                )
         prepare_outputs(self._ledger, draft, [step.source])
         with in_turn():
             feed = Feed(self._ledger, step.before, step.columns)
@@ -193,7 +195,7 @@ class _Follower:
             if gap := next((each for each in status.steps or [status] if each.exit_code), None):
                 raise InputError(
                     f"{step.task.name} reads the whole output of {earlier}, and job {gap.job} has "
-                    f"gaps. See `batchmill failures {gap.job}`."
+                    f"gaps. See `batchmill failures {gap.job}`, and then `batchmill retry`."
                 )
         input_ = Input.of(step.task, draft.settings)
         check_consent(self._ledger, draft, input_)

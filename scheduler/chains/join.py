@@ -13,6 +13,7 @@ from .steps import Step
 
 # What one branch says of a row holds for the joined row, in this order.
 _PRECEDENCE = (Passage.WAITING, Passage.DROPPED, Passage.BLOCKED)
+_SPLIT_TWICE = "its branches have each split it in their own way. Split it once, before they part"
 
 
 def by_origin(rows: Iterable[StepRow]) -> list[list[StepRow]]:
@@ -25,10 +26,13 @@ class Index:
     def __init__(self, branch: Step, chunks: Iterable[Sequence[StepRow]]) -> None:
         self._branch, self._groups = branch, Scratch(1)
         for rows in chunks:
-            groups = {_text(group[0].origin.id): group for group in by_origin(rows)}
-            packed = [(id_, pickle.dumps([row[1:] for row in g])) for id_, g in groups.items()]
-            if self._groups.add(packed) < len(by_origin(rows)):
-                raise InputError(f"The rows of {branch} repeat an id, so they cannot be joined.")
+            for group in by_origin(rows):
+                id_ = _text(group[0].origin.id)
+                if not self._groups.add([(id_, pickle.dumps([row[1:] for row in group]))]):
+                    raise InputError(
+                        f'{branch} has several rows with the id "{id_}", so they cannot be joined '
+                        "by it. Give each row its own id, or begin both branches at one step."
+                    )
 
     def groups(self, origins: Sequence[Origin]) -> list[list[StepRow]]:
         found = self._groups.get([_text(origin.id) for origin in origins])
@@ -59,8 +63,7 @@ class Joiner:
         origin = ours[0].origin
         if any(row.passage == Passage.WAITING for row in ours + theirs):
             return [StepRow(origin, origin.id, (), Passage.WAITING)]
-        why = "its branches have split it into different rows. Split it once, before they part"
-        return [StepRow(origin, origin.id, (), Passage.BLOCKED, why)]
+        return [StepRow(origin, origin.id, (), Passage.BLOCKED, _SPLIT_TWICE)]
 
     def _pair(self, one: StepRow, other: StepRow) -> StepRow:
         shared = {layer.step for layer in one.layers}
@@ -73,6 +76,8 @@ class Joiner:
                     return row.stopped(passage, side.why)
         own = [layer for layer in one.layers if all(layer.step != o.step for o in other.layers)]
         for first, second in itertools.product(own, added):
+            if first.is_split and second.is_split:
+                return row.stopped(Passage.BLOCKED, _SPLIT_TWICE)
             if why := self._clash(first, second):
                 return row.stopped(Passage.BLOCKED, why)
         return row

@@ -1,5 +1,7 @@
 """The rows of a chain's input, with the cells that later steps read."""
 
+import collections
+import dataclasses
 import itertools
 import pickle
 import tempfile
@@ -13,15 +15,17 @@ from ...db import Ledger, chunks, scans
 from ...db.schema import BAND_SIZE
 from ...db.scope import selection_of
 from ...db.sql import AnyRow
-from ...storage.digests import digest_bytes
+from ...storage.digests import digest_bytes, digest_value
 from ...storage.inputs.columns import ABSENT, Column, cell_in
 from ...storage.inputs.embedded import unpack_files
 from ...storage.inputs.table import Table
+from ...storage.scratch import Scratch
 from ...tasks import Source
 from ..entries import Entry
+from ..ownership import REPEATS
 from ..reading import Input, digest_of, stamp_of
 from ..settings import Settings
-from .rows import ID, WHOLE_ROW, Origin, as_given
+from .rows import WHOLE_ROW, Origin, as_given
 from .steps import Chunk, Step
 
 # In the others, the columns that the first step reads tell which line is the header.
@@ -42,7 +46,8 @@ class Origins:
         self.chunks: list[Chunk] = []
         self.is_cut_short = False
         """Whether --limit has left rows out."""
-        self._columns = list(dict.fromkeys([ID, *map(as_given, columns)]))
+        id_ = next((column for column in step.columns if column.is_id), Column("id", is_id=True))
+        self._columns = list(dict.fromkeys(map(as_given, [id_, *columns])))
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self.close = weakref.finalize(self, self._spool.close)
 
@@ -101,6 +106,8 @@ class ScannedOrigins(Origins):
         self.scope = ledger.read(selection_of, step.job.id)
         self.is_cut_short = bool(self.scope.cut and self.scope.cut[0])
         ranked = (row for row in ledger.read(scans.sources_of, step.job.id) if row.rank is not None)
+        self._repeats: dict[str, set[int]] = collections.defaultdict(set)
+        """By source, the positions of the rows that equal an earlier one in all their cells."""
         self._known = [
             row for row in sorted(ranked, key=lambda row: row.rank) if self._end_of(row) != 0
         ]
@@ -116,9 +123,26 @@ class ScannedOrigins(Origins):
                 for band in (each.band for each in extents if each.source_id == row.id):
                     if end is None or band * BAND_SIZE < end:
                         self._add(row.name, band, None)
+        self._has_repeats = any(REPEATS in (row.skipped or ()) for row in self._known)
+        if self._has_repeats:
+            self._find_repeats()
         if self._known and not self.chunks:  # An empty input still gives an empty table.
             self._add(self._known[0].name, 0, None)
         self.require_unchanged()
+
+    def _find_repeats(self) -> None:
+        seen = Scratch(0)
+        for known in self._known:
+            source = self.step.sources[known.name]
+            rows = table.rows(source.columns) if (table := table_of(source)) else ()
+            for position, row in enumerate(rows):
+                if not seen.add([(digest_bytes(repr([*row.cells]).encode()),)]):
+                    self._repeats[known.name].add(position)
+        # Whether a row counts as a repeat may have changed with a cell that no step reads.
+        self.chunks = [
+            dataclasses.replace(c, digest=digest_value([c.digest, sorted(self._repeats[c.source])]))
+            for c in self.chunks
+        ]
 
     def _end_of(self, source: AnyRow) -> int | None:
         if self.scope.sources is None or source.id in self.scope.sources:
@@ -140,7 +164,9 @@ class ScannedOrigins(Origins):
             if not (source and stamp) or (
                 stamp != scanned["stamp"] and digest_of(source) != scanned["digest"]
             ):
-                raise InputError(f"{row.name} has changed since {self.step} read it.")
+                raise InputError(
+                    f"{row.name} has changed since {self.step} read it. Give the command again."
+                )
 
     def of(self, chunk: Chunk, records: Sequence[Any]) -> list[Origin]:
         """The rows of some of a chunk's records."""
@@ -148,6 +174,23 @@ class ScannedOrigins(Origins):
         end = self._end_of(next(row for row in self._known if row.name == chunk.source))
         selected = (record for record in records if end is None or record.position < end)
         return [self._origin(chunk, record, given) for record in selected]
+
+    def left_out(self, chunk: Chunk, records: Sequence[Any]) -> list[Origin]:
+        """The rows that the first step took for repeats, though they differ in other columns."""
+        if not self._has_repeats:
+            return []
+        given: Sequence[Any] = self._load(chunk) or []
+        known = {record.position for record in records} | self._repeats[chunk.source]
+        return [
+            Origin(
+                position,
+                f"{cells[0]} (record {position + 1})",
+                line,
+                dict(zip(self._columns, cells, strict=True)),
+            )
+            for position, (line, cells) in enumerate(given, chunk.start)
+            if position not in known
+        ]
 
 
 class ListedOrigins(Origins):

@@ -135,7 +135,7 @@ class Results:
         return list(map(record_of, entries))
 
     def has_repeats(self, chunk: Chunk) -> bool:
-        """Whether its scan has left out rows that were there twice."""
+        """Whether its scan has left out rows with the id and the content of another."""
         return REPEATS in (((source := self._source(chunk)) and source.skipped) or ())
 
     def apply(
@@ -156,7 +156,7 @@ class Results:
             if held and held.row.state == State.FAILED:
                 why = f"{BLOCKED} {self._step} failed on it: {held.row.error}"
                 return [row.stopped(Passage.BLOCKED, why)]
-            return [row.stopped(Passage.WAITING)]
+            return [row.stopped(Passage.WAITING, str(self._step))]
         number, version = self._step.number, held.place[0]
         if isinstance(cells, dict):
             layers = (*row.layers, Layer(number, cells, version))
@@ -167,7 +167,7 @@ class Results:
         id_column = getattr(self._step.task, "id_column", None) or "id"
         named = [each | {id_column: child_id(key, n)} for n, each in enumerate(cells)]
         return [
-            StepRow(row.origin, each[id_column], (*row.layers, Layer(number, each, version)))
+            StepRow(row.origin, each[id_column], (*row.layers, Layer(number, each, version, True)))
             for each in named
         ]
 

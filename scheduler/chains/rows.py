@@ -38,6 +38,8 @@ class Layer(NamedTuple):
     cells: Cells
     version: tuple[int, int]
     """Differs once its record has been computed again."""
+    is_split: bool = False
+    """Whether the row is one of a list that the step has made."""
 
 
 class StepRow(NamedTuple):
@@ -59,7 +61,7 @@ def as_given(column: Column) -> Column:
     return Column(column.name, required=False, is_id=column.is_id, by_reference=column.by_reference)
 
 
-ID, WHOLE_ROW = as_given(Column("id", is_id=True)), as_given(Column(ALL_COLUMNS, by_reference=True))
+WHOLE_ROW = as_given(Column(ALL_COLUMNS, by_reference=True))
 
 
 class StepTable(Table):
@@ -99,19 +101,23 @@ class StepTable(Table):
 
     def _reader(self, column: Column) -> Callable[[StepRow], Any]:
         name, given = column.name, as_given(column)
-        if name == "id":
+        # An input may have a column "id" beside the one that the first step names its rows by.
+        if name == "id" and (name not in self._given or (column.is_id and not column.required)):
             return lambda row: row.id
         if name == ALL_COLUMNS:
             return lambda row: row.origin.cells[WHOLE_ROW] | as_saved(row.made())
         is_exactly_given, is_given = name in self._given, self.is_given(column)
 
         def read(row: StepRow) -> Any:
-            for _, cells, _ in reversed(row.layers):
+            for layer in reversed(row.layers):
+                cells = layer.cells
                 if name in cells:
                     return cells[name]
                 if not is_exactly_given and (place := _place(column, tuple(cells), self.path)):
                     return part_of(cells[place[0]], place[1])
             cell = row.origin.cells.get(given)
+            if cell is None and name == "id":
+                return row.id
             return ABSENT if cell is None and not is_given else cell
 
         return read

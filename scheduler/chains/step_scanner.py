@@ -93,9 +93,10 @@ class StepScanner(Scanner):
         }
         visit.is_complete = not unknown
         if unknown and is_settled:
+            row = rows[min(unknown)]
             raise InputError(
-                f'The result of an earlier step for "{rows[min(unknown)].id}" is missing or has '
-                "changed since it was made."
+                f'The result of {row.why} for "{row.id}" is missing, or was changed in its output. '
+                f"To compute it again: batchmill verify {self.job_id} --repair"
             )
         ready = [row for row in rows if row.passage == Passage.READY]
         if unknown and not (ready or visit.reading):

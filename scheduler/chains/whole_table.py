@@ -25,13 +25,15 @@ class WholeTable(Table):
         self.path, self._step = step.table.path, step
         self._feed = Feed(ledger, step.before, step.columns, reads_all=True)
         self._feed.look(is_settled=True)
-        self._has_new_ids = False
+        self._has_new_ids, self._made = False, set[str]()
+        self._names: dict[str, None] = {}
         self._spool, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
         # Now, since the outputs that it stands in for must be read as they are.
         with contextlib.closing(self._feed):
             for frame, rows in self._made_frames():
                 pickle.dump((frame, [row.id for row in rows]), self._spool)
                 self._has_new_ids |= any(row.id != row.origin.id for row in rows)
+                self._names |= dict.fromkeys(frame)
                 self._count += 1
 
     @property
@@ -39,7 +41,14 @@ class WholeTable(Table):
         return "step"
 
     def header(self, columns: Sequence[Column]) -> list[str]:
-        return self._step.table.header(columns)
+        return list(self._names) or self._step.table.header(columns)
+
+    def arrow_schema(self) -> Any:
+        """The input's, which may name a DataFrame's index, unless a step has replaced a column."""
+        tables = map(table_of, self._step.first.sources.values())
+        first, *others = [table and table.arrow_schema() for table in tables] or [None]
+        is_kept = first and self._made.isdisjoint(first.names) and not self._has_new_ids
+        return first if is_kept and all(other == first for other in others) else None
 
     def media_columns(self, kind: Media) -> list[str]:
         return self._step.table.media_columns(kind)
@@ -87,6 +96,7 @@ class WholeTable(Table):
     def _with_made_cells(self, frame: Frame, rows: Sequence[StepRow]) -> Frame:
         made = [as_saved(row.made()) for row in rows]
         for name in dict.fromkeys(itertools.chain.from_iterable(made)):
+            self._made.add(name)
             given = as_list(frame[name]) if name in frame else [None] * len(rows)
             frame[name] = [
                 cells.get(name, old if row.passage == Passage.READY else None)

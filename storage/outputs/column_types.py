@@ -65,7 +65,7 @@ class ColumnType:
 
 def _without_blanks(cells: Sequence[Any]) -> list[Any]:
     """A spreadsheet's empty cell is read as empty text."""
-    return [None if cell == "" else cell for cell in cells]
+    return [None if isinstance(cell, str) and not cell else cell for cell in cells]
 
 
 class TypeClash(InputError):

@@ -49,7 +49,7 @@ class Parameter:
     def argument(self, stored: Any, files: Sequence[Any], notes: list[str], **image: Any) -> Any:
         """`image` says how an image is opened. What was noticed in one is added to `notes`."""
         cell = cells.from_json(stored, files) if type(stored) in (dict, list) else stored
-        if cell is None or (cell == "" and self.kind in _PARSED):
+        if cell is None or (self.kind in _PARSED and type(cell) is str and not cell):
             if self.default is REQUIRED and not self.may_be_null:
                 raise InputError(f'its "{self.name}" is null or empty')
             return None if self.default is REQUIRED else self.default
