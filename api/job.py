@@ -15,10 +15,10 @@ from ..db.jobs import JobRow
 from ..scheduler import audit, controls, results
 from ..scheduler.chains.steps import recorded_steps
 from ..scheduler.chains.trace import Stop, trace
-from ..scheduler.job_spec import JobSpec
 from ..scheduler.recompute import recompute
 from ..scheduler.standing import status_of
 from ..scheduler.status import Status
+from ..scheduler.task_spec import TaskSpec
 from ..tasks import Task
 from .local import LocalWorker, task_of
 from .tables import arrow_table
@@ -178,7 +178,7 @@ class Job:
     def _reader(self, row: JobRow) -> Task | None:
         """The job's task, to read its shards with, if it is to be had here."""
         with contextlib.suppress(BatchmillError):
-            return JobSpec.of(row).make_task(self._kind_of(row))
+            return TaskSpec.of(row).make_task(self._kind_of(row))
         return None
 
     def trace(self, id_: object) -> list[Stop]:

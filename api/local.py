@@ -12,7 +12,7 @@ from ..db import Ledger, Scope, jobs, workers
 from ..db.jobs import JobRow
 from ..db.scope import WHOLE, selection_of
 from ..scheduler.chains.follow import Followers
-from ..scheduler.draft import submitter
+from ..scheduler.job_spec import submitter
 from ..scheduler.recovery import release
 from ..scheduler.status import own_queue
 from ..tasks import Task
@@ -122,7 +122,7 @@ class _Crew:
             self._upkeep,
             self._pool.exit_code_of if self._pool else lambda pid: None,
         )
-        self.id = self._supervisor.post.worker_id
+        self.id = self._supervisor.worker_info.worker_id
         self._followers = Followers(
             ledger, self.id, lambda job: kinds[job.id], self._supervisor.wake
         )
@@ -147,7 +147,7 @@ class _Crew:
         if self._pool:
             return
         if self._turns is None:
-            child = new_child(self._supervisor.post, "cpu", self._ledger)
+            child = new_child(self._supervisor.worker_info, "cpu", self._ledger)
             child.in_process, child.debug, child.kinds = True, self._debug, self._kinds
             self._turns = Turns(child)
         for job_id, scope in self._scopes.items():

@@ -11,7 +11,7 @@ from ..common.periodic import Periodic
 from ..db import Scope, jobs, links
 from ..db.jobs import JobRow
 from ..db.scope import PREVIEW
-from ..scheduler.chains.drafts import check_later_step, draft_steps, plan_steps
+from ..scheduler.chains.specs import check_later_step, make_step_specs, plan_steps
 from ..scheduler.chains.steps import Step
 from ..scheduler.plan import Plan
 from ..scheduler.recovery import recover
@@ -47,7 +47,9 @@ def plan(task: TaskLike, *, ledger: LedgerLike = None, **arguments: Any) -> Plan
     """What would run, and why. Changes nothing, and neither loads nor downloads a model."""
     task, settings = _task_and_settings(task, arguments)
     opened = open_ledger(ledger, create=False)
-    return plan_steps(opened, draft_steps(opened, task, settings, lambda _: None, download=False))
+    return plan_steps(
+        opened, make_step_specs(opened, task, settings, lambda _: None, download=False)
+    )
 
 
 def run(
@@ -128,32 +130,32 @@ class _Submission:
         queue_of: Callable[[Task], str | None],
     ) -> None:
         opened = open_ledger(ledger)
-        self._drafts = draft_steps(opened, task, settings, queue_of, download=True)
+        self._specs = make_step_specs(opened, task, settings, queue_of, download=True)
         recover(opened)
-        for step, draft in self._drafts.items():
-            check_later_step(opened, step, draft)
-        self._scans = {s: Scan(opened, draft) for s, draft in self._drafts.items() if not s.before}
+        for step, spec in self._specs.items():
+            check_later_step(opened, step, spec)
+        self._scans = {s: Scan(opened, spec) for s, spec in self._specs.items() if not s.before}
         self.rows = opened.write(self._record)
         self.job = job = Job(opened, self.rows[-1])
-        job.kinds = {r.id: type(s.task) for r, s in zip(self.rows, self._drafts, strict=True)}
+        job.kinds = {r.id: type(s.task) for r, s in zip(self.rows, self._specs, strict=True)}
         job.scope = (
             PREVIEW if settings.limit and self.is_chain else Scope(settings.start, settings.end)
         )
         if not (settings.selects_all or self.is_chain):
             job.own_scan = next(iter(self._scans.values())).token
-        job.pruned_in_vain = settings.prune and not any(d.job for d in self._drafts.values())
+        job.pruned_in_vain = settings.prune and not any(d.job for d in self._specs.values())
 
     @property
     def is_chain(self) -> bool:
-        return len(self._drafts) > 1
+        return len(self._specs) > 1
 
     def _record(self, db: Connection) -> list[JobRow]:
         rows: dict[Step, JobRow] = {}
-        for step, draft in self._drafts.items():
-            rows[step] = row = jobs.submit(db, draft.fields, step.number)
+        for step, spec in self._specs.items():
+            rows[step] = row = jobs.submit(db, spec.fields, step.number)
             if step.before:
                 before = [rows[each].id for each in step.before]
-                links.link(db, row.id, before, draft.settings.model_dump(exclude_defaults=True))
+                links.link(db, row.id, before, spec.settings.model_dump(exclude_defaults=True))
             else:
                 self._scans[step].begin(db, row)
         return [jobs.get(db, row.id) or row for row in rows.values()]

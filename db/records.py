@@ -20,7 +20,7 @@ _CLEAN_SLATE = {"tries": 0, "kills": 0, "max_batch": None, "not_before": None}
 _NO_RESULT = {"error": None, "result": None, "differs": 0}
 
 
-class Outpaced(Exception):
+class WriteConflict(Exception):
     """A record is no longer as a scan found it, or is already there."""
 
 
@@ -76,7 +76,7 @@ def add(db: Connection, job_id: int, columns: Sequence[str], rows: Sequence[Sequ
     except IntegrityError as error:
         if "unique" not in str(error.orig).lower():
             raise
-        raise Outpaced from error
+        raise WriteConflict from error
     if "state" not in columns:
         return count(db, job_id, [(State.PENDING, 0, len(rows))])
     fates = map(operator.itemgetter(*map(columns.index, ["state", "differs"])), rows)
@@ -111,7 +111,7 @@ def revise(db: Connection, revisions: Sequence[Mapping[str, Any]]) -> None:
         # An edit holds whatever workers have done since. Any other finding may be out of date.
         is_edit = digest != revision["digest"] and revision["state"] != State.DONE
         if row is None or row.digest != digest or not (is_edit or row.state == state):
-            raise Outpaced
+            raise WriteConflict
         if row.attempt and revision["state"] == State.DONE:  # Its artifact is being replaced.
             revision["state"] = State.PENDING
         changes.append(revision | _CLEAN_SLATE | {"attempt": row.attempt})

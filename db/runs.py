@@ -15,7 +15,7 @@ from sqlalchemy import Connection, delete, exists, insert, select, update
 from ..storage.outputs.inventory import pack_rows, unpack_rows
 from . import records as single_records
 from .ledger import Ledger
-from .records import Outpaced
+from .records import WriteConflict
 from .schema import BAND_SIZE, State, blocks, records, sources
 from .sql import AnyRow, among, insert_rows
 
@@ -67,7 +67,7 @@ class NewBlock(NamedTuple):
 
 
 class BlockReader:
-    """Gives the records of runs. Raises Outpaced if a scan has replaced them meanwhile."""
+    """Gives the records of runs. Raises WriteConflict if a scan has replaced them meanwhile."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -91,7 +91,7 @@ class BlockReader:
     def _read(self, block_id: int, column: str) -> bytes:
         query = select(blocks.c[column]).filter_by(id=block_id)
         if (content := self._ledger.read(lambda db: db.scalar(query))) is None:
-            raise Outpaced
+            raise WriteConflict
         return content
 
 

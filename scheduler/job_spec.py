@@ -1,79 +1,228 @@
-"""Making a job's task from the ledger: checked, and with this machine's paths."""
+"""Which job a command means: its models pinned, and its digests worked out."""
 
-import pickle
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import getpass
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationError
-
-from ..common.errors import BatchmillError, InputError, WorkerFault, describe
+from ..common.errors import InputError, flag
+from ..db import Ledger, jobs
 from ..db.jobs import JobRow
-from ..storage.paths import remap
-from ..tasks import Task
-from ..tasks.contract.code import is_code_of
-from ..tasks.contract.task import map_paths
-from ..tasks.models.pins import Pin, folder_of, make_available
-from ..tasks.registry import find_task, load_task, reference_to
-
-PackedClass = str | bytes
-"""A reference to a task's class, or the class itself, pickled."""
-
-
-class JobSpec(NamedTuple):
-    task: str
-    version: int
-    code: str
-    options: dict[str, Any]
-    pins: dict[str, Pin]
-
-    @classmethod
-    def of(cls, job: JobRow) -> "JobSpec":
-        return cls(job.task, job.version, job.code, job.options, job.pins)
-
-    def make_task(self, kind: type[Task]) -> Task:
-        if kind.version != self.version:
-            raise WorkerFault(
-                f"The job needs version {self.version} of {self.task}, and this worker has version "
-                f"{kind.version}. Install the same release on both."
-            )
-        # A class without a reference came by value, from the very process that recorded the job.
-        if reference_to(kind) and not is_code_of(kind, self.code):
-            raise WorkerFault(
-                f"The code of {self.task} here differs from the job's. Restart the worker with the "
-                "same file, or give the job's command again."
-            )
-        options = dict(self.options)
-        for name in kind.path_options():
-            if name in options:
-                options[name] = map_paths(remap, options[name])
-        try:
-            task = kind.model_validate(options)
-        except (ValidationError, BatchmillError) as error:
-            raise WorkerFault(
-                f"The job's options do not fit {self.task} here: {describe(error)}"
-            ) from error
-        return task.with_models({name: folder_of(pin) for name, pin in self.pins.items()})
-
-    def check_model_files(self) -> None:
-        for pin in self.pins.values():
-            make_available(pin)
+from ..storage.digests import digest_files, digest_value
+from ..storage.hub_datasets import HubPath
+from ..storage.inputs.in_memory import is_saved_copy
+from ..storage.paths import to_path
+from ..tasks import Input, Task, Tuning
+from ..tasks.contract.calls import CallingTask
+from ..tasks.contract.code import code_digest, is_built_in, shallow_code_digest
+from ..tasks.contract.introspection import map_paths
+from ..tasks.contract.task import output_of, steps_before
+from ..tasks.models.pins import Pin, continuing, identity_of, local_folder, pin_model
+from ..tasks.registry import definition_of, reference_to
+from .settings import Settings
 
 
-def configured_task(job: JobRow) -> type[Task]:
-    """That this worker lacks a task says nothing about the job."""
+@dataclass(frozen=True)
+class JobSpec:
+    task: Task
+    """With its models as local folders, where they are at hand."""
+    settings: Settings
+    fields: dict[str, Any]
+    job: JobRow | None
+    """The job, if this command was given before."""
+    siblings: Sequence[JobRow]
+    """The other jobs of this task on this output, newest first."""
+    models: str
+    """The digest of its models' files."""
+
+    @property
+    def recipe(self) -> str:
+        return self.fields["recipe"]
+
+    def differences_from(self, other: JobRow) -> list[str]:
+        """The flags, or the version, by which another job of this task gives other results."""
+        options, pins = self.fields["options"], self.fields["pins"]
+        names = [n for n in _shaping(self.task) if other.options.get(n, options[n]) != options[n]]
+        names += [n for n in pins if _files(pins[n]) != _files(other.pins.get(n))]
+        return [*map(flag, names)] + ["task version"] * (other.version != self.task.version)
+
+
+def make_job_spec(
+    ledger: Ledger, task: Task, settings: Settings, queue: str | None, *, download: bool
+) -> JobSpec:
+    kind = type(task)
+    if (settings.concurrency or settings.rate) and not isinstance(task, CallingTask):
+        raise InputError(f"--concurrency and --rate are for functions, and {task.name} is none.")
+    if isinstance(task.output_folder(), HubPath):
+        raise InputError("A dataset on the hub cannot be an output. Name a folder or a bucket.")
+    target = digest_value([task.name, task.options().get("output") or str(task.output_folder())])
+    command = digest_value([target, _inputs_as_named(task)])
+    related = ledger.read(jobs.newest_first, target=target)
+    task = _with_pinned_datasets(task, next((j for j in related if j.command == command), None))
+    options, code = task.options(), code_digest(kind)
+    pins = _pin_models(task, sorted(related, key=lambda job: job.command != command), download)
+
+    shaping = _changed(task, _shaping(task))
+    if files := task.shaping_files():
+        shaping["files"] = digest_files(files)
+    models = {name: identity_of(pin) if pin else options[name] for name, pin in pins.items()}
+    basis = digest_value([task.name, task.version, shaping, models])
+    recipe = _recipe(basis, type(task), related, settings.keep)
+
+    job = next((job for job in related if (job.command, job.recipe) == (command, recipe)), None)
+    fields = {
+        "task": task.name,
+        "version": task.version,
+        "code": code,
+        "reference": reference_to(kind),
+        "defined_in": None if is_built_in(kind) else definition_of(kind),
+        "submitter": submitter(),
+        "options": options,
+        "inputs": [str(path) for path in task.paths() if path != output_of(task)],
+        "output": str(output_of(task)),
+        "pins": pins,
+        "command": command,
+        "target": target,
+        "recipe": recipe,
+        "queue": queue,
+        **settings.model_dump(
+            include={"batch_size", "timeout", "allow_partial", "concurrency", "rate"}
+        ),
+    }
+    folders = {name: local_folder(pin) for name, pin in pins.items() if pin}
+    located = task.with_models({name: folder for name, folder in folders.items() if folder})
+    siblings = [other for other in related if other is not job]
+    return JobSpec(located, settings, fields, job, siblings, digest_value(models))
+
+
+def spec_of(ledger: Ledger, job: JobRow, task: Task, settings: Settings) -> JobSpec:
+    """Of a job that is recorded."""
+    related = ledger.read(jobs.newest_first, target=job.target)
+    siblings = [other for other in related if other.id != job.id]
+    models = {name: identity_of(pin) for name, pin in job.pins.items()}
+    return JobSpec(task, settings, job._asdict(), job, siblings, digest_value(models))
+
+
+def submitter() -> str:
     try:
-        return find_task(job.task)
-    except InputError as error:
-        raise WorkerFault(str(error)) from error
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run as a user that has no name.
+        user = ""
+    return f"{user}@{socket.gethostname()}"
 
 
-def pack_class(kind: type[Task]) -> PackedClass:
-    """A task from a script or a notebook goes to our own processes alone, never through Redis."""
-    if reference := reference_to(kind):
-        return reference
-    import cloudpickle
-
-    return cloudpickle.dumps(kind)
+def differs_only_in_code(recipe: str, other: str) -> bool:
+    return recipe.partition("-")[0] == other.partition("-")[0]
 
 
-def unpack_class(packed: PackedClass) -> type[Task]:
-    return load_task(packed) if isinstance(packed, str) else pickle.loads(packed)
+def _recipe(basis: str, kind: type[Task], related: Sequence[JobRow], keep: bool) -> str:
+    """A recipe names the code that began it. --keep lets later code go on under that name."""
+    alike = [job for job in related if differs_only_in_code(job.recipe, basis)]
+    if keep:
+        alike = [job for job in alike if job.done] or alike
+    code, shallow = code_digest(kind), shallow_code_digest(kind)
+    # A recipe under the shallow digest goes to the first code that fits it, and to no other.
+    taken = {job.recipe for job in alike if job.code != shallow}
+    accepted = (
+        job.recipe
+        for job in alike
+        if keep or job.code == code or (job.code == shallow and job.recipe not in taken)
+    )
+    return next(accepted, f"{basis}-{code}")
+
+
+def _inputs(task: Task) -> list[str]:
+    return [*task.path_options(), *task.options_marked(Input)]
+
+
+def _inputs_as_named(task: Task) -> dict[str, Any]:
+    """An edited DataFrame is the same input. So are the rows of a chain that has gained a step."""
+    inputs = _changed(task, _inputs(task))
+    for name in inputs.keys() & task.path_options():
+        inputs[name] = map_paths(_as_named, inputs[name])
+    if steps_before(task):
+        inputs |= {"follows": True} | ({"input": _first_inputs(task)} if task.reads_rows else {})
+    return inputs
+
+
+def _as_named(path: Any) -> str:
+    return "data" if is_saved_copy(path) else str(path)
+
+
+def _first_inputs(task: Task) -> list[str]:
+    """Where the rows that come to a task begin."""
+    if not (task.reads_rows and steps_before(task)):
+        return [_as_named(path) for path in task.paths() if path != output_of(task)]
+    return list(dict.fromkeys(path for step in steps_before(task) for path in _first_inputs(step)))
+
+
+def _with_pinned_datasets(task: Task, earlier: JobRow | None) -> Task:
+    """Without a revision, a job keeps the commit that it began with."""
+    pinned = {}
+    for name in task.path_options():
+        before = earlier.options.get(name) if earlier else None
+        kept = [
+            to_path(each) for each in (before if isinstance(before, list) else [before]) if each
+        ]
+
+        def pin(path: Any, kept: list[Any] = kept) -> Any:
+            if not isinstance(path, HubPath):
+                return path
+            same = (old for old in kept if isinstance(old, HubPath) and old.at(None) == path)
+            return next(same, None) or path.pinned()
+
+        value = getattr(task, name)
+        if (located := map_paths(pin, value)) != map_paths(lambda path: path, value):
+            pinned[name] = tuple(located) if isinstance(value, tuple) else located
+    return task.model_copy(update=pinned) if pinned else task
+
+
+def _shaping(task: Task) -> list[str]:
+    """The options that shape a result, apart from models."""
+    others = {*_inputs(task), *task.options_marked(Tuning), *task.model_options()}
+    return [name for name in task.options() if name not in others]
+
+
+def _files(pin: Pin | None) -> dict[str, str] | None:
+    return identity_of(pin) if pin else None
+
+
+def _changed(task: Task, names: Sequence[str]) -> dict[str, Any]:
+    """Defaults are left out, so that a release which adds an option invalidates nothing."""
+    options, fields = task.options(), type(task).model_fields
+    return {name: options[name] for name in names if getattr(task, name) != fields[name].default}
+
+
+def _pin_models(task: Task, related: Sequence[JobRow], download: bool) -> dict[str, Pin | None]:
+    pins: dict[str, Pin | None] = {}
+    paths = [path for path in (*task.paths(), task.output_folder()) if isinstance(path, Path)]
+    for option, kind in task.model_options().items():
+        if not (name := getattr(task, option)):
+            continue
+        revision = None if pins else getattr(task, "revision", None)  # It is the first model's.
+        earlier = [pin for job in related if (pin := job.pins.get(option))]
+        resolve = functools.partial(
+            pin_model,
+            name,
+            weights=kind.weights,
+            download=download,
+            any_kind=not is_built_in(type(task)),
+            skip=[path for path in paths if path.is_relative_to(name)],
+        )
+        kept = (
+            pin
+            for pin in earlier
+            if pin["commit"] and pin["name"] == name and revision in (None, pin["revision"])
+        )
+        if (pin := next(kept, None)) is None:
+            pin = (found := resolve(revision)) and continuing(found, earlier)
+        elif "known_as" not in pin:  # It may name too few of its commit's files.
+            with contextlib.suppress(InputError):
+                if found := resolve(pin["commit"]):
+                    pin = Pin(**{**found, "revision": pin["revision"], "known_as": pin["files"]})
+        pins[option] = pin
+    return pins

@@ -15,8 +15,8 @@ from ..db.schema import State
 from ..storage.digests import checksum, digest_bytes, digest_value
 from ..storage.paths import STAGING_FOLDER, remap
 from ..storage.scratch import Scratch
-from .currency import Finding, Reason, Root
 from .entries import Entry, without_contents
+from .freshness import Finding, Reason, Root
 from .paging import pages
 from .table_view import TableView
 

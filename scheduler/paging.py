@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ..db import Ledger, records, runs, scans
-from ..db.records import FIRST_PAGE, Outpaced, RecordRow
+from ..db.records import FIRST_PAGE, RecordRow, WriteConflict
 from ..db.runs import BlockReader, Listed, RunRow
 from ..db.schema import State
 
@@ -31,5 +31,5 @@ def with_members(ledger: Ledger, some: Iterable[RunRow]) -> Iterator[tuple[RunRo
     """Without the runs that a scan replaces meanwhile."""
     reader = BlockReader(ledger)
     for run in some:
-        with contextlib.suppress(Outpaced):
+        with contextlib.suppress(WriteConflict):
             yield run, sorted(reader.members(run))

@@ -12,7 +12,7 @@ from ..db.shards import InventoryRow
 from ..storage.outputs.inventory import PartInfo, part_checksum
 from ..storage.scratch import Scratch, SmallScratch
 from ..tasks import Task
-from .stock import Stock
+from .shard_parts import ShardParts
 
 _OPEN_FILES = 64
 _SPOOL = 0
@@ -35,9 +35,9 @@ class DamagedParts(Exception):
 class PartStore:
     """The published file is read only if a part is nowhere else, and then once, into a spool."""
 
-    def __init__(self, ledger: Ledger, stock: Stock, root: Path, task: Task) -> None:
-        self._ledger, self._stock, self._root, self._task = ledger, stock, root, task
-        self._waiting = {file.id: file for file in stock.waiting}
+    def __init__(self, ledger: Ledger, shard_parts: ShardParts, root: Path, task: Task) -> None:
+        self._ledger, self._shard_parts, self._root, self._task = ledger, shard_parts, root, task
+        self._waiting = {file.id: file for file in shard_parts.waiting}
         self._places: Scratch | SmallScratch | None = None
         self._spool: IO[bytes] | None = None
         self._open: dict[int, IO[bytes]] = {}
@@ -53,24 +53,24 @@ class PartStore:
             found = places.get(slots)
         return {slot: Place._make(place) for slot, place in found.items()}
 
-    def catch_up(self, stock: Stock) -> None:
+    def catch_up(self, shard_parts: ShardParts) -> None:
         """Learn of the files that have come to wait since, by a later look at the same shard."""
-        new = [file for file in stock.waiting if file.id not in self._waiting]
-        self._stock = stock
+        new = [file for file in shard_parts.waiting if file.id not in self._waiting]
+        self._shard_parts = shard_parts
         self._waiting |= {file.id: file for file in new}
         if self._places is not None:
             self._add_files(self._places, new)
 
     def _index(self) -> Scratch | SmallScratch:
         if self._places is None:
-            is_large = self._stock.shard.is_whole_table
+            is_large = self._shard_parts.shard.is_whole_table
             self._places = Scratch(len(Place._fields)) if is_large else SmallScratch()
-            self._add_files(self._places, self._stock.waiting)
+            self._add_files(self._places, self._shard_parts.waiting)
         return self._places
 
     def _add_files(self, places: Scratch | SmallScratch, files: Sequence[InventoryRow]) -> None:
         for file in reversed(files):
-            parts = self._stock.parts_in(file)
+            parts = self._shard_parts.parts_in(file)
             offsets = itertools.accumulate((info.size for info in parts), initial=0)
             pairs = zip(parts, offsets, strict=False)
             places.add((info.slot, file.id, offset, *info[2:]) for info, offset in pairs)
@@ -82,7 +82,7 @@ class PartStore:
             offset += spool.write(part)
 
     def published(self) -> Iterator[tuple[PartInfo, bytes]]:
-        rows = self._stock.read(self._task) if self._stock.is_ours else ()
+        rows = self._shard_parts.read(self._task) if self._shard_parts.is_ours else ()
         return ((info, part) for _, info, part in rows if info)
 
     def read(self, place: Place) -> bytes:

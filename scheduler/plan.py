@@ -11,15 +11,15 @@ from ..db import Ledger, Scope, artifacts, progress
 from ..db.records import RecordRow
 from ..db.schema import OPEN, State
 from ..tasks import Record
-from .currency import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, split
-from .draft import Draft
+from .diff import Diff, Reading, Window
 from .entries import REJECTED, Entry
+from .freshness import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, split
+from .job_spec import JobSpec
 from .numbering import choose_prefix
 from .paging import with_members
 from .reading import WINDOW_SIZE, Input
 from .row_diff import RowWindow
-from .stock import UNPROVEN
-from .survey import Reading, Survey, Window
+from .shard_parts import UNPROVEN
 from .table_view import TableView
 
 _EXAMPLES = 3
@@ -62,9 +62,9 @@ class Plan:
         return steps[0] if len(steps) == 1 else replace(steps[-1], steps=steps, refusal=refusal)
 
 
-def make_plan(ledger: Ledger, draft: Draft, input_: Input | None = None) -> Plan:
-    input_ = input_ or Input.of(draft.task, draft.settings)
-    planner = _Planner(ledger, draft, input_, thorough=True)
+def make_plan(ledger: Ledger, spec: JobSpec, input_: Input | None = None) -> Plan:
+    input_ = input_ or Input.of(spec.task, spec.settings)
+    planner = _Planner(ledger, spec, input_, thorough=True)
     unchanged = planner.read_sources()
     planner.check_unchanged(unchanged)
     planner.count_unchanged(unchanged)
@@ -72,12 +72,12 @@ def make_plan(ledger: Ledger, draft: Draft, input_: Input | None = None) -> Plan
     return planner.conclude()
 
 
-def check_consent(ledger: Ledger, draft: Draft, input_: Input) -> None:
+def check_consent(ledger: Ledger, spec: JobSpec, input_: Input) -> None:
     """Refuse, before anything starts, what would replace work unasked or plainly cannot be read.
 
     This reads one window, and goes on only where the output holds something that could be replaced.
     """
-    planner = _Planner(ledger, draft, input_, thorough=False)
+    planner = _Planner(ledger, spec, input_, thorough=False)
     input_.is_reading_ahead = True
     planner.read_sources()
     input_.is_reading_ahead = False
@@ -85,11 +85,11 @@ def check_consent(ledger: Ledger, draft: Draft, input_: Input) -> None:
         raise InputError(refusal)
 
 
-class _Planner(Survey):
-    def __init__(self, ledger: Ledger, draft: Draft, input_: Input, *, thorough: bool) -> None:
-        super().__init__(ledger, draft, draft.job.id if draft.job else 0, input_)
+class _Planner(Diff):
+    def __init__(self, ledger: Ledger, spec: JobSpec, input_: Input, *, thorough: bool) -> None:
+        super().__init__(ledger, spec, spec.job.id if spec.job else 0, input_)
         self._thorough = thorough
-        self._plan = Plan(draft.job.id if draft.job else None, task=draft.task.name)
+        self._plan = Plan(spec.job.id if spec.job else None, task=spec.task.name)
         self._unconsented: collections.Counter[Reason] = collections.Counter()
         self._has_unadoptable = False
         self._sizes: list[int] = []
@@ -99,7 +99,7 @@ class _Planner(Survey):
 
     def open_table(self, name: str) -> TableView:
         source, root = self.sources[name], self.roots[name]
-        table = TableView(self.ledger, self.draft, self.job_id, source, root, closely=False)
+        table = TableView(self.ledger, self.spec, self.job_id, source, root, closely=False)
         table.assume_taken_over()
         self._unconsented[Reason.UNKNOWN_FILE] += len(table.strays)
         self._has_unadoptable |= bool(table.strays)
@@ -160,7 +160,7 @@ class _Planner(Survey):
             self._unconsented[reason] += 1
             self._has_unadoptable |= recipe is None
             if recipe and recipe != UNPROVEN:
-                self.currency.other_recipes.add(recipe)
+                self.freshness.other_recipes.add(recipe)
 
     def _count_row(self, finding: Finding, table: TableView) -> None:
         if finding.entry.selected and not self._is_bad(finding.entry):
@@ -197,7 +197,7 @@ class _Planner(Survey):
             record = Record(
                 entry.key, orjson.loads(entry.data), weight=entry.weight, files=entry.paths
             )
-            if (size := self.draft.task.expected_bytes(record)) is not None:
+            if (size := self.spec.task.expected_bytes(record)) is not None:
                 self._sizes.append(size)
 
     def _count_key(self, key: str, reason: Reason) -> None:
@@ -293,8 +293,8 @@ class _Planner(Survey):
 
     def _other_recipe(self) -> str:
         """The jobs that made the outputs may be forgotten, or of another task."""
-        makers = [job for job in self.draft.siblings if job.recipe in self.currency.other_recipes]
-        names = dict.fromkeys(name for job in makers for name in self.draft.differences_from(job))
+        makers = [job for job in self.spec.siblings if job.recipe in self.freshness.other_recipes]
+        names = dict.fromkeys(name for job in makers for name in self.spec.differences_from(job))
         return "another " + (" and ".join(names) or "task, model or option")
 
     def refusal(self) -> str | None:
@@ -316,7 +316,7 @@ class _Planner(Survey):
                 "--keep to keep them."
             )
         if (count := counts[Reason.UNKNOWN_FILE]) and (self._has_unadoptable or not settings.adopt):
-            can_adopt = not settings.adopt and (not self.tables or self.draft.task.ungathers())
+            can_adopt = not settings.adopt and (not self.tables or self.spec.task.ungathers())
             adopt = "--adopt to take over those that fit, or " if can_adopt else ""
             return (
                 f"{count:,} of these outputs already lie in {where}, and the ledger does not know "

@@ -13,7 +13,7 @@ from ..db.records import RecordRow
 from ..db.runs import Listed, RunRow
 from ..db.schema import COUNTED, Mode, State
 from ..storage.digests import checksum
-from .currency import Root, split
+from .freshness import Root, split
 from .paging import with_members
 from .table_view import TableView
 

@@ -14,7 +14,7 @@ from ..db.runs import BlockReader
 from ..db.schema import State
 from ..storage.outputs.inventory import PartInfo, pack_rows, unpack_rows
 from .controls import tell_later_steps
-from .currency import split
+from .freshness import split
 from .paging import pages, with_members
 from .recovery import recover
 from .standing import status_of

@@ -20,7 +20,7 @@ from ..storage.scratch import Scratch
 from ..tasks import Task
 from .paging import with_members
 from .recovery import new_token
-from .stock import Stock
+from .shard_parts import ShardParts
 
 REPLACED = "replaced by another job"
 
@@ -50,14 +50,16 @@ class TableAudit:
         names = self._names()  # Before the ledger is read: a file of ours gets its row first.
         every = self._ledger.read(shards.of_table, self._table.table_id)
         for shard in every:
-            stock = Stock(self._ledger, shard.id, self._job.recipe, self._output, hashes=True)
+            shard_parts = ShardParts(
+                self._ledger, shard.id, self._job.recipe, self._output, hashes=True
+            )
             write = self._own.get(shard.id)
             is_owed = write and write.changes > write.written
-            if stock.shard.writer or not (
-                stock.is_there or (write and write.checksum and not is_owed)
+            if shard_parts.shard.writer or not (
+                shard_parts.is_there or (write and write.checksum and not is_owed)
             ):
                 continue
-            yield self._check_shard(stock, write, repair)
+            yield self._check_shard(shard_parts, write, repair)
         for path in sorted(names - {shard.path for shard in every}):
             yield self._check_stray(path, repair)
 
@@ -81,34 +83,40 @@ class TableAudit:
             self._flaw(f"[gathered] {path}", path, "foreign: no job of this ledger made this shard")
         ]
 
-    def _check_shard(self, stock: Stock, write: WriteRow | None, repair: bool) -> list[Damage]:
-        shard, name = stock.shard, f"[gathered] {stock.shard.path}"
-        if stock.is_there and not stock.is_ours and stock.recipe != self._job.recipe:
+    def _check_shard(
+        self, shard_parts: ShardParts, write: WriteRow | None, repair: bool
+    ) -> list[Damage]:
+        shard, name = shard_parts.shard, f"[gathered] {shard_parts.shard.path}"
+        if (
+            shard_parts.is_there
+            and not shard_parts.is_ours
+            and shard_parts.recipe != self._job.recipe
+        ):
             return [self._flaw(name, shard.path, REPLACED)] if write and write.checksum else []
-        problem = _problem_of_file(stock)
+        problem = _problem_of_file(shard_parts)
         if shard.is_whole_table:
             assert write
-            if not problem and write.checksum not in (None, stock.checksum):
+            if not problem and write.checksum not in (None, shard_parts.checksum):
                 return [self._flaw(name, shard.path, REPLACED)]
             flaws, sound, lost = [], None, {}
         else:
-            sound, flaws = self._sound_rows(stock)
-            lost = self._find_lost(stock, sound, flaws) if write else {}
+            sound, flaws = self._sound_rows(shard_parts)
+            lost = self._find_lost(shard_parts, sound, flaws) if write else {}
         if problem:  # It explains the rest.
             flaws = [self._flaw(name, shard.path, problem)]
         if repair and any(flaw.problem != REPLACED for flaw in flaws):
-            self.mended += 1 + self._ledger.write(self._mend, stock, sound, lost)
+            self.mended += 1 + self._ledger.write(self._mend, shard_parts, sound, lost)
         return flaws
 
-    def _sound_rows(self, stock: Stock) -> tuple[dict[str, PartInfo], list[Damage]]:
+    def _sound_rows(self, shard_parts: ShardParts) -> tuple[dict[str, PartInfo], list[Damage]]:
         """The file's rows that are as noted and at home, and the flaws of the rest."""
-        if not stock.is_there:
+        if not shard_parts.is_there:
             return {}, []
         if self._task:
-            held = [(key, info) for key, info, _ in stock.read(self._task)]
+            held = [(key, info) for key, info, _ in shard_parts.read(self._task)]
         else:
-            held = [(info.key, info) for info in stock.published() if stock.is_intact]
-        at_home = set(self._ledger.read(shards.keys_of, stock.shard.id))
+            held = [(info.key, info) for info in shard_parts.published() if shard_parts.is_intact]
+        at_home = set(self._ledger.read(shards.keys_of, shard_parts.shard.id))
         sound, problems = {}, {}
         for key, info in held:
             if key in sound or (key not in at_home and self._has_home(key)):
@@ -119,7 +127,7 @@ class TableAudit:
                 problems[key] = "stale"
             else:
                 sound[key] = info
-        path = stock.shard.path
+        path = shard_parts.shard.path
         return sound, [
             self._flaw(k, path, f'the row "{k}" is {why}') for k, why in problems.items()
         ]
@@ -132,28 +140,30 @@ class TableAudit:
         return bool(self._homes.get([key]))
 
     def _find_lost(
-        self, stock: Stock, sound: dict[str, PartInfo], flaws: list[Damage]
+        self, shard_parts: ShardParts, sound: dict[str, PartInfo], flaws: list[Damage]
     ) -> dict[int, list[int]]:
         """The job's done records that have no row. Their flaws are added."""
-        waiting = {info.digest for file in stock.waiting for info in stock.parts_in(file)}
-        own = self._ledger.read(runs.of_shard, self._job.id, stock.shard.id)
+        waiting = {
+            info.digest for file in shard_parts.waiting for info in shard_parts.parts_in(file)
+        }
+        own = self._ledger.read(runs.of_shard, self._job.id, shard_parts.shard.id)
         lost, flawed = collections.defaultdict(list), {flaw.key for flaw in flaws}
-        write, theirs = self._own[stock.shard.id], None
+        write, theirs = self._own[shard_parts.shard.id], None
         is_owed = write.changes > write.written
         for run, members in with_members(self._ledger, (r for r in own if r.state == State.DONE)):
             for member in members:
                 row, key = sound.get(member.key), member.key
                 if (row and row.digest == member.digest) or (is_owed and member.digest in waiting):
                     continue
-                theirs = self._done_by_others(stock.shard) if theirs is None else theirs
+                theirs = self._done_by_others(shard_parts.shard) if theirs is None else theirs
                 if row and row.digest in theirs:
-                    flaws.append(self._flaw(key, stock.shard.path, REPLACED))
+                    flaws.append(self._flaw(key, shard_parts.shard.path, REPLACED))
                     continue
                 if member.digest not in waiting:
                     lost[run.block_id].append(member.position)
                 if key not in flawed:
                     problem = f'the row "{key}" is {"stale" if row else "missing"}'
-                    flaws.append(self._flaw(key, stock.shard.path, problem))
+                    flaws.append(self._flaw(key, shard_parts.shard.path, problem))
         return lost
 
     def _done_by_others(self, shard: ShardRow) -> set[str]:
@@ -162,24 +172,28 @@ class TableAudit:
         return {member.digest for _, members in listed for member in members}
 
     def _mend(
-        self, db: Connection, stock: Stock, sound: dict[str, PartInfo] | None, lost: runs.Places
+        self,
+        db: Connection,
+        shard_parts: ShardParts,
+        sound: dict[str, PartInfo] | None,
+        lost: runs.Places,
     ) -> int:
         """The writer keeps the rows that are sound, whichever job they are of."""
-        shard, job_id = stock.shard, self._job.id
-        if sound is not None and stock.is_intact and stock.version:
-            shards.correct(db, stock.version.id, pack_rows(list(sound.values())))
+        shard, job_id = shard_parts.shard, self._job.id
+        if sound is not None and shard_parts.is_intact and shard_parts.version:
+            shards.correct(db, shard_parts.version.id, pack_rows(list(sound.values())))
         artifacts.distrust(db, shard.root_id, [shard.path])
         writes.enrol(db, job_id, {shard.id: None}, must_rewrite=True)
         writes.call_for(db, job_id, [shard.id])
         return runs.reopen(db, lost)
 
 
-def _problem_of_file(stock: Stock) -> str | None:
-    if not stock.is_there:
+def _problem_of_file(shard_parts: ShardParts) -> str | None:
+    if not shard_parts.is_there:
         return "missing"
-    if stock.is_intact:
+    if shard_parts.is_intact:
         return None
-    size, noted = stock.file.stat().st_size, stock.shard.file_size
+    size, noted = shard_parts.file.stat().st_size, shard_parts.shard.file_size
     return (
         f"{size:,} bytes in place of {noted:,}"
         if noted not in (None, size)

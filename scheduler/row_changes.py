@@ -9,13 +9,13 @@ from sqlalchemy import Connection
 
 from ..common.errors import InputError
 from ..db import Ledger, runs, shards, writes
-from ..db.records import Outpaced
+from ..db.records import WriteConflict
 from ..db.runs import Fate, NewBlock
 from ..db.schema import BAND_SIZE, COUNTED, Mode, State
 from ..storage.scratch import Scratch
 from . import takeover
-from .currency import Finding
 from .entries import REJECTED, in_batch_order
+from .freshness import Finding
 from .results import differs
 from .row_diff import RowWindow
 from .settings import Settings
@@ -59,7 +59,7 @@ class RowChanges:
             )
             as_found = (table.row.schema if table.row else None, table.census)
             if (row.schema, shards.census(db, row.id)) != as_found:
-                raise Outpaced
+                raise WriteConflict
             register_source(db, row.id)  # From here on, other jobs take this one for a rival.
             if table.is_whole and not ids:
                 ids[table.name] = shards.add(db, row.id, table.name, None)
@@ -109,9 +109,9 @@ class RowChanges:
         if census.size < table.census.size:
             raise InputError("A job on the same output was forgotten during the scan.")
         if (window.new_shards or window.extended) and census != table.census:
-            raise Outpaced
+            raise WriteConflict
         if runs.block_ids(db, window.source_id, *window.bands) != window.block_ids:
-            raise Outpaced
+            raise WriteConflict
         # A row that was found current may be on its way out of a shard that is being written.
         checksums = {id_: table.contents_of(id_).checksum for id_ in window.shard_ids}
         unwritten = window.unwritten | shards.lock_changed(db, checksums)

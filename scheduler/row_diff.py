@@ -16,12 +16,12 @@ from ..db.schema import BAND_SIZE, COUNTED, OPEN, State
 from ..storage.digests import digest_value
 from ..storage.scratch import Scratch
 from ..tasks import Source
-from .currency import Finding, Reason, by_history
 from .entries import Entry, place, read_files, without_contents
+from .freshness import Finding, Reason, by_history
 from .ownership import Contest, Ownership, loser_of
 from .paging import with_members
 from .settings import Settings
-from .stock import UNPROVEN
+from .shard_parts import UNPROVEN
 from .table_view import Filling, TableView
 
 Positions = dict[int, list[int]]

@@ -12,7 +12,7 @@ from ..db import Ledger, Scope, attempts, jobs, scans
 from ..storage.outputs import open_output
 from ..tasks import Source
 from .bulk import tuned_for_bulk
-from .draft import Draft
+from .job_spec import JobSpec
 from .plan import check_consent
 from .reading import Input
 from .recovery import new_token
@@ -22,13 +22,13 @@ from .scanner import Scanner
 class Scan:
     """Made in steps, so that a chain is checked as a whole, and workers start before it runs."""
 
-    def __init__(self, ledger: Ledger, draft: Draft) -> None:
+    def __init__(self, ledger: Ledger, spec: JobSpec) -> None:
         """Check that the job may start."""
-        self._ledger, self._draft, self.token = ledger, draft, new_token(ledger)
-        self._selection = str([draft.settings.start, draft.settings.end, draft.settings.limit])
-        self._input = Input.of(draft.task, draft.settings)
-        check_consent(ledger, draft, self._input)
-        prepare_outputs(ledger, draft, self._input.sources.values())
+        self._ledger, self._spec, self.token = ledger, spec, new_token(ledger)
+        self._selection = str([spec.settings.start, spec.settings.end, spec.settings.limit])
+        self._input = Input.of(spec.task, spec.settings)
+        check_consent(ledger, spec, self._input)
+        prepare_outputs(ledger, spec, self._input.sources.values())
         self.pruned = 0
         """Files and rows."""
 
@@ -47,9 +47,7 @@ class Scan:
         renewal = Periodic(lease / 3, lambda: ledger.write(self._renew, self.job.id), None)
         try:
             with renewal, tuned_for_bulk():
-                scanner = Scanner(
-                    ledger, self._draft, self.job.id, self._input, self.token, on_work
-                )
+                scanner = Scanner(ledger, self._spec, self.job.id, self._input, self.token, on_work)
                 scanner.scan()
         except BaseException as error:
             cause = describe(error) if isinstance(error, Exception) else "It was interrupted."
@@ -66,15 +64,15 @@ class Scan:
         completed = [
             scan.token
             for scan in scans.unsealed(db, self.job.id)
-            if scan.selection == self._selection or self._draft.settings.selects_all
+            if scan.selection == self._selection or self._spec.settings.selects_all
             if scan.error or not processes.find(scan.process)
         ]
         scans.seal(db, [self.token, *completed])
 
 
-def prepare_outputs(ledger: Ledger, draft: Draft, sources: Iterable[Source]) -> None:
+def prepare_outputs(ledger: Ledger, spec: JobSpec, sources: Iterable[Source]) -> None:
     """Make the output folders, refuse those that another ledger is writing, and tidy up."""
-    task = draft.task
+    task = spec.task
     for folder in {source.output or task.output_folder() for source in sources}:
         output = open_output(folder)
         output.create()
@@ -86,7 +84,7 @@ def prepare_outputs(ledger: Ledger, draft: Draft, sources: Iterable[Source]) -> 
                     output.withdraw(token)
             elif writer is None:  # Even if its writer wakes, it only has to do the batch again.
                 output.withdraw(token)
-            elif writer.target == draft.fields["target"] and writer.recipe != draft.recipe:
+            elif writer.target == spec.fields["target"] and writer.recipe != spec.recipe:
                 raise InputError(
                     f"A job of another ledger is writing to {folder} with another model or "
                     "options. Wait for it, or use the same --ledger for both."

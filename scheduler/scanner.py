@@ -10,12 +10,13 @@ from sqlalchemy import Connection
 from ..common import processes
 from ..common.errors import InputError
 from ..db import Ledger, jobs, records, runs, scans, writes
-from ..db.records import Outpaced, RecordRow
+from ..db.records import RecordRow, WriteConflict
 from ..db.schema import BAND_SIZE, COUNTED, OPEN, Mode, State
 from ..storage.outputs.output import Writer
-from .currency import Finding, Reason, split
-from .draft import Draft
+from .diff import Diff, Reading, Window
 from .entries import Entry, in_batch_order
+from .freshness import Finding, Reason, split
+from .job_spec import JobSpec
 from .numbering import keep_origins, take_prefix
 from .ownership import REPEATS
 from .reading import Input
@@ -23,7 +24,6 @@ from .recovery import new_token, recover
 from .results import differs
 from .row_changes import RowChanges, set_aside
 from .row_diff import RowWindow
-from .survey import Reading, Survey, Window
 from .table_view import TableView
 
 _PLAIN = (
@@ -60,17 +60,17 @@ class _Changes:
         return any([self.plain, self.added, self.moved, self.revised])
 
 
-class Scanner(Survey):
+class Scanner(Diff):
     def __init__(
         self,
         ledger: Ledger,
-        draft: Draft,
+        spec: JobSpec,
         job_id: int,
         input_: Input,
         token: str,
         on_work: Callable[[], object],
     ) -> None:
-        super().__init__(ledger, draft, job_id, input_)
+        super().__init__(ledger, spec, job_id, input_)
         self._token = token
         self._on_work = (lambda: None) if self.has_stale_work() else on_work
         self._row_changes = RowChanges(ledger, job_id, token, self.settings)
@@ -110,15 +110,15 @@ class Scanner(Survey):
         source, root = self.sources[name], self.roots[name]
         root.id = self.ledger.write(scans.open_root, root.location)
         while True:
-            table = TableView(self.ledger, self.draft, self.job_id, source, root, closely=True)
+            table = TableView(self.ledger, self.spec, self.job_id, source, root, closely=True)
             if refusal := table.refusal():
                 raise InputError(refusal)
             if not table.needs_setting_up:
                 break
-            with contextlib.suppress(Outpaced):
+            with contextlib.suppress(WriteConflict):
                 self._row_changes.set_up(table, lambda db, id_: self._register(db, name, id_))
         if self.settings.overwrite and table.strays:
-            writer = Writer(processes.identify(), self.draft.fields["target"], self.draft.recipe)
+            writer = Writer(processes.identify(), self.spec.fields["target"], self.spec.recipe)
             root.output.retire(table.strays, new_token(self.ledger), writer)
         inputs = self.inputs_of(table) if table.is_whole else None
         self.ledger.write(self._row_changes.begin, table, inputs)
@@ -203,7 +203,7 @@ class Scanner(Survey):
     def changes_for(self, window: Window) -> Callable[[], None] | None:
         changes, job_id, source_id = _Changes(self.job_id), self.job_id, window.reading.id
         findings = list(window.findings)
-        keep_origins(self.ledger, job_id, self.draft.recipe, window.reading.root, findings)
+        keep_origins(self.ledger, job_id, self.spec.recipe, window.reading.root, findings)
         if self.settings.overwrite or any(entry.paths for entry in window.new):
             findings += [Finding(entry, None, Reason.NEW, entry.outputs) for entry in window.new]
         else:

@@ -14,11 +14,11 @@ from ..storage.paths import STAGING_FOLDER, path_problem
 from ..storage.scratch import Scratch
 from ..tasks import Source
 from . import takeover
-from .currency import Reason, Root, how_recipes_differ, still_writing
-from .draft import Draft
+from .freshness import Reason, Root, how_recipes_differ, still_writing
+from .job_spec import JobSpec
 from .reading import is_whole_table
+from .shard_parts import UNPROVEN, ShardParts
 from .standing import is_at_work
-from .stock import UNPROVEN, Stock
 from .takeover import Found
 
 
@@ -40,7 +40,7 @@ class TableView:
     def __init__(
         self,
         ledger: Ledger,
-        draft: Draft,
+        spec: JobSpec,
         job_id: int,
         source: Source,
         root: Root,
@@ -48,7 +48,7 @@ class TableView:
         closely: bool,
     ) -> None:
         """With `closely`, the files to take over are read to their last row."""
-        self._ledger, self._draft, self._job_id = ledger, draft, job_id
+        self._ledger, self._spec, self._job_id = ledger, spec, job_id
         self.root, self.name = root, source.gathered_into or ""
         self.is_whole = is_whole_table(source)
         if why := path_problem(self.name if self.is_whole else self.name.format("0")):
@@ -112,15 +112,15 @@ class TableView:
     def _sort_unknown(self, files: set[str], closely: bool) -> None:
         known = {shard.path for shard in self.shards.values() if shard.file_recipe is not None}
         homes = {shard.path for shard in self.shards.values()}
-        unknown, task = sorted(files - known), self._draft.task
+        unknown, task = sorted(files - known), self._spec.task
         # The ledger keeps the artifacts of a forgotten job, and their shards carry the rest.
         forgotten = self._ledger.read(artifacts.at, self.root.id or 0, unknown)
         for path in unknown:
             found = None
-            if self._draft.settings.adopt or (path in forgotten and not self.is_whole):
+            if self._spec.settings.adopt or (path in forgotten and not self.is_whole):
                 root = self.root.output.root
                 found = takeover.examine(task, root, path, is_table=self.is_whole, closely=closely)
-            if found and (found.recipe != UNPROVEN or self._draft.settings.adopt):
+            if found and (found.recipe != UNPROVEN or self._spec.settings.adopt):
                 self.found.append(found)
             elif path not in homes and not self.is_whole:
                 self.strays.append(path)
@@ -130,7 +130,7 @@ class TableView:
         """The jobs that are writing here with another recipe."""
         ids = self._ledger.read(scans.jobs_on_table, self.id) - {self._job_id}
         others = [self._ledger.read(jobs.get, job_id) for job_id in sorted(ids)]
-        others = [job for job in others if job and job.recipe != self._draft.recipe]
+        others = [job for job in others if job and job.recipe != self._spec.recipe]
         return [job.id for job in others if is_at_work(self._ledger, job)]
 
     def _settle_schema(self, source: Source) -> dict[str, Any] | None:
@@ -142,7 +142,7 @@ class TableView:
         has_waiting = self._ledger.read(shards.waiting_files, self.shards)
         if self.row and self.row.schema and (is_in_use or has_waiting or self._rivals or self.own):
             held.insert(0, self.row.schema)
-        ours = {"task": self._draft.task.name, "model": self._draft.models}
+        ours = {"task": self._spec.task.name, "model": self._spec.models}
         has_unlabelled = len(self._present) > len(self.strays)
         schema = ours | source.schema(next(iter(held), {} if has_unlabelled else None))
         if any(write.schema is None for write in self.own.values()):
@@ -162,11 +162,11 @@ class TableView:
         pattern = self.name.format("*")
         alike = self.root.output.matching(pattern.rpartition(".")[0] + ".*")
         others = sorted(alike - set(fnmatch.filter(alike, pattern)))
-        if self._draft.job:  # Folders from before this rule may be mixed.
+        if self._spec.job:  # Folders from before this rule may be mixed.
             return
         if others:
             raise _another_format(self.root, f"shards such as {others[0]}")
-        for job in self._draft.siblings:
+        for job in self._spec.siblings:
             sources = self._ledger.read(scans.sources_of, job.id)
             has_files = job.done and any(row.table_id is None for row in sources)
             if has_files and set(self.root.output.names("")) - {STAGING_FOLDER, *alike}:
@@ -183,7 +183,7 @@ class TableView:
         return self.schema not in (None, self.row.schema)
 
     def refusal(self) -> str | None:
-        if not self.differences or self._draft.settings.overwrite:
+        if not self.differences or self._spec.settings.overwrite:
             return None
         return (
             f"{self.root.location} holds shards with another {' and '.join(self.differences)}. "
@@ -200,7 +200,7 @@ class TableView:
             is_as_left = is_there and write.checksum and write.checksum == write.file_checksum
             awaits_first = write.checksum is None and write.changes > write.written
             may_lack = write.has_done and not (is_as_left or awaits_first)
-            is_taken = is_there and write.file_recipe != self._draft.recipe
+            is_taken = is_there and write.file_recipe != self._spec.recipe
             if may_lack or write.id in bereft or (is_taken and not write.may_overwrite):
                 found.add(write.id)
         return found
@@ -214,7 +214,7 @@ class TableView:
         recipes = {s.file_recipe for s in self.shards.values() if s.path in self._present}
         recipes |= {found.recipe for found in self.found}
         is_unknown = self.is_whole and self._present and not self.shards
-        return bool(self._rivals or is_unknown or recipes - {self._draft.recipe})
+        return bool(self._rivals or is_unknown or recipes - {self._spec.recipe})
 
     def refuse_rivals(self, shard_ids: Collection[int]) -> None:
         for job_id in self._rivals:
@@ -253,27 +253,29 @@ class TableView:
     def _index(self, shard_id: int) -> Contents:
         if shard_id < 0:
             found = self.found[~shard_id]
-            if found.recipe in (self._draft.recipe, UNPROVEN):
+            if found.recipe in (self._spec.recipe, UNPROVEN):
                 self._add_parts(found.parts(), is_published=True)
             return self._contents_with(None, found.recipe, is_there=True)
-        stock = Stock(self._ledger, shard_id, self._draft.recipe, self.root.output)
-        if stock.is_ours and stock.is_intact:
-            self._add_parts(stock.published(), is_published=True)
-        for file in stock.waiting:
-            self._add_parts(stock.parts_in(file), is_published=False)
-        return self._contents_with(stock.checksum, stock.recipe, is_there=stock.is_there)
+        shard_parts = ShardParts(self._ledger, shard_id, self._spec.recipe, self.root.output)
+        if shard_parts.is_ours and shard_parts.is_intact:
+            self._add_parts(shard_parts.published(), is_published=True)
+        for file in shard_parts.waiting:
+            self._add_parts(shard_parts.parts_in(file), is_published=False)
+        return self._contents_with(
+            shard_parts.checksum, shard_parts.recipe, is_there=shard_parts.is_there
+        )
 
     def _contents_with(self, digest: str | None, recipe: str | None, *, is_there: bool) -> Contents:
         conflict = None
         if is_there and not recipe:
             conflict = Reason.UNKNOWN_FILE
-        elif is_there and recipe and recipe != self._draft.recipe:
-            conflict = how_recipes_differ([recipe], self._draft.recipe)
+        elif is_there and recipe and recipe != self._spec.recipe:
+            conflict = how_recipes_differ([recipe], self._spec.recipe)
         return Contents(digest, recipe, conflict)
 
     def keys_held_by(self, shard_id: int) -> set[str]:
-        stock = Stock(self._ledger, shard_id, self._draft.recipe, self.root.output)
-        return set(stock.published_by_key) if stock.is_ours else set()
+        shard_parts = ShardParts(self._ledger, shard_id, self._spec.recipe, self.root.output)
+        return set(shard_parts.published_by_key) if shard_parts.is_ours else set()
 
     def _add_parts(self, parts: Iterable[PartInfo], *, is_published: bool) -> None:
         self._parts.add((info.slot, info.result, is_published) for info in parts)
@@ -283,9 +285,9 @@ class TableView:
         return self._parts.get(slots)
 
 
-def refuse_files_among_shards(ledger: Ledger, draft: Draft, root: Root) -> None:
+def refuse_files_among_shards(ledger: Ledger, spec: JobSpec, root: Root) -> None:
     for table in ledger.read(shards.tables_in, root.id or 0).values():
-        is_alike = table.schema and table.schema["task"] == draft.task.name
+        is_alike = table.schema and table.schema["task"] == spec.task.name
         if is_alike and (names := root.output.matching(table.name.format("*"))):
             raise _another_format(root, f"shards such as {min(names)}")
 

@@ -15,7 +15,7 @@ from ..storage.digests import Checksum, checksum
 from ..storage.outputs.inventory import Label, PartInfo, pack_rows, part_checksum, unpack_rows
 from ..tasks import Task
 from .reading import WINDOW_SIZE
-from .stock import UNPROVEN
+from .shard_parts import UNPROVEN
 
 
 class Found(NamedTuple):

@@ -10,7 +10,7 @@ from batchmill.api import submit
 from batchmill.api.local import LocalWorker
 from batchmill.cli.main import batchmill
 from batchmill.db import Ledger, attempts, progress, workers
-from batchmill.scheduler.survey import Survey
+from batchmill.scheduler.diff import Diff
 from batchmill.storage.outputs.folder import FolderOutput
 from batchmill.tasks.registry import find_task
 
@@ -195,13 +195,13 @@ def test_a_run_that_ends_while_its_status_is_read_is_not_taken_for_stopped(any_m
 
 
 def test_a_first_run_knows_the_files_of_another_that_overtakes_it(any_mill, mill_run, monkeypatch):
-    def overtaken(survey):
-        monkeypatch.setattr(Survey, "read_sources", read_sources)
+    def overtaken(diff):
+        monkeypatch.setattr(Diff, "read_sources", read_sources)
         mill_run()
-        return read_sources(survey)
+        return read_sources(diff)
 
-    read_sources = Survey.read_sources
-    monkeypatch.setattr(Survey, "read_sources", overtaken)
+    read_sources = Diff.read_sources
+    monkeypatch.setattr(Diff, "read_sources", overtaken)
     assert mill_run({"a": "a"}).done == 1
     assert any_mill.events("compute") == ["a"]
 

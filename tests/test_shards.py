@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from batchmill import api
-from batchmill.scheduler.survey import Survey
+from batchmill.scheduler.diff import Diff
 from batchmill.tasks.encoders.embed import Embed
 from batchmill.tasks.encoders.t5 import T5Encode
 
@@ -55,14 +55,14 @@ class Shards:
 
 
 def test_a_shard_of_a_slice_that_began_a_moment_ago_is_no_stray(mill, monkeypatch):
-    def overtaken(survey):
-        monkeypatch.setattr(Survey, "read_sources", read_sources)
+    def overtaken(diff):
+        monkeypatch.setattr(Diff, "read_sources", read_sources)
         shards.run(task, end=4)
-        return read_sources(survey)
+        return read_sources(diff)
 
-    shards, read_sources = Shards(mill), Survey.read_sources
+    shards, read_sources = Shards(mill), Diff.read_sources
     task = shards.task()
-    monkeypatch.setattr(Survey, "read_sources", overtaken)
+    monkeypatch.setattr(Diff, "read_sources", overtaken)
     assert shards.run(task, start=4) == 6
     assert len(shards.read()) == 10
 

@@ -12,7 +12,7 @@ from batchmill.tasks import Artifact, Record, Task
 from batchmill.tasks.registry import find_task
 from batchmill.worker import contents, turn
 from batchmill.worker.devices import new_child
-from batchmill.worker.supervisor import Post
+from batchmill.worker.supervisor import WorkerInfo
 
 MB = 1 << 20
 
@@ -37,8 +37,8 @@ def test_a_turn_that_is_over_goes_on_unless_another_job_waits(mill, redis, monke
     mill.shout(30)
     tasks = [find_task("shout")(input=mill.input, output=mill.folder / name) for name in "ab"]
     job, other = (api.enqueue(task, broker=redis.url, batch_size=5) for task in tasks)
-    post = Post(mill.ledger_url, "worker", str(mill.signs), ["cpu"], 1)
-    turns = turn.Turns(new_child(post, "cpu"))
+    worker_info = WorkerInfo(mill.ledger_url, "worker", str(mill.signs), ["cpu"], 1)
+    turns = turn.Turns(new_child(worker_info, "cpu"))
     assert turns.take(job.row(), Scope()).records == 5
     other.pause()
     assert turns.take(job.row(), Scope()).records == 25

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from ..common.errors import JobError
 from ..db import jobs
 from ..scheduler.part_store import PartStore
-from ..scheduler.stock import Stock
+from ..scheduler.shard_parts import ShardParts
 from ..storage.digests import checksum
 from ..storage.outputs.output import Staged
 from ..tasks import Note
@@ -64,7 +64,7 @@ class _Files(_Theirs):
         job, batch = self._job, self._batch
         files = [batch.output.root / path for path in item.record.outputs or ()]
         try:
-            with job.child.pulse.within(job.row.timeout):
+            with job.child.heartbeat.within(job.row.timeout):
                 return all(job.task.fits(batch.model, item.record, file) for file in files)
         except Exception as error:  # A file that does not open does not fit.
             require_record_fault(error)
@@ -101,11 +101,14 @@ class _Rows(_Theirs):
         if not job.adopting or job.adopting[0].shard.id != shard_id:
             if job.adopting:
                 job.adopting[1].close()
-            stock = Stock(job.ledger, shard_id, job.row.recipe, output)
-            job.adopting = stock, PartStore(job.ledger, stock, output.root, job.with_model_files())
-        stock, store = job.adopting
-        self.example = str(stock.file)
-        if stock.shard.is_whole_table:
+            shard_parts = ShardParts(job.ledger, shard_id, job.row.recipe, output)
+            job.adopting = (
+                shard_parts,
+                PartStore(job.ledger, shard_parts, output.root, job.with_model_files()),
+            )
+        shard_parts, store = job.adopting
+        self.example = str(shard_parts.file)
+        if shard_parts.shard.is_whole_table:
             # The last row may have been cut off, so a row counts only if another follows it.
             places = store.find([str(i.row.position + n) for i in items for n in (0, 1)])
             slots = [

@@ -45,8 +45,8 @@ class Calls:
         """Returns once the last call has begun. `batch.calls` are those still under way."""
         job, size = self._job, self._task.call_size
         size = (job.row.batch_size or size) if size else 1
-        job.pace.end_pause()
-        job.pace.heed_other_workers()
+        job.rate_limiter.end_pause()
+        job.rate_limiter.heed_other_workers()
         for first in range(0, len(items), size):
             group = items[first : first + size]
             if job.concurrency == 1 or job.child.debug:
@@ -60,17 +60,17 @@ class Calls:
         job, now = self._job, time.monotonic()
         if now - self._looked > _LOOK_SECONDS:
             self._looked = now
-            job.pace.heed_other_workers()
-            self._is_over |= job.child.pulse.must_stop()
-        return self._is_over or job.pace.is_paused()
+            job.rate_limiter.heed_other_workers()
+            self._is_over |= job.child.heartbeat.must_stop()
+        return self._is_over or job.rate_limiter.is_paused()
 
     def _call(self, group: Group, *, is_retry: bool = False) -> None:
-        pace = self._job.pace
+        rate_limiter = self._job.rate_limiter
         is_late = not is_retry and time.monotonic() - self._started > _LONGEST_SECONDS
         if (
             is_late
             or self._must_stop()
-            or (pace.is_limited and not pace.await_turn(self._must_stop))
+            or (rate_limiter.is_limited and not rate_limiter.await_turn(self._must_stop))
         ):
             for item in group:
                 item.outcome = Unstarted()
@@ -97,11 +97,11 @@ class Calls:
             if wait([future], timeout).done:
                 return future.result()
             # A call that blocks the loop cannot be cancelled, so only the child's end stops it.
-            with self._job.child.pulse.within(timeout):
+            with self._job.child.heartbeat.within(timeout):
                 return future.result()
         if timeout is None:
             return call(self._batch.model, records)
-        with self._job.child.pulse.within(timeout):
+        with self._job.child.heartbeat.within(timeout):
             return call(self._batch.model, records)
 
     def _blame(self, group: Group, error: Exception) -> list[Group]:
@@ -111,7 +111,7 @@ class Calls:
         except ProcessBroken:
             raise
         except RetryLater as later:
-            self._job.pace.pause(later)
+            self._job.rate_limiter.pause(later)
             for item in group:
                 item.outcome = Postponed()
         except Exception as fault:

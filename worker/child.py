@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from ..db import Scope
-    from ..scheduler.job_spec import PackedClass
-    from .supervisor import Post
+    from ..scheduler.task_spec import PackedClass
+    from .supervisor import WorkerInfo
 
 _IDLE_SECONDS = 0.05
 
 
-class Orders(NamedTuple):
-    post: "Post"
+class ChildConfig(NamedTuple):
+    worker_info: "WorkerInfo"
     slot: int
     scopes: Mapping[int, "Scope"]
     """Of the jobs that it is to work on, earlier steps first."""
@@ -35,30 +35,30 @@ def main() -> None:
     gc.disable()  # Until the imports are done.
     from ..db import jobs, progress
     from ..db.schema import JobState
-    from ..scheduler.job_spec import unpack_class
+    from ..scheduler.task_spec import unpack_class
     from .descendants import outlast_stop_signals
     from .devices import ThreadShare, new_child, settle_in, take_gpu
     from .turn import Turns
 
     outlast_stop_signals()
-    orders: Orders = pickle.load(sys.stdin.buffer)
+    config: ChildConfig = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     logging.getLogger("batchmill").disabled = True  # The parent reports, from the ledger.
-    sys.path[:] = orders.import_path
-    child = new_child(orders.post, take_gpu(orders.slot))
+    sys.path[:] = config.import_path
+    child = new_child(config.worker_info, take_gpu(config.slot))
     settle_in(child)
-    ThreadShare(orders.post).apply(child)
-    child.kinds = {job_id: unpack_class(packed) for job_id, packed in orders.tasks.items()}
+    ThreadShare(config.worker_info).apply(child)
+    child.kinds = {job_id: unpack_class(packed) for job_id, packed in config.tasks.items()}
     turns = Turns(child)
 
     def take_a_turn(job_id: int) -> bool:
-        job, scope = child.ledger.read(jobs.get, job_id), orders.scopes[job_id]
+        job, scope = child.ledger.read(jobs.get, job_id), config.scopes[job_id]
         has_work = child.ledger.read(progress.claimable, job_id, scope, 1)
         is_active = job and job.state == JobState.ACTIVE
         return bool(job and is_active and has_work and turns.take(job, scope).records)
 
-    while not child.pulse.must_stop():
-        if not sum(map(take_a_turn, orders.scopes)):
+    while not child.heartbeat.must_stop():
+        if not sum(map(take_a_turn, config.scopes)):
             time.sleep(_IDLE_SECONDS)
     os._exit(0)
 

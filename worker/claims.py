@@ -11,7 +11,7 @@ from ..common.errors import describe
 from ..db import attempts, claims, progress
 from ..db.attempts import Revoked
 from ..db.claims import Claim, Claimed, Wish
-from ..db.records import Outpaced
+from ..db.records import WriteConflict
 from ..scheduler.recovery import new_token, withdraw
 from ..storage.outputs import open_output
 from ..storage.outputs.output import Withdrawn
@@ -30,8 +30,8 @@ _MAX_COUNTED = 20_000
 @contextlib.contextmanager
 def claimed(job: JobContext, *, alone: bool) -> Iterator[Batch | None]:
     """A batch whose lease the parent renews. Suspects go only to a child that is `alone`."""
-    pulse, token = job.child.pulse, new_token(job.ledger)
-    pulse.hold(token)
+    heartbeat, token = job.child.heartbeat, new_token(job.ledger)
+    heartbeat.hold(token)
     try:
         claim = _claim(job, token, alone)
         batch = claim and _open(job, claim)
@@ -41,7 +41,7 @@ def claimed(job: JobContext, *, alone: bool) -> Iterator[Batch | None]:
             with _handing_back_on_error(job, batch.claim):
                 yield batch
     finally:
-        pulse.let_go(token)  # Last, so that the parent tidies up if we are killed.
+        heartbeat.let_go(token)  # Last, so that the parent tidies up if we are killed.
 
 
 def _claim(job: JobContext, token: str, alone: bool) -> Claim | None:
@@ -112,13 +112,13 @@ def _handing_back_on_error(
             # End as a crash would, so that the parent narrows down the record to blame.
             exited = isinstance(error, SystemExit)
             cause = f"the worker child exited ({describe(error)})" if exited else str(error)
-            job.child.pulse.update(last_words=cause[:600])
+            job.child.heartbeat.update(last_words=cause[:600])
             os._exit(EXIT_BROKEN)
-        if isinstance(error, Revoked | Outpaced | Withdrawn):
+        if isinstance(error, Revoked | WriteConflict | Withdrawn):
             _log.info("A batch of job %d was taken back", job.id)
         # Whatever fails here, recovery finishes later.
         job.ledger.write(attempts.revoke, claim.token)
         if not has_staging or withdraw(claim.location, claim.token):
             job.ledger.write(attempts.free, claim.token)
-        if not isinstance(error, Revoked | Outpaced | Withdrawn | Abandoned):
+        if not isinstance(error, Revoked | WriteConflict | Withdrawn | Abandoned):
             raise

@@ -13,10 +13,10 @@ from ..scheduler.status import live_workers
 from ..tasks.models.devices import THREAD_VARIABLES, allotted_cores, visible_gpus
 from ..tasks.registry import export_task_files
 from . import descendants
+from .heartbeat import Heartbeat
 from .job_context import Child
-from .pulse import Pulse
-from .residents import Residents
-from .supervisor import Post
+from .model_cache import ModelCache
+from .supervisor import WorkerInfo
 
 
 def default_concurrency(queues: Sequence[str]) -> int:
@@ -34,36 +34,36 @@ def take_gpu(index: int) -> str:
 
 def settle_in(child: Child) -> None:
     """For a process that is nothing but a worker child."""
-    child.pulse.record_crashes()
+    child.heartbeat.record_crashes()
     descendants.end_with_this_process(child.claimant.process)
-    export_task_files(child.pulse.folder)
+    export_task_files(child.heartbeat.folder)
     # A batch is thousands of small objects, each of which would count towards a collection.
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()
 
 
-def new_child(post: Post, device: str, ledger: Ledger | None = None) -> Child:
-    pulse = Pulse(Path(post.folder))
-    pulse.update(device=device)
-    claimant = Claimant(post.worker_id, processes.identify(), lease_seconds())
-    residents = Residents(post.concurrency)
-    ledger = ledger or Ledger(post.ledger, wait=True)
-    return Child(ledger, claimant, pulse, residents, post.queues, post.helpers)
+def new_child(worker_info: WorkerInfo, device: str, ledger: Ledger | None = None) -> Child:
+    heartbeat = Heartbeat(Path(worker_info.folder))
+    heartbeat.update(device=device)
+    claimant = Claimant(worker_info.worker_id, processes.identify(), lease_seconds())
+    model_cache = ModelCache(worker_info.concurrency)
+    ledger = ledger or Ledger(worker_info.ledger, wait=True)
+    return Child(ledger, claimant, heartbeat, model_cache, worker_info.queues, worker_info.helpers)
 
 
 class ThreadShare:
     """Divides the cores among this worker's children and those of its like on the same cores."""
 
-    def __init__(self, post: Post) -> None:
-        self._post = post
+    def __init__(self, worker_info: WorkerInfo) -> None:
+        self._worker_info = worker_info
         self._is_ours = "OMP_NUM_THREADS" not in os.environ
 
     def apply(self, child: Child) -> None:
         rows = child.ledger.read(live_workers)
-        me = next((row for row in rows if row.id == self._post.worker_id), None)
+        me = next((row for row in rows if row.id == self._worker_info.worker_id), None)
         alike = [row for row in rows if me and (row.cores, row.queues) == (me.cores, me.queues)]
-        children = max(self._post.concurrency, sum(row.concurrency for row in alike))
+        children = max(self._worker_info.concurrency, sum(row.concurrency for row in alike))
         child.cores = max(1, allotted_cores() // children)
         if self._is_ours:
             os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(child.cores)))

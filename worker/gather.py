@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..common.errors import InputError, JobError
 from ..db import attempts, shards
 from ..db.artifacts import Reservation
-from ..db.records import Outpaced
+from ..db.records import WriteConflict
 from ..db.schema import BAND_SIZE, Trouble
 from ..db.shards import Inventory, InventoryRow
 from ..db.writes import WriteRow, Written, WrittenTypes
 from ..scheduler.model_use import Stage
 from ..scheduler.part_store import DamagedParts, PartStore
-from ..scheduler.stock import UNPROVEN, Stock
+from ..scheduler.shard_parts import UNPROVEN, ShardParts
 from ..storage.digests import digest_value
 from ..storage.outputs.inventory import Label, PartInfo, pack_rows, part_checksum, unpack_rows
 from ..storage.outputs.output import Staged
@@ -121,7 +121,7 @@ def _write_shard(
         writer = _ShardWriter(job, batch, written, items, fresh)
         with contextlib.closing(writer.store):
             fresh = writer.write()
-    except Outpaced:  # A scan has replaced the records, and so the attempt ends.
+    except WriteConflict:  # A scan has replaced the records, and so the attempt ends.
         raise
     except DamagedParts as damage:
         batch.shard_files.spend(written, damage.file)
@@ -147,10 +147,12 @@ class _ShardWriter:
         self._job, self._batch, self._files = job, batch, batch.shard_files
         self._written, self._write, self._fresh = written, written.write, fresh
         self._task, self._recipe = job.with_model_files(), job.row.recipe
-        self._stock = Stock(job.ledger, self._write.id, self._recipe, batch.output, hashes=True)
-        self.store = PartStore(job.ledger, self._stock, batch.output.root, self._task)
+        self._shard_parts = ShardParts(
+            job.ledger, self._write.id, self._recipe, batch.output, hashes=True
+        )
+        self.store = PartStore(job.ledger, self._shard_parts, batch.output.root, self._task)
         failed = {(item.row.block_id or 0, item.row.position) for item in items if not item.is_done}
-        self._rows = ShardRows(job, self._write, self._stock, batch.claim.token, failed)
+        self._rows = ShardRows(job, self._write, self._shard_parts, batch.claim.token, failed)
         self._is_table: bool = self._write.is_whole_table
         # A table may copy cells of its input, which another command reads in another way.
         self._inputs_digest = digest_value([self._write.inputs, job.row.command])
@@ -165,7 +167,7 @@ class _ShardWriter:
             return self._withhold(rows.message)
         if self._is_as_wanted():
             self._keep_file()
-        elif not self._take_stock():
+        elif not self._list_new_parts():
             return self._fresh
         elif (changed := self._stage_file()) is not None:
             return self._withhold(f"{changed} changed during the job. Give the command again.")
@@ -176,31 +178,33 @@ class _ShardWriter:
         return self._spend_waiting_files()
 
     def _require_consent(self) -> None:
-        stock, write = self._stock, self._write
+        shard_parts, write = self._shard_parts, self._write
         if write.schema and write.schema != digest_value(write.table_schema):
             raise JobError(
                 f"{write.location} now holds shards of another schema. Choose another output."
             )
-        if not stock.is_there and stock.file.is_dir():
-            raise JobError(f"{stock.file} is a folder that batchmill did not make. Choose another.")
-        if not stock.is_there or write.may_overwrite or stock.recipe == self._recipe:
-            return
-        if stock.recipe:
+        if not shard_parts.is_there and shard_parts.file.is_dir():
             raise JobError(
-                f"{stock.file} was made with another task, model or options. "
+                f"{shard_parts.file} is a folder that batchmill did not make. Choose another."
+            )
+        if not shard_parts.is_there or write.may_overwrite or shard_parts.recipe == self._recipe:
+            return
+        if shard_parts.recipe:
+            raise JobError(
+                f"{shard_parts.file} was made with another task, model or options. "
                 "Pass --overwrite to replace such files, or choose another output."
             )
-        if stock.recipe is None or self._is_table:
+        if shard_parts.recipe is None or self._is_table:
             raise JobError(
-                f"{stock.file} exists, and the ledger does not know it. Pass --overwrite to "
+                f"{shard_parts.file} exists, and the ledger does not know it. Pass --overwrite to "
                 "replace such files or --adopt to take them over, or choose another output."
             )
 
     def _withhold(self, message: str | None) -> Fresh:
         """An outdated table leaves the output, but its rows stay at hand."""
-        written, stock = self._written, self._stock
+        written, shard_parts = self._written, self._shard_parts
         written.trouble, written.message = Trouble.WITHHELD, message
-        if stock.is_there and self._rows.is_finished:
+        if shard_parts.is_there and self._rows.is_finished:
             proven = ((info, part) for info, part in self.store.published() if info.digest)
             _stage_parts(self._job, self._batch, self._write.id, proven)
             self._vacate(keeps_copy=self._write.trouble != Trouble.PREVIEW)
@@ -208,25 +212,29 @@ class _ShardWriter:
         return self._fresh
 
     def _is_as_wanted(self) -> bool:
-        stock = self._stock
-        if self._write.must_rewrite or not (stock.is_intact and stock.recipe == self._recipe):
+        shard_parts = self._shard_parts
+        if self._write.must_rewrite or not (
+            shard_parts.is_intact and shard_parts.recipe == self._recipe
+        ):
             return False
-        noted = (stock.shard.file_checksum, stock.shard.file_digest)
-        if self._is_table and noted != (stock.checksum, self._inputs_digest):
+        noted = (shard_parts.shard.file_checksum, shard_parts.shard.file_digest)
+        if self._is_table and noted != (shard_parts.checksum, self._inputs_digest):
             return False
         wanted = ((row.key, row.digest) for stretch in self._rows for row in stretch)
-        held = ((info.key, info.digest) for info in stock.published())
+        held = ((info.key, info.digest) for info in shard_parts.published())
         return all(a == b for a, b in itertools.zip_longest(wanted, held))
 
     def _keep_file(self) -> None:
-        written, stock = self._written, self._stock
-        assert stock.version
-        written.version, written.checksum = stock.version.attempt, stock.checksum
-        written.has_label = stock.shard.has_label
-        if stock.shard.file_checksum != stock.checksum:  # Its writer was killed before its commit.
-            self._reserve(stock.file.stat().st_size, stock.checksum)
+        written, shard_parts = self._written, self._shard_parts
+        assert shard_parts.version
+        written.version, written.checksum = shard_parts.version.attempt, shard_parts.checksum
+        written.has_label = shard_parts.shard.has_label
+        if (
+            shard_parts.shard.file_checksum != shard_parts.checksum
+        ):  # Its writer was killed before its commit.
+            self._reserve(shard_parts.file.stat().st_size, shard_parts.checksum)
 
-    def _take_stock(self) -> bool:
+    def _list_new_parts(self) -> bool:
         """Make the new file's inventory. False if some records must be computed again first."""
         for stretch in self._rows:
             others = [
@@ -257,7 +265,7 @@ class _ShardWriter:
         return self._is_table and not row.run
 
     def _refuse_to_drop(self, row: Wanted) -> None:
-        if self._stock.is_intact:
+        if self._shard_parts.is_intact:
             raise InputError(
                 f'rewriting it would lose other jobs\' rows, such as "{row.key}". Define '
                 f"{self._task.name}.ungather, or give the jobs outputs of their own"
@@ -267,7 +275,7 @@ class _ShardWriter:
         """Gives the name of an input file that has changed since the scan, if one has."""
         written, write, token = self._written, self._write, self._batch.claim.token
         if not (self._stretches or self._is_table):
-            self._vacate(keeps_copy=not (self._stock.is_ours and self._rows.own_keys))
+            self._vacate(keeps_copy=not (self._shard_parts.is_ours and self._rows.own_keys))
             return None
         members = Members(self._members, write.table_schema, self._label, self._types_beside())
         is_safe = self._task.gathers_side_by_side
@@ -322,30 +330,34 @@ class _ShardWriter:
 
     def _keep_what_is_replaced(self) -> None:
         """Rows that the new file lacks are not simply lost, unless they were meant to go."""
-        stock, rows = self._stock, self._rows
+        shard_parts, rows = self._shard_parts, self._rows
         if rows.trouble == Trouble.PREVIEW:
             proven = ((info, part) for info, part in self.store.published() if info.digest)
             _stage_parts(self._job, self._batch, self._write.id, proven)
-        is_anothers = stock.is_there and stock.recipe not in (self._recipe, UNPROVEN)
+        is_anothers = shard_parts.is_there and shard_parts.recipe not in (self._recipe, UNPROVEN)
         if self._is_table:
-            is_read_back = stock.is_ours and stock.recipe == self._recipe
-            is_fuller = stock.is_there and rows.trouble == Trouble.PREVIEW and not is_read_back
+            is_read_back = shard_parts.is_ours and shard_parts.recipe == self._recipe
+            is_fuller = (
+                shard_parts.is_there and rows.trouble == Trouble.PREVIEW and not is_read_back
+            )
             is_fuller = is_fuller or (is_read_back and self._drops_another_jobs_rows())
         else:
             keys = {row.key for stretch in rows for row in stretch}
             is_fuller = is_anothers and not (
-                stock.is_intact and stock.published_by_key.keys() <= keys
+                shard_parts.is_intact and shard_parts.published_by_key.keys() <= keys
             )
         if is_fuller:
             self._files.retired.append(self._write.path)
 
     def _drops_another_jobs_rows(self) -> bool:
         """As when the output of one input is named for another by mistake."""
-        if self._stock.shard.file_job_id in (None, self._job.id) or self._write.may_overwrite:
+        if self._shard_parts.shard.file_job_id in (None, self._job.id) or self._write.may_overwrite:
             return False
         wanted = Scratch(0)
         wanted.add((row.digest,) for stretch in self._rows for row in stretch if row.digest)
-        return wanted.add((info.digest,) for info in self._stock.published() if info.digest) > 0
+        return (
+            wanted.add((info.digest,) for info in self._shard_parts.published() if info.digest) > 0
+        )
 
     def _members(self) -> Iterator[Member]:
         for packed, addresses in zip(self._stretches, self._addresses, strict=True):
@@ -372,14 +384,14 @@ class _ShardWriter:
         )  # fmt: skip
 
     def _vacate(self, *, keeps_copy: bool) -> None:
-        if self._stock.is_there:
+        if self._shard_parts.is_there:
             (self._files.retired if keeps_copy else self._files.removed).append(self._write.path)
         self._files.vacated.append(self._write.path)
         self._reserve(0, None)
 
     def _spend_waiting_files(self) -> Fresh:
         """Let go of the files whose parts are now published, or no longer of use."""
-        stock, rows = self._stock, self._rows
+        shard_parts, rows = self._shard_parts, self._rows
         # Where a table cannot be read back, its parts stay, so that an edit costs one row.
         must_stay = self._is_table and not self._task.ungathers()
         is_whole = rows.is_finished and rows.trouble in (None, Trouble.PARTIAL)
@@ -394,12 +406,12 @@ class _ShardWriter:
             is_obsolete = is_whole and file.job_id == self._job.id
             if is_obsolete != must_stay:
                 return is_obsolete
-            slots = {info.slot for info in stock.parts_in(file)}
+            slots = {info.slot for info in shard_parts.parts_in(file)}
             held = len(published().get(slots))
             return not held if must_stay else held == len(slots)
 
-        present = {file.id for file in stock.waiting}
-        for file in stock.files:
+        present = {file.id for file in shard_parts.waiting}
+        for file in shard_parts.files:
             if file.id not in present or (not file.file.endswith(_KEPT) and is_spent(file)):
                 self._files.spend(self._written, file)
         if must_stay:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..common.errors import BatchmillError, JobError, RetryLater, WorkerFault, describe
-from ..scheduler.job_spec import JobSpec, PackedClass, unpack_class
+from ..scheduler.task_spec import PackedClass, TaskSpec, unpack_class
 from ..storage.digests import Checksum
 from ..storage.outputs import open_output
 from ..storage.outputs.output import Staged, Withdrawn
@@ -29,7 +29,7 @@ class _Server:
         self._channel = channel
         self._hooks: Hooks | None = None
 
-    def open(self, import_path: Sequence[str], packed: PackedClass, spec: JobSpec) -> None:
+    def open(self, import_path: Sequence[str], packed: PackedClass, spec: TaskSpec) -> None:
         sys.path[:] = import_path
         task = spec.make_task(unpack_class(packed))
         spec.check_model_files()

@@ -19,14 +19,14 @@ from typing import Any
 import psutil
 
 from ..common.errors import WorkerFault
-from ..scheduler.job_spec import JobSpec, PackedClass
+from ..scheduler.task_spec import PackedClass, TaskSpec
 from ..storage.outputs.output import Withdrawn
 from ..tasks.models.devices import THREAD_VARIABLES
 from . import descendants, memory
 from .channel import Channel
+from .heartbeat import describe_crash
 from .hooks import Reply
 from .outcomes import Raised
-from .pulse import describe_crash
 
 _WATCH_SECONDS = 0.2
 # A kill with no known cause is most likely not the record's doing.
@@ -36,7 +36,7 @@ _KILLS_PER_TRY = 3
 @dataclass(frozen=True, eq=False)
 class HelperJob:
     packed_class: PackedClass
-    spec: JobSpec
+    spec: TaskSpec
     timeout: float | None
 
 

@@ -16,11 +16,11 @@ from ..db import Ledger, Scope, links, progress
 from ..db.claims import Claimant
 from ..db.jobs import JobRow
 from ..db.runs import BlockReader
-from ..scheduler.job_spec import JobSpec, configured_task, pack_class
 from ..scheduler.model_use import Stage
 from ..scheduler.part_store import PartStore
+from ..scheduler.shard_parts import ShardParts
 from ..scheduler.status import live_workers, own_queue
-from ..scheduler.stock import Stock
+from ..scheduler.task_spec import TaskSpec, configured_task, pack_class
 from ..storage.digests import digest_value
 from ..storage.outputs.output import Writer
 from ..tasks import Task
@@ -31,14 +31,14 @@ from ..tasks.models.devices import allotted_cores
 from .batch import Batch
 from .batch_sizer import BatchSizer
 from .blame import GpuFault, is_unusable_gpu
+from .heartbeat import Heartbeat
 from .helper_count import HelperCount
 from .helpers import HelperJob, Helpers
 from .hook_runner import HookRunner
 from .hooks import Hooks
+from .model_cache import ModelCache
 from .outcomes import Postponed, Unstarted
-from .pace import Pace
-from .pulse import Pulse
-from .residents import Residents
+from .rate_limiter import RateLimiter
 
 _log = logging.getLogger("batchmill")
 
@@ -54,8 +54,8 @@ class Child:
 
     ledger: Ledger
     claimant: Claimant
-    pulse: Pulse
-    residents: Residents
+    heartbeat: Heartbeat
+    model_cache: ModelCache
     queues: Sequence[str]
     chosen_helpers: int | None = None
     helpers: Helpers = field(default_factory=Helpers)
@@ -76,7 +76,7 @@ class JobContext:
         self.child, self.ledger = child, child.ledger
         self.id: int = row.id
         self.row, self.scope = row, scope
-        self._spec = JobSpec.of(row)
+        self._spec = TaskSpec.of(row)
         self.task = self._spec.make_task(kind)
         self.writer = Writer(child.claimant.process, row.target, row.recipe)
         calling = kind if issubclass(kind, CallingTask) else CallingTask
@@ -84,7 +84,7 @@ class JobContext:
         self.has_model = calling is CallingTask or len(getattr(kind, "source_functions", ())) > 1
         """False for a plain function, of which nobody asks how busy it was."""
         self.call_slots = threading.Semaphore(self.concurrency)
-        self.pace = Pace(child.ledger, row.id, row.rate or calling.default_rate)
+        self.rate_limiter = RateLimiter(child.ledger, row.id, row.rate or calling.default_rate)
         self.sizer = BatchSizer(
             row.batch_size or max(kind.batch_size, calling.call_size or 1),
             row.timeout,
@@ -106,7 +106,7 @@ class JobContext:
         self.load_seconds = 0.0
         """What loading the model has taken in this turn."""
         self.blocks = BlockReader(child.ledger)
-        self.adopting: tuple[Stock, PartStore] | None = None
+        self.adopting: tuple[ShardParts, PartStore] | None = None
         """The shard whose rows are being adopted."""
         self.has_adopted, self.unadoptable = False, 0
         self._has_model_files = False
@@ -170,7 +170,7 @@ class JobContext:
     @contextlib.contextmanager
     def one_at_a_time(self, stage: Stage) -> Iterator[None]:
         """For a hook that runs in the child: never beside itself, and within the job's timeout."""
-        with self.lock(stage), self.child.pulse.within(self.row.timeout):
+        with self.lock(stage), self.child.heartbeat.within(self.row.timeout):
             yield
 
     def _running_hooks(self, stage: Stage) -> contextlib.AbstractContextManager[None]:
@@ -185,24 +185,24 @@ class JobContext:
         return self.task
 
     def model(self) -> Any:
-        key, residents = self._load_key(), self.child.residents
-        if key not in residents:
+        key, model_cache = self._load_key(), self.child.model_cache
+        if key not in model_cache:
             pins = self.row.pins.values()
             name = ", ".join(pin["name"][-80:] for pin in pins) or self.row.task
             started, self._has_model_files = time.perf_counter(), False
-            self.child.pulse.update(loading=True)
+            self.child.heartbeat.update(loading=True)
             try:
-                residents.load(key, name, sum(pin["size"] for pin in pins), self._load)
+                model_cache.load(key, name, sum(pin["size"] for pin in pins), self._load)
             finally:
-                self.child.pulse.update(loading=False, models=residents.names)
+                self.child.heartbeat.update(loading=False, models=model_cache.names)
             self.load_seconds = time.perf_counter() - started
             _log.info("Loaded %s in %.1f s", name, self.load_seconds)
-        return residents.get(key)
+        return model_cache.get(key)
 
     def lend_resident_model(self, batch: Batch) -> bool:
         """False if the model has to be loaded first."""
         with contextlib.suppress(KeyError):
-            batch.model = self.child.residents.get(self._load_key())
+            batch.model = self.child.model_cache.get(self._load_key())
             return True
         return False
 

@@ -103,7 +103,7 @@ class Overlap:
 
     def _enter(self, slot: Slot, stage: Stage) -> None:
         is_computed = stage in _AFTER_MODEL or stage == Stage.FETCH
-        if not is_computed and (self._error or self._job.child.pulse.must_stop()):
+        if not is_computed and (self._error or self._job.child.heartbeat.must_stop()):
             raise Abandoned
         with self._changed:
             self._tick()

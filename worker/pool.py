@@ -9,9 +9,9 @@ import time
 from collections.abc import Mapping
 
 from ..db import Ledger, Scope, progress, workers
-from ..scheduler.job_spec import pack_class
+from ..scheduler.task_spec import pack_class
 from ..tasks import Task
-from .child import Orders
+from .child import ChildConfig
 from .memory import allocator_settings
 from .supervisor import Supervisor
 
@@ -31,27 +31,29 @@ class LocalPool:
 
     def fill(self, supervisor: Supervisor, scopes: Mapping[int, Scope]) -> None:
         """Start children, or replace dead ones, as far as there is work for them."""
-        post = supervisor.post
+        worker_info = supervisor.worker_info
         with self._lock:
             for index, child in list(self._children.items()):
-                if child.poll() is not None and supervisor.has_buried(child.pid):
+                if child.poll() is not None and supervisor.has_reaped(child.pid):
                     if child.returncode == 1 and child.pid not in self._died_at_work:
                         self._failed_starts += 1
                     _close(self._children.pop(index))
             if self._failed_starts >= _FAILED_STARTS:
                 message = "Its children fail as they start. Their error is printed above."
                 for job_id in scopes:
-                    self._ledger.write(workers.report_fault, job_id, post.worker_id, message)
-            elif len(self._children) < post.concurrency and not self._closed:
-                free = [index for index in range(post.concurrency) if index not in self._children]
+                    self._ledger.write(workers.report_fault, job_id, worker_info.worker_id, message)
+            elif len(self._children) < worker_info.concurrency and not self._closed:
+                free = [
+                    index for index in range(worker_info.concurrency) if index not in self._children
+                ]
                 wanted = sum(
-                    self._ledger.read(progress.claimable, job_id, scope, post.concurrency)
+                    self._ledger.read(progress.claimable, job_id, scope, worker_info.concurrency)
                     for job_id, scope in scopes.items()
                 )
                 idle = len(self._children) - supervisor.busy_children()
                 for index in free[: max(0, wanted - idle)]:
-                    orders = Orders(post, index, scopes, self._tasks, sys.path)
-                    self._children[index] = _start(orders)
+                    config = ChildConfig(worker_info, index, scopes, self._tasks, sys.path)
+                    self._children[index] = _start(config)
 
     def exit_code_of(self, pid: int) -> int | None:
         self._died_at_work.add(pid)
@@ -73,19 +75,19 @@ class LocalPool:
                 _close(child)
 
 
-def _start(orders: Orders) -> subprocess.Popen[bytes]:
+def _start(config: ChildConfig) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", f"{__package__}.child"]
     settings = os.environ | allocator_settings()
     # What a task prints must not mix with --json on stdout.
     child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, bufsize=0, env=settings)
     assert child.stdin
-    threading.Thread(target=_send, args=(child, pickle.dumps(orders)), daemon=True).start()
+    threading.Thread(target=_send, args=(child, pickle.dumps(config)), daemon=True).start()
     return child
 
 
-def _send(child: subprocess.Popen[bytes], orders: bytes) -> None:
+def _send(child: subprocess.Popen[bytes], config: bytes) -> None:
     assert child.stdin
-    unsent = memoryview(orders)
+    unsent = memoryview(config)
     try:
         while unsent:
             unsent = unsent[child.stdin.write(unsent) :]

@@ -11,7 +11,7 @@ from ..db import records as ledger_records
 from ..db.artifacts import ArtifactRow, Reservation
 from ..db.attempts import Ending, Report
 from ..db.schema import COUNTED, State
-from ..scheduler.currency import split
+from ..scheduler.freshness import split
 from ..scheduler.model_use import Stage
 from ..scheduler.results import differs
 from ..scheduler.status import is_live_scan

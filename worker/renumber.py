@@ -6,7 +6,7 @@ import contextlib
 import orjson
 
 from ..scheduler.part_store import DamagedParts, PartStore
-from ..scheduler.stock import Stock
+from ..scheduler.shard_parts import ShardParts
 from ..storage.digests import digest_bytes
 from ..tasks import Artifact
 from .batch import Batch, ClaimedItem
@@ -26,8 +26,8 @@ def renumber(job: JobContext, batch: Batch) -> None:
         else:
             _take_file(batch, item, *origin)
     for shard_id, wanted in by_shard.items():
-        stock = Stock(job.ledger, shard_id, job.row.recipe, batch.output, hashes=True)
-        store = PartStore(job.ledger, stock, batch.output.root, job.with_model_files())
+        shard_parts = ShardParts(job.ledger, shard_id, job.row.recipe, batch.output, hashes=True)
+        store = PartStore(job.ledger, shard_parts, batch.output.root, job.with_model_files())
         with contextlib.closing(store), contextlib.suppress(DamagedParts):
             places = store.find([digest for _, digest in wanted])
             for item, digest in wanted:

@@ -21,19 +21,19 @@ from ..db import Ledger, Scope, jobs
 from ..db.schema import JobState
 from ..scheduler.broker import TURN, Broker
 from ..scheduler.chains.follow import Followers
-from ..scheduler.job_spec import configured_task
 from ..scheduler.recovery import release
 from ..scheduler.standing import statuses_of
+from ..scheduler.task_spec import configured_task
 from ..tasks.registry import task_names
 from . import descendants
 from .devices import ThreadShare, default_concurrency, new_child, settle_in, take_gpu
 from .memory import allocator_settings
-from .supervisor import Post, Supervisor
+from .supervisor import Supervisor, WorkerInfo
 from .turn import Turns
 
 _log = logging.getLogger("batchmill")
 
-_POST_VARIABLE = "BATCHMILL_WORKER_POST"
+_INFO_VARIABLE = "BATCHMILL_WORKER_INFO"
 
 
 class _Parent:
@@ -56,7 +56,7 @@ class _Parent:
         )
         self.followers = Followers(
             self._ledger,
-            self.supervisor.post.worker_id,
+            self.supervisor.worker_info.worker_id,
             configured_task,
             self.supervisor.wake,
         )
@@ -67,8 +67,8 @@ class _Parent:
 
     def _call_for_work(self) -> None:
         # Celery forgets a dead child, and with it the exit code that tells a crash from a kill.
-        unburied = {p: c for p, c in self._children.items() if not self.supervisor.has_buried(p)}
-        self._children = unburied | {child.pid: child for child in active_children()}
+        unreaped = {p: c for p, c in self._children.items() if not self.supervisor.has_reaped(p)}
+        self._children = unreaped | {child.pid: child for child in active_children()}
         active = self._ledger.read(jobs.on_queues, self._queues)
         for job in active:
             if job.is_backing_off:
@@ -98,7 +98,7 @@ def _start_parent(sender: str, conf: Any, options: dict[str, Any], **_: Any) -> 
     conf.worker_concurrency = concurrency
     with _exit_on_error():
         parent = _Parent(sender, queues, concurrency, conf.broker_url)
-    os.environ[_POST_VARIABLE] = json.dumps(dataclasses.asdict(parent.supervisor.post))
+    os.environ[_INFO_VARIABLE] = json.dumps(dataclasses.asdict(parent.supervisor.worker_info))
     os.environ.update(allocator_settings())
     os.environ["CELERY_BROKER_URL"] = os.environ["BATCHMILL_BROKER"] = conf.broker_url
 
@@ -133,11 +133,11 @@ def _exit_on_error() -> Iterator[None]:
 
 class _ChildState:
     def __init__(self) -> None:
-        post = Post(**json.loads(os.environ[_POST_VARIABLE]))
-        self.child = new_child(post, take_gpu(getattr(current_process(), "index", 0)))
+        worker_info = WorkerInfo(**json.loads(os.environ[_INFO_VARIABLE]))
+        self.child = new_child(worker_info, take_gpu(getattr(current_process(), "index", 0)))
         settle_in(self.child)
         descendants.allow_multiprocessing()
-        self.threads = ThreadShare(post)
+        self.threads = ThreadShare(worker_info)
         self.turns = Turns(self.child)
         self.broker = Broker()
         self.strangers: set[str] = set()

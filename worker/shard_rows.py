@@ -9,7 +9,7 @@ from ..db.runs import Listed, RunRow
 from ..db.schema import OPEN, Mode, State, Trouble
 from ..db.writes import WriteRow
 from ..scheduler.prune import listed_by_others
-from ..scheduler.stock import Stock
+from ..scheduler.shard_parts import ShardParts
 from .job_context import JobContext
 
 Place = tuple[int, int]
@@ -26,10 +26,15 @@ class Wanted(NamedTuple):
 
 class ShardRows:
     def __init__(
-        self, job: JobContext, write: WriteRow, stock: Stock, token: str, failed: set[Place]
+        self,
+        job: JobContext,
+        write: WriteRow,
+        shard_parts: ShardParts,
+        token: str,
+        failed: set[Place],
     ) -> None:
         """The records of the attempt with this `token` count as done, but for the `failed`."""
-        self._job, self._write, self._stock = job, write, stock
+        self._job, self._write, self._shard_parts = job, write, shard_parts
         self._token, self._failed = token, failed
         self._runs = job.ledger.read(runs.of_shard, job.id, write.id)
         self.pruned_runs = [run.id for run in self._runs if run.mode == Mode.PRUNE]
@@ -103,8 +108,8 @@ class ShardRows:
 
     def _rows_of_shard(self) -> Iterator[Wanted]:
         """The job's finished records, and the old rows that it neither replaces nor drops."""
-        job, stock = self._job, self._stock
-        old: Mapping = stock.published_by_key if stock.is_ours else {}
+        job, shard_parts = self._job, self._shard_parts
+        old: Mapping = shard_parts.published_by_key if shard_parts.is_ours else {}
         # Of two records with one id, the later listed counts; and one that is gone counts least.
         ranked = sorted(self._runs, key=lambda run: (run.state != State.GONE, run.block_id))
         own = {each[0].key: each for run in ranked for each in self._members(run)}

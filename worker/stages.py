@@ -94,8 +94,8 @@ def _process_or_split(job: JobContext, batch: Batch, items: list[ClaimedItem]) -
         if len(items) == 1:
             items[0].outcome = charge(error, debug=job.child.debug)
     # Out here, the traceback no longer holds on to the memory.
-    if out_of_memory and job.child.residents.free_memory():
-        job.child.pulse.update(models=job.child.residents.names)
+    if out_of_memory and job.child.model_cache.free_memory():
+        job.child.heartbeat.update(models=job.child.model_cache.names)
         items[0].outcome = Done()
         return _process_or_split(job, batch, items)
     if len(items) > 1:
@@ -110,7 +110,7 @@ def _process_or_split(job: JobContext, batch: Batch, items: list[ClaimedItem]) -
 
 def _wait_for_service(job: JobContext, items: list[ClaimedItem], later: RetryLater) -> None:
     """Records keep their answers only where nothing more can have been coming."""
-    job.pace.pause(later)
+    job.rate_limiter.pause(later)
     unanswered = [item for item in items if item.is_done and not _has_all_it_declares(item)]
     # A batch that is more than the service allows between its pauses would never end.
     is_in_vain = len(unanswered) == len(items) > 1 and not all(i.is_untouched for i in items)
@@ -136,7 +136,7 @@ def _process(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None:
         with job.one_at_a_time(Stage.PREPARE):
             prepared = job.task.prepare(batch.model, [item.record for item in items])
     by_record = {id(item.record): item for item in items}
-    with job.child.pulse.within(job.row.timeout):
+    with job.child.heartbeat.within(job.row.timeout):
         for outcome in job.task.process(batch.model, prepared) or ():
             item = by_record.get(id(getattr(outcome, "record", None)))
             if item is None:
@@ -160,7 +160,7 @@ def fetch(job: JobContext, batch: Batch) -> None:
     wait(batch.calls)
     while batch.calls:
         batch.calls.pop().result()
-    with job.child.pulse.within(job.row.timeout):
+    with job.child.heartbeat.within(job.row.timeout):
         for item, done in batch.done():
             try:
                 if any(map(callable, done.values)):
@@ -194,7 +194,7 @@ def stage(job: JobContext, batch: Batch) -> None:
 
     @contextlib.contextmanager
     def packing() -> Iterator[None]:
-        with _cores, job.child.pulse.within(job.row.timeout):
+        with _cores, job.child.heartbeat.within(job.row.timeout):
             yield
 
     with batch.timing(Stage.WRITE):

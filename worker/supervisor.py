@@ -31,7 +31,7 @@ from ..storage.outputs import open_output
 from ..storage.paths import remap
 from ..tasks.models.devices import core_set
 from . import descendants, memory
-from .pulse import STOP_FILE, Note, crash_report, erase, has_note, read_notes
+from .heartbeat import STOP_FILE, ChildNote, crash_report, erase, has_note, read_notes
 
 _log = logging.getLogger("batchmill")
 
@@ -45,7 +45,7 @@ _OUT_OF_MEMORY = Death("the worker child ran out of memory", out_of_memory=True)
 
 
 @dataclass(frozen=True)
-class Post:
+class WorkerInfo:
     """What a child needs to know of its worker."""
 
     ledger: str
@@ -80,12 +80,14 @@ class Supervisor:
             number(setting)  # A mistake shows now, and not in a child.
         self._folder = _private_folder()
         worker_id = secrets.token_hex(8)
-        self.post = Post(ledger.url, worker_id, str(self._folder), queues, concurrency, helpers)
-        self._sentences: dict[str, Death] = {}
+        self.worker_info = WorkerInfo(
+            ledger.url, worker_id, str(self._folder), queues, concurrency, helpers
+        )
+        self._kill_reasons: dict[str, Death] = {}
         self._loading_deaths: collections.Counter[int] = collections.Counter()
         self._kernel_kills = memory.kernel_kills()
         self._stop_deadline: float | None = None
-        self._burying = threading.Lock()
+        self._reaping = threading.Lock()
         self._recovery = Periodic(_RECOVERY_SECONDS, self._recover)
         self._duties = contextlib.ExitStack()
 
@@ -110,8 +112,8 @@ class Supervisor:
         self._stop_deadline = self._stop_deadline or time.monotonic()
         self._duties.close()
         try:
-            self._bury()
-            self._ledger.write(workers.check_out, self.post.worker_id)
+            self._reap()
+            self._ledger.write(workers.check_out, self.worker_info.worker_id)
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -127,7 +129,7 @@ class Supervisor:
         notes = read_notes(self._folder)
         return sum(bool(note.job and processes.find(note.process)) for note in notes)
 
-    def has_buried(self, pid: int) -> bool:
+    def has_reaped(self, pid: int) -> bool:
         """Whether the records of a dead child are free, and its death is accounted for."""
         return not has_note(self._folder, pid)
 
@@ -137,14 +139,14 @@ class Supervisor:
             self._ledger.write(attempts.renew, tokens, self._lease)
         self._ledger.write(
             workers.check_in,
-            self.post.worker_id,
+            self.worker_info.worker_id,
             self._lease,
             name=self._name,
             process=processes.identify(),
-            queues=list(self.post.queues),
+            queues=list(self.worker_info.queues),
             tasks=self._tasks,
             cores=f"{processes.machine()} {core_set()}",
-            concurrency=self.post.concurrency,
+            concurrency=self.worker_info.concurrency,
             children=[
                 {"device": note.device, "models": note.models, "doing": _doing(note)}
                 for note in notes
@@ -179,20 +181,20 @@ class Supervisor:
             self._kill(max(sizes, key=sizes.__getitem__), _OUT_OF_MEMORY)
 
     def _kill(self, identity: str, death: Death) -> None:
-        self._sentences.setdefault(identity, death)
+        self._kill_reasons.setdefault(identity, death)
         with contextlib.suppress(psutil.NoSuchProcess):
             if process := processes.find(identity):
                 process.kill()
 
     def _recover(self) -> None:
-        self._bury()
+        self._reap()
         recover(self._ledger)
         if not self._stop_deadline:
             self._upkeep()
 
-    def _bury(self) -> None:
+    def _reap(self) -> None:
         """Free the records of dead children at once."""
-        with self._burying:
+        with self._reaping:
             for note in read_notes(self._folder):
                 if processes.find(note.process):
                     continue
@@ -213,10 +215,10 @@ class Supervisor:
                     withdraw(location, token)
                 erase(self._folder, processes.pid_of(note.process))
 
-    def _cause_of_death(self, note: Note) -> Death:
+    def _cause_of_death(self, note: ChildNote) -> Death:
         kills_before, self._kernel_kills = self._kernel_kills, memory.kernel_kills()
-        if note.process in self._sentences:
-            return self._sentences.pop(note.process)
+        if note.process in self._kill_reasons:
+            return self._kill_reasons.pop(note.process)
         pid = processes.pid_of(note.process)
         exit_code = self._exit_code_of(pid) if note.job else None
         cause = note.last_words or crash_report(self._folder, pid, exit_code)
@@ -227,17 +229,17 @@ class Supervisor:
         deaths[job_id] = deaths[job_id] + 1 if was_loading else 0
         if deaths[job_id] >= _DEATHS_WHILE_LOADING:
             message = f"Its children keep dying while they load the model: {cause}."
-            self._ledger.write(workers.report_fault, job_id, self.post.worker_id, message)
+            self._ledger.write(workers.report_fault, job_id, self.worker_info.worker_id, message)
 
 
-def _is_awake(note: Note) -> bool:
+def _is_awake(note: ChildNote) -> bool:
     process = processes.find(note.process)
     with contextlib.suppress(psutil.NoSuchProcess):
         return process is not None and process.status() != psutil.STATUS_STOPPED
     return False
 
 
-def _doing(note: Note) -> str:
+def _doing(note: ChildNote) -> str:
     return f"{'loading for' if note.loading else 'working on'} job {note.job}" if note.job else ""
 
 

@@ -49,7 +49,7 @@ class Turns:
         fault = next((row for row in faults if row.worker_id == worker_id), None)
         if fault and fault.age < _FAULT_REST_SECONDS:
             return Tally(fault=fault.message)
-        child.pulse.update(job=job.id)
+        child.heartbeat.update(job=job.id)
         try:
             _Turn(self._context(job, scope), tally, had_fault=bool(fault)).run()
         except JobError as error:
@@ -61,10 +61,10 @@ class Turns:
             _log.error("Cannot work on job %d: %s", job.id, tally.fault, exc_info=not expected)
             ledger.write(workers.report_fault, job.id, worker_id, tally.fault)
             if isinstance(error, GpuFault) and not child.in_process:
-                child.pulse.update(job=None)
+                child.heartbeat.update(job=None)
                 os._exit(EXIT_BROKEN)  # Only a new process can use the GPU once it is back.
         finally:
-            child.pulse.update(job=None)
+            child.heartbeat.update(job=None)
         return tally
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class _Turn:
             while Overlap(job, self._attempt, self._has_time).run() and self._has_time():
                 release(job.ledger, job.id)
         except RetryLater as later:
-            job.pace.pause(later)
+            job.rate_limiter.pause(later)
 
     def _attempt(self, slot: Slot) -> None:
         job = self._job
@@ -106,7 +106,7 @@ class _Turn:
 
     def _has_time(self) -> bool:
         job = self._job
-        if job.row.batch_size == 1 or job.child.pulse.must_stop():
+        if job.row.batch_size == 1 or job.child.heartbeat.must_stop():
             return False
         length = max(_TURN_SECONDS, _TURN_PER_LOAD * job.load_seconds)
         turns = (time.monotonic() - self._started) / length

@@ -19,7 +19,7 @@ from ...db.links import Relieved
 from ...db.schema import OPEN, JobState
 from ...db.scope import selection_of
 from ..bulk import in_turn
-from ..draft import Draft, draft_of
+from ..job_spec import JobSpec, spec_of
 from ..plan import check_consent
 from ..reading import Input
 from ..scan import prepare_outputs
@@ -132,12 +132,12 @@ class _Follower:
         *earlier, step = steps = recorded_steps(self._ledger, self._job_id, self._team.kind_of)
         self._submitted = {each.job.id: each.job.submitted_at for each in steps if each.job}
         assert step.job
-        draft = draft_of(self._ledger, step.job, step.task, Settings(**step.job.follow))
+        spec = spec_of(self._ledger, step.job, step.task, Settings(**step.job.follow))
         # Rows of the first step's own chunks come as they are made. All others must be there.
         streaming = [each for each in step.earlier if each.first is step.first]
         while not self._may_begin(step, [each for each in earlier if each not in streaming]):
             self._poll()
-        scanner = self._stream(step, draft) if step.streams else self._scan_output(step, draft)
+        scanner = self._stream(step, spec) if step.streams else self._scan_output(step, spec)
         self._ledger.write(self._seal, scanner)
 
     def _may_begin(self, step: Step, awaited: Sequence[Step]) -> bool:
@@ -160,21 +160,21 @@ class _Follower:
             if has_ended and self._ledger.read(_are_settled, step.earlier):
                 return
 
-    def _stream(self, step: Step, draft: Draft) -> Scanner:
+    def _stream(self, step: Step, spec: JobSpec) -> Scanner:
         for first in (each for each in step.earlier if not each.streams):
             scope = self._ledger.read(selection_of, first.number)
-            if scope.start or scope.end or not (scope.is_whole or draft.settings.limit):
+            if scope.start or scope.end or not (scope.is_whole or spec.settings.limit):
                 raise InputError(
                     f"The last scan of {first} took a part of its input. Give the command again."
                 )
-        prepare_outputs(self._ledger, draft, [step.source])
+        prepare_outputs(self._ledger, spec, [step.source])
         with in_turn():
             feed = Feed(self._ledger, step.before, step.columns)
         with contextlib.closing(feed):
             while True:
                 with contextlib.suppress(Revised):
                     return self._take_all(
-                        StepScanner(self._ledger, draft, step, feed, self._token), step, feed
+                        StepScanner(self._ledger, spec, step, feed, self._token), step, feed
                     )
 
     def _take_all(self, scanner: StepScanner, step: Step, feed: Feed) -> Scanner:
@@ -188,7 +188,7 @@ class _Follower:
                 return scanner
             self._await_more(step, _REST_PER_WASTE * (1 - new) * (time.thread_time() - began))
 
-    def _scan_output(self, step: Step, draft: Draft) -> Scanner:
+    def _scan_output(self, step: Step, spec: JobSpec) -> Scanner:
         for earlier in step.before:
             scope = self._ledger.read(selection_of, earlier.first.number)
             status = self._ledger.read(status_of, earlier.number, scope)
@@ -197,12 +197,10 @@ class _Follower:
                     f"{step.task.name} reads the whole output of {earlier}, and job {gap.job} has "
                     f"gaps. See `batchmill failures {gap.job}`, and then `batchmill retry`."
                 )
-        input_ = Input.of(step.task, draft.settings)
-        check_consent(self._ledger, draft, input_)
-        prepare_outputs(self._ledger, draft, input_.sources.values())
-        scanner = Scanner(
-            self._ledger, draft, self._job_id, input_, self._token, self._team.on_work
-        )
+        input_ = Input.of(step.task, spec.settings)
+        check_consent(self._ledger, spec, input_)
+        prepare_outputs(self._ledger, spec, input_.sources.values())
+        scanner = Scanner(self._ledger, spec, self._job_id, input_, self._token, self._team.on_work)
         scanner.scan()
         return scanner
 

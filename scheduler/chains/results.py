@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...db import Ledger, chunks, jobs, scans, writes
 from ...db.chunks import Extent
-from ...db.records import Outpaced, RecordRow
+from ...db.records import RecordRow, WriteConflict
 from ...db.runs import BlockReader
 from ...db.schema import State
 from ...storage.digests import stamp_files
@@ -15,12 +15,12 @@ from ...storage.outputs import open_output
 from ...storage.paths import remap
 from ...tasks.contract.task import Cells
 from ...tasks.rows.results import child_id
-from ..currency import split
 from ..entries import REJECTED, Entry, without_contents
+from ..freshness import split
 from ..ownership import REPEATS
 from ..part_store import DamagedParts, PartStore
 from ..results import BLOCKED
-from ..stock import Stock
+from ..shard_parts import ShardParts
 from .rows import Layer, Passage, StepRow
 from .steps import Chunk, Step
 
@@ -97,7 +97,7 @@ class Results:
         found = {}
         # A record that is set aside under --limit may still have the position of another.
         for row in sorted(rows, key=lambda row: row.state != State.UNSELECTED):
-            with contextlib.suppress(Outpaced):
+            with contextlib.suppress(WriteConflict):
                 listed = self._blocks.members(row) if row.block_id else [_as_listed(row)]
                 alike, version = (
                     (row.outputs, row, row.state == State.DONE, row.shard_id),
@@ -200,10 +200,12 @@ class Results:
         assert self._step.job
         parts: dict[str, bytes] = {}
         for store in dict.fromkeys([self._stores.pop(shard_id, None), None]):
-            with contextlib.suppress(DamagedParts, Outpaced, FileNotFoundError):
-                stock = Stock(self._ledger, shard_id, self._step.job.recipe, open_output(root))
-                store = store or PartStore(self._ledger, stock, root, self._step.task)
-                store.catch_up(stock)
+            with contextlib.suppress(DamagedParts, WriteConflict, FileNotFoundError):
+                shard_parts = ShardParts(
+                    self._ledger, shard_id, self._step.job.recipe, open_output(root)
+                )
+                store = store or PartStore(self._ledger, shard_parts, root, self._step.task)
+                store.catch_up(shard_parts)
                 for digest, place in store.find(digests - parts.keys()).items():
                     parts[digest] = store.read(place)
             if store and len(parts) == len(digests):

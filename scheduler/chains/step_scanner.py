@@ -10,12 +10,12 @@ from ...common.errors import InputError
 from ...db import Ledger, writes
 from ...db.scope import PREVIEW
 from ..bulk import in_turn
-from ..currency import Root
-from ..draft import Draft
+from ..diff import Reading
 from ..entries import Entry
+from ..freshness import Root
+from ..job_spec import JobSpec
 from ..reading import is_whole_table
 from ..scanner import Scanner
-from ..survey import Reading
 from ..table_view import TableView
 from .feed import Feed
 from .rows import Passage, StepRow
@@ -43,16 +43,16 @@ class _Visit:
 
 
 class StepScanner(Scanner):
-    def __init__(self, ledger: Ledger, draft: Draft, step: Step, feed: Feed, token: str) -> None:
+    def __init__(self, ledger: Ledger, spec: JobSpec, step: Step, feed: Feed, token: str) -> None:
         assert step.job
-        input_ = StepInput(step, feed, draft.settings)
-        super().__init__(ledger, draft, step.job.id, input_, token, lambda: None)
+        input_ = StepInput(step, feed, spec.settings)
+        super().__init__(ledger, spec, step.job.id, input_, token, lambda: None)
         self._step, self._feed = step, feed
         self._visits: dict[str, _Visit] = {}
         self._looked_at = 0
         self._row_changes.fills_to = step.source.shard_size or 0
         self._is_table = is_whole_table(step.source)
-        self.scope = PREVIEW if draft.settings.limit else self.scope
+        self.scope = PREVIEW if spec.settings.limit else self.scope
 
     def inputs_of(self, table: TableView) -> dict[str, str]:
         return {STEPS_BEFORE: self._feed.digest()}

@@ -18,8 +18,8 @@ from ...tasks import Record, Source, Task
 from ...tasks.contract.task import output_of
 from ...tasks.models.pins import local_folder
 from ..entries import Entry, entry_of
-from ..job_spec import JobSpec
 from ..reading import is_whole_table
+from ..task_spec import TaskSpec
 from .rows import Passage, StepRow, StepTable
 
 KindOf = Callable[[JobRow], type[Task]]
@@ -145,6 +145,6 @@ def recorded_steps(ledger: Ledger, job_id: int, kind_of: KindOf) -> list[Step]:
 
 def _task_of(job: JobRow, kind: type[Task]) -> Task:
     """A worker of one step has no need to fetch the models of the others."""
-    task = JobSpec.of(job)._replace(pins={}).make_task(kind)
+    task = TaskSpec.of(job)._replace(pins={}).make_task(kind)
     folders = {name: local_folder(pin) for name, pin in job.pins.items()}
     return task.with_models({name: folder for name, folder in folders.items() if folder})

@@ -12,7 +12,7 @@ from ...db.schema import State
 from ...storage.inputs.tables import cell_text
 from ...storage.paths import remap
 from ...tasks.models.pins import revision_of
-from ..currency import split
+from ..freshness import split
 from .feed import Feed
 from .join import are_kin
 from .results import Held

@@ -1,27 +1,26 @@
 """The base class of every task."""
 
-import inspect
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, get_args, get_origin
+from typing import Any, ClassVar, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, ValidationInfo, field_validator, model_validator
 
 from ...common.errors import InputError, JobError
 from ...storage.inputs import Skipped
 from ...storage.inputs.in_memory import is_in_memory, save_copy
 from ...storage.paths import is_url, to_path
 from ..models.pins import is_folder_name
-from .options import ModelFiles
+from .introspection import Introspection, as_list, map_paths
 from .outcomes import Outcome
 from .records import Member, Members, Record, Source
 
 Cells = dict[str, Any]
 
 
-class Task(BaseModel):
+class Task(Introspection):
     """Lists records, loads a model, and turns batches into artifacts.
 
     The fields are the options: they give the flags, the help and the stored job. A task defines
@@ -155,53 +154,6 @@ class Task(BaseModel):
         """Roughly what a record's artifacts will take, for `plan`. Runs without the model."""
         return None
 
-    @classmethod
-    def summary(cls) -> str:
-        return inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
-
-    @classmethod
-    def decodes(cls) -> bool:
-        return (cls.decode_record, cls.decode_records) != (Task.decode_record, Task.decode_records)
-
-    @classmethod
-    def encodes(cls) -> bool:
-        return cls.encode_result is not Task.encode_result
-
-    @classmethod
-    def ungathers(cls) -> bool:
-        return cls.ungather is not Task.ungather
-
-    @classmethod
-    def path_options(cls) -> list[str]:
-        return [name for name, field in cls.model_fields.items() if _holds_path(field.annotation)]
-
-    @classmethod
-    def options_marked(cls, mark: type) -> list[str]:
-        return [name for name, field in cls.model_fields.items() if mark in field.metadata]
-
-    @classmethod
-    def model_options(cls) -> dict[str, ModelFiles]:
-        """The options that name a model: the marked ones, and a plain `model: str`."""
-        found = {}
-        for name, field in cls.model_fields.items():
-            marks = [mark for mark in field.metadata if isinstance(mark, ModelFiles)]
-            if marks or (name == "model" and field.annotation is str and not field.metadata):
-                found[name] = marks[0] if marks else ModelFiles()
-        return found
-
-    def paths(self) -> list[Path]:
-        values = [getattr(self, name) for name in self.path_options()]
-        return [path for value in values for path in _as_list(value)]
-
-    def options(self) -> dict[str, Any]:
-        """The options as JSON."""
-        paths = self.path_options()
-        options = self.model_dump(mode="json", exclude=set(paths))
-        return options | {name: map_paths(str, getattr(self, name)) for name in paths}
-
-    def with_models(self, folders: Mapping[str, Path]) -> "Task":
-        return self.model_copy(update={name: str(path) for name, path in folders.items()})
-
     @model_validator(mode="wrap")
     @classmethod
     def _take_steps_and_data(cls, options: Any, validate: Any) -> Any:
@@ -209,7 +161,7 @@ class Task(BaseModel):
         if not isinstance(options, dict):
             return validate(options)
         given = {name: options[name] for name in cls.path_options() if name in options}
-        steps = tuple(e for value in given.values() for e in _as_list(value) if isinstance(e, Task))
+        steps = tuple(e for value in given.values() for e in as_list(value) if isinstance(e, Task))
         for name, value in given.items():
             if name != "input" and "input" in cls.model_fields and _has_step(value):
                 raise InputError(f"{cls.name} has a step as its {name}. Only its input can be one.")
@@ -247,7 +199,7 @@ def output_of(task: Task) -> Path:
 
 
 def _has_step(value: Any) -> bool:
-    return any(isinstance(each, Task) for each in _as_list(value))
+    return any(isinstance(each, Task) for each in as_list(value))
 
 
 def _location_of(input_: Any) -> Any:
@@ -255,21 +207,6 @@ def _location_of(input_: Any) -> Any:
         is_pattern = "{" in output_of(input_).name
         return input_.output_folder() if is_pattern else output_of(input_)
     return save_copy(input_) if is_in_memory(input_) else input_
-
-
-def map_paths(function: Any, value: Any) -> Any:
-    """Apply a function to a path option, which may hold one path, several or none."""
-    if isinstance(value, list | tuple):
-        return [function(item) for item in value]
-    return None if value is None else function(value)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
-
-
-def _holds_path(annotation: Any) -> bool:
-    return annotation is Path or any(map(_holds_path, get_args(annotation)))
 
 
 def _absolute(location: Any) -> Path:

@@ -17,7 +17,7 @@ _NOTE_BYTES = 4096
 
 
 @dataclass
-class Note:
+class ChildNote:
     process: str
     device: str = "cpu"
     models: list[str] = field(default_factory=list)
@@ -31,14 +31,14 @@ class Note:
     last_words: str | None = None
 
 
-class Pulse:
+class Heartbeat:
     """The child's side."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lock = threading.Lock()
         self._deadlines: dict[object, float] = {}
-        self.note = Note(processes.identify())
+        self.note = ChildNote(processes.identify())
         self._file = os.open(folder / f"{os.getpid()}.note", os.O_WRONLY | os.O_CREAT, 0o600)
         self.update()
 
@@ -83,12 +83,12 @@ class Pulse:
         return (self.folder / STOP_FILE).exists()
 
 
-def read_notes(folder: Path) -> list[Note]:
+def read_notes(folder: Path) -> list[ChildNote]:
     notes = []
     for file in sorted(folder.glob("*.note")):
         for _ in range(3):  # A read may meet a write.
             with contextlib.suppress(OSError, ValueError):
-                notes.append(Note(**json.loads(file.read_bytes())))
+                notes.append(ChildNote(**json.loads(file.read_bytes())))
                 break
     return notes
 

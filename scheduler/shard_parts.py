@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..common.errors import blames_the_machine
 from ..db import Ledger, shards
-from ..db.records import Outpaced
+from ..db.records import WriteConflict
 from ..db.shards import InventoryRow, ShardRow
 from ..storage.digests import checksum
 from ..storage.outputs.inventory import PartInfo, part_checksum, unpack_rows
@@ -18,7 +18,7 @@ UNPROVEN = ""
 """The recipe of a file that is known only by its rows' ids, until a sample has agreed."""
 
 
-class Stock:
+class ShardParts:
     def __init__(
         self, ledger: Ledger, shard_id: int, recipe: str, output: Output, *, hashes: bool = False
     ) -> None:
@@ -55,7 +55,7 @@ class Stock:
     def _read_shard(self, shard_id: int) -> ShardRow:
         if shard := self._ledger.read(shards.get, shard_id):
             return shard
-        raise Outpaced
+        raise WriteConflict
 
     def parts_in(self, inventory: InventoryRow) -> list[PartInfo]:
         packed = self._ledger.read(shards.stored, inventory.id, "parts")

@@ -1,4 +1,4 @@
-"""A chain before it is recorded: the draft of each step, what is refused, and what it would do."""
+"""A chain before it is recorded: the spec of each step, what is refused, and what it would do."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from ...tasks import Task
 from ...tasks.contract.calls import CallingTask
 from ...tasks.contract.task import output_of, steps_before
 from ...tasks.rows.join import ALL_COLUMNS, Join
-from ..draft import Draft, draft_job
+from ..job_spec import JobSpec, make_job_spec
 from ..plan import Plan, check_consent, make_plan
 from ..reading import is_whole_table
 from ..settings import Settings
@@ -22,40 +22,40 @@ from .join import clash_of
 from .step_input import StepInput
 from .steps import Step
 
-Drafts = dict[Step, Draft]
+StepSpecs = dict[Step, JobSpec]
 """Earlier steps lead."""
 
 
-def draft_steps(
+def make_step_specs(
     ledger: Ledger,
     last: Task,
     settings: Settings,
     queue_of: Callable[[Task], str | None],
     *,
     download: bool,
-) -> Drafts:
+) -> StepSpecs:
     """A task that follows no other is a chain of one."""
     tasks = list({id(task): task for task in _in_order(last)}.values())
     if len(tasks) > 1 and (settings.start or settings.end):
         raise InputError("--start and --end are not for chains. To try a few rows, use --limit.")
     has_calls = any(map(_takes_a_pace, tasks))
-    drafts: Drafts = {}
+    specs: StepSpecs = {}
     steps: dict[int, Step] = {}
     for task in tasks:
         own = settings
         if has_calls and not _takes_a_pace(task):
             own = settings.model_copy(update={"concurrency": None, "rate": None})
-        draft = draft_job(ledger, task, own, queue_of(task), download=download)
+        spec = make_job_spec(ledger, task, own, queue_of(task), download=download)
         before = [steps[id(each)] for each in steps_before(task)]
-        same = (s for s, d in drafts.items() if _is_same_job(d, draft) and [*s.before] == before)
-        step = next(same, None) or Step(len(drafts), draft.task, draft.job, before)
+        same = (s for s, d in specs.items() if _is_same_job(d, spec) and [*s.before] == before)
+        step = next(same, None) or Step(len(specs), spec.task, spec.job, before)
         steps[id(task)] = step
-        drafts.setdefault(step, draft)
-    if len(drafts) > 1:
-        _check_outputs(list(drafts))
-        for step in drafts:
+        specs.setdefault(step, spec)
+    if len(specs) > 1:
+        _check_outputs(list(specs))
+        for step in specs:
             _check_input(step)
-    return drafts
+    return specs
 
 
 def _in_order(task: Task) -> Iterator[Task]:
@@ -68,7 +68,7 @@ def _takes_a_pace(task: Task) -> bool:
     return isinstance(task, CallingTask) and not isinstance(task, Join)
 
 
-def _is_same_job(one: Draft, other: Draft) -> bool:
+def _is_same_job(one: JobSpec, other: JobSpec) -> bool:
     return (one.fields["command"], one.recipe) == (other.fields["command"], other.recipe)
 
 
@@ -123,43 +123,43 @@ def _can_be_read(step: Step) -> bool:
     return not any(each.before and not each.streams for each in step.earlier)
 
 
-def check_later_step(ledger: Ledger, step: Step, draft: Draft) -> None:
+def check_later_step(ledger: Ledger, step: Step, spec: JobSpec) -> None:
     """Refuse what would replace work unasked. That takes a look at its rows, so only if it may."""
-    if not (step.streams and _can_be_read(step)) or draft.settings.overwrite:
+    if not (step.streams and _can_be_read(step)) or spec.settings.overwrite:
         return
     source, folder = step.source, step.task.output_folder()
     place = (
         folder / source.gathered_into if source.gathered_into and is_whole_table(source) else folder
     )
-    if (draft.job is None or draft.siblings) and place.exists():
-        with _planned_input(ledger, step, draft) as input_:
-            check_consent(ledger, draft, input_)
+    if (spec.job is None or spec.siblings) and place.exists():
+        with _planned_input(ledger, step, spec) as input_:
+            check_consent(ledger, spec, input_)
 
 
 @contextlib.contextmanager
-def _planned_input(ledger: Ledger, step: Step, draft: Draft) -> Iterator[StepInput]:
+def _planned_input(ledger: Ledger, step: Step, spec: JobSpec) -> Iterator[StepInput]:
     with contextlib.closing(
-        Feed(ledger, step.before, step.columns, planning=draft.settings)
+        Feed(ledger, step.before, step.columns, planning=spec.settings)
     ) as feed:
         feed.look(is_settled=True)
-        yield StepInput(step, feed, draft.settings)
+        yield StepInput(step, feed, spec.settings)
 
 
-def plan_steps(ledger: Ledger, drafts: Drafts) -> Plan:
+def plan_steps(ledger: Ledger, specs: StepSpecs) -> Plan:
     """The last step's plan, which holds those of all steps."""
     plans: dict[Step, Plan] = {}
-    for step, draft in drafts.items():
+    for step, spec in specs.items():
         waited_for = [s for e in (*step.earlier, step) if not e.streams for s in e.before]
         if any(plans[each].to_run for each in waited_for):
             rows = plans[step.before[0]].to_run + plans[step.before[0]].current
             plan = Plan(
-                draft.job.id if draft.job else None, rows, task=step.task.name, is_upper_bound=True
+                spec.job.id if spec.job else None, rows, task=step.task.name, is_upper_bound=True
             )
         elif step.streams:
-            with _planned_input(ledger, step, draft) as input_:
-                plan = make_plan(ledger, draft, input_)
+            with _planned_input(ledger, step, spec) as input_:
+                plan = make_plan(ledger, spec, input_)
                 plan.is_upper_bound = input_.has_unknown_rows
         else:
-            plan = make_plan(ledger, draft)
+            plan = make_plan(ledger, spec)
         plans[step] = plan
     return Plan.of_chain(list(plans.values()))

@@ -15,8 +15,8 @@ from ..db.records import RecordRow
 from ..db.schema import OPEN, Mode, State
 from ..storage.outputs import open_output
 from ..storage.outputs.listing import Listing
-from .draft import Draft, differs_only_in_code
 from .entries import Entry
+from .job_spec import JobSpec, differs_only_in_code
 
 
 class Reason(StrEnum):
@@ -35,7 +35,7 @@ NEEDING_CONSENT = (Reason.RECIPE_CHANGED, Reason.CODE_CHANGED, Reason.UNKNOWN_FI
 
 
 class Root:
-    """An output folder, listed once for all of a survey."""
+    """An output folder, listed once for all of a diff."""
 
     def __init__(self, path: Path, root_id: int | None) -> None:
         self.id = root_id
@@ -69,13 +69,13 @@ class _Sibling(NamedTuple):
     recipe: str
 
 
-class Currency:
-    def __init__(self, ledger: Ledger, draft: Draft, rivals: Sequence[JobRow]) -> None:
+class Freshness:
+    def __init__(self, ledger: Ledger, spec: JobSpec, rivals: Sequence[JobRow]) -> None:
         self._ledger = ledger
-        self._recipe = draft.recipe
+        self._recipe = spec.recipe
         self.other_recipes: set[str] = set()
         """Of the artifacts that were found in the way."""
-        self._siblings = sorted(draft.siblings, key=lambda job: job.recipe != draft.recipe)
+        self._siblings = sorted(spec.siblings, key=lambda job: job.recipe != spec.recipe)
         self._rivals = rivals
 
     def _from_siblings(self, keys: Sequence[str]) -> dict[str, _Sibling]:

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 from ..common.parallel import fan_out
 from ..db import Ledger, Scope, progress, records, runs, scans
-from ..db.records import FIRST_PAGE, Outpaced, RecordRow
+from ..db.records import FIRST_PAGE, RecordRow, WriteConflict
 from ..db.runs import Listed, RunRow
 from ..db.schema import OPEN, State
 from ..storage.inputs.embedded import Embedded
 from ..storage.paths import to_path
 from ..tasks import Source
-from .currency import Currency, Finding, Reason, Root, split
-from .draft import Draft
 from .entries import REJECTED, Entry, read_files
+from .freshness import Finding, Freshness, Reason, Root, split
+from .job_spec import JobSpec
 from .numbering import Origins, prefixes_in
 from .ownership import Contest, Ownership
 from .paging import pages, with_members
@@ -60,21 +60,21 @@ class Window:
     findings: Sequence[Finding]
 
 
-class Survey(ABC):
-    def __init__(self, ledger: Ledger, draft: Draft, job_id: int, input_: Input) -> None:
+class Diff(ABC):
+    def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int, input_: Input) -> None:
         self.ledger = ledger
-        self.draft = draft
-        self.settings = draft.settings
+        self.spec = spec
+        self.settings = spec.settings
         self.job_id = job_id
         self.input, self.sources = input_, input_.sources
         self.scope = Scope(self.settings.start, self.settings.end)
         self.readings: list[Reading] = []
         self.tables: dict[tuple[str, str], TableView] = {}
         self.known = {row.name: row for row in ledger.read(scans.sources_of, job_id)}
-        self.pruning = Pruning(ledger, job_id, draft.fields["command"])
+        self.pruning = Pruning(ledger, job_id, spec.fields["command"])
         root_ids, self.roots = ledger.read(scans.root_ids), {}
         for name, source in self.sources.items():
-            folder = source.output or draft.task.output_folder()
+            folder = source.output or spec.task.output_folder()
             same = (root for root in self.roots.values() if root.location == str(folder))
             self.roots[name] = next(same, None) or Root(folder, root_ids.get(str(folder)))
 
@@ -83,8 +83,8 @@ class Survey(ABC):
         self._expects_rows = bool(self.known)
         self.source_names = {row.id: name for name, row in self.known.items()}
         self._ownership = Ownership(self.sources, self.source_names, self.was_seen)
-        rivals = [job for job in draft.siblings if job.recipe != draft.recipe]
-        self.currency = Currency(ledger, draft, [job for job in rivals if is_at_work(ledger, job)])
+        rivals = [job for job in spec.siblings if job.recipe != spec.recipe]
+        self.freshness = Freshness(ledger, spec, [job for job in rivals if is_at_work(ledger, job)])
         self.row_diff = RowDiff(ledger, self.settings, self.source_names, self._ownership)
         self._cut = (0, 0)
         self._behind: tuple[Future[None], list[Entry]] | None = None
@@ -103,7 +103,7 @@ class Survey(ABC):
 
     @abstractmethod
     def changes_for(self, window: Window) -> Callable[[], None] | None:
-        """What to write for a window. That may raise Outpaced, to have it looked at again."""
+        """What to write for a window. That may raise WriteConflict, to have it looked at again."""
 
     @abstractmethod
     def act_on_rows(self, window: RowWindow) -> None:
@@ -158,8 +158,8 @@ class Survey(ABC):
     def _table_of(self, name: str) -> TableView | None:
         source, root = self.sources[name], self.roots[name]
         if not source.gathered_into:
-            if not (self.draft.job or self.readings):
-                refuse_files_among_shards(self.ledger, self.draft, root)
+            if not (self.spec.job or self.readings):
+                refuse_files_among_shards(self.ledger, self.spec, root)
             return None
         if (place := (root.location, source.gathered_into)) not in self.tables:
             self.tables[place] = self.open_table(name)
@@ -237,7 +237,7 @@ class Survey(ABC):
             window = self.row_diff.compare(entries, taken, reading.source, reading.id, table)
             if reading.origins:
                 reading.origins.find(window.findings)
-            with contextlib.suppress(Outpaced):
+            with contextlib.suppress(WriteConflict):
                 return self.act_on_rows(window)
             table.refresh()
 
@@ -249,11 +249,11 @@ class Survey(ABC):
             taken = contest.owners + list({loser.key: loser for loser in contest.losers}.values())
             if self.reads_files(reading.root):
                 self._read_files([entry for entry in taken if entry.paths], rows, reading.source)
-            if not rows and self.currency.all_new(reading.root):
+            if not rows and self.freshness.all_new(reading.root):
                 findings = [Finding(e, None, Reason.NEW, e.outputs) for e in taken if e.problem]
                 new = [entry for entry in taken if not entry.problem] if findings else taken
             else:
-                new, findings = [], self.currency.examine(taken, rows, reading.root)
+                new, findings = [], self.freshness.examine(taken, rows, reading.root)
             if reading.origins:
                 reading.origins.find(findings)
             write = self.changes_for(Window(reading, new, findings))
@@ -281,7 +281,7 @@ class Survey(ABC):
     def _succeeds(self, write: Callable[[], object]) -> bool:
         try:
             write()
-        except Outpaced:
+        except WriteConflict:
             self._expects_rows = True
             return False
         return True
@@ -391,7 +391,7 @@ class Survey(ABC):
     def unmet_rows(
         self, source_id: int, states: Collection[State]
     ) -> Iterator[tuple[RunRow, list[Listed], list[Listed]]]:
-        """Runs, each with the records that this survey has not met, and those that it has."""
+        """Runs, each with the records that this diff has not met, and those that it has."""
         some = runs.of_source(self.ledger, source_id, states)
         for run, members in with_members(self.ledger, some):
             met = self.row_diff.was_seen([member.key for member in members])

@@ -13,7 +13,7 @@ _BOOKED_SECONDS = 0.05
 _NAP_SECONDS = 0.2
 
 
-class Pace:
+class RateLimiter:
     def __init__(self, ledger: Ledger, job_id: int, rate: float | None) -> None:
         self._ledger, self._job_id, self._rate = ledger, job_id, rate
         self._lock = threading.Lock()

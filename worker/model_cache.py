@@ -21,7 +21,7 @@ class _Resident(NamedTuple):
     size: int
 
 
-class Residents:
+class ModelCache:
     def __init__(self, children: int) -> None:
         gigabytes = number("BATCHMILL_MODEL_MEMORY_GB")
         self._budget = gigabytes * 1e9 if gigabytes else total_and_available()[0] / 2 / children

@@ -1,0 +1,80 @@
+"""What the engine asks about any task. A task defines none of this."""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel
+
+from .options import ModelFiles
+
+
+class Introspection(BaseModel):
+    @classmethod
+    def summary(cls) -> str:
+        return inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
+
+    @classmethod
+    def decodes(cls) -> bool:
+        return _overrides(cls, "decode_record") or _overrides(cls, "decode_records")
+
+    @classmethod
+    def encodes(cls) -> bool:
+        return _overrides(cls, "encode_result")
+
+    @classmethod
+    def ungathers(cls) -> bool:
+        return _overrides(cls, "ungather")
+
+    @classmethod
+    def path_options(cls) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if _holds_path(field.annotation)]
+
+    @classmethod
+    def options_marked(cls, mark: type) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if mark in field.metadata]
+
+    @classmethod
+    def model_options(cls) -> dict[str, ModelFiles]:
+        """The options that name a model: the marked ones, and a plain `model: str`."""
+        found = {}
+        for name, field in cls.model_fields.items():
+            marks = [mark for mark in field.metadata if isinstance(mark, ModelFiles)]
+            if marks or (name == "model" and field.annotation is str and not field.metadata):
+                found[name] = marks[0] if marks else ModelFiles()
+        return found
+
+    def paths(self) -> list[Path]:
+        values = [getattr(self, name) for name in self.path_options()]
+        return [path for value in values for path in as_list(value)]
+
+    def options(self) -> dict[str, Any]:
+        """The options as JSON."""
+        paths = self.path_options()
+        options = self.model_dump(mode="json", exclude=set(paths))
+        return options | {name: map_paths(str, getattr(self, name)) for name in paths}
+
+    def with_models(self, folders: Mapping[str, Path]) -> Self:
+        return self.model_copy(update={name: str(path) for name, path in folders.items()})
+
+
+def _overrides(kind: type[Introspection], method: str) -> bool:
+    """The last class that has the method is `Task`, with the default."""
+    definitions = [vars(base)[method] for base in kind.__mro__ if method in vars(base)]
+    return definitions[0] is not definitions[-1]
+
+
+def map_paths(function: Any, value: Any) -> Any:
+    """Apply a function to a path option, which may hold one path, several or none."""
+    if isinstance(value, list | tuple):
+        return [function(item) for item in value]
+    return None if value is None else function(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _holds_path(annotation: Any) -> bool:
+    return annotation is Path or any(map(_holds_path, get_args(annotation)))
