@@ -66,7 +66,7 @@ def parse_options():
 
 
 def run_tests(device):
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py", "-m"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/worker/test_gpu.py", "-m"]
     marks = "cuda" if device == "cuda" else "not cuda"
     return subprocess.run([*command, marks], cwd=HERE.parent).returncode
 

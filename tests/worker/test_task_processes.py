@@ -2,12 +2,11 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
-from harness import assert_gone
+from harness import TOYS, assert_gone
 
-PARENT = f"{Path(__file__).with_name('staged_tasks.py')}:Parent"
+PARENT = f"{TOYS.with_name('staged_tasks.py')}:Parent"
 KINDS = ["pool fork", "pool spawn", "executor", "loader", "signals", "litter"]
 
 

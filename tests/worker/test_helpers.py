@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from harness import PROGRAMS, SHORT_LEASE, assert_gone
+from harness import PROGRAMS, SHORT_LEASE, TOYS, assert_gone
 from services import wait_until
 
 from batchmill import api
@@ -24,7 +24,7 @@ from batchmill.worker.channel import Channel
 from batchmill.worker.helper_count import HelperCount
 from batchmill.worker.hooks import ResultChunk
 
-TASKS = Path(__file__).with_name("staged_tasks.py")
+TASKS = TOYS.with_name("staged_tasks.py")
 MB = 1 << 20
 
 

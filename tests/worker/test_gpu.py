@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import make_samples
 import numpy as np
@@ -12,6 +11,7 @@ import rivals
 import tiny_translators
 import torch
 import transformers
+from harness import TOYS
 from PIL import Image
 
 from batchmill import api
@@ -19,7 +19,7 @@ from batchmill.tasks.ct2.translate import Translate
 from batchmill.tasks.encoders.embed import Embed
 from batchmill.tasks.encoders.t5 import T5Encode
 
-LOOK_UP = f"{Path(__file__).with_name('gpu_tasks.py')}:LookUp"
+LOOK_UP = f"{TOYS.with_name('gpu_tasks.py')}:LookUp"
 
 pytestmark = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
