@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt
 
-.PHONY: demo test lint bench soak gpu
+.PHONY: demo test check lint bench soak gpu
 
 demo: .venv/plain
 	$(BIN)/python examples/make_samples.py demo text
@@ -14,6 +14,14 @@ demo: .venv/plain
 test:
 	$(MAKE) -j 2 lint servers
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+QUICK := test_structure.py storage/test_readers.py storage/test_file_kinds.py \
+	storage/test_direct_writes.py worker/test_batch_sizer.py worker/test_turns.py \
+	scheduler/test_staleness.py tasks/test_pixels.py
+
+check:
+	$(MAKE) -j 2 lint servers
+	$(BIN)/pytest -n 3 --dist worksteal $(addprefix tests/,$(QUICK)) $(ARGS)
 
 lint: .venv/full
 	$(BIN)/ruff check

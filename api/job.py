@@ -255,7 +255,7 @@ class Job:
                 worker.raise_own_fault()
             if on_progress:
                 on_progress(status)
-            worker.step()
+            worker.step(self.scope)
 
         worker.work_on(self.scope)
         self.wait(on_progress=check)

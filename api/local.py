@@ -52,7 +52,8 @@ class LocalWorker:
             kind = kinds[job.id]
             calls_at_once = job.concurrency or getattr(kind, "default_concurrency", 1) > 1
             groups[job.id if calls_at_once else kind.queue].append(job)
-        self._ledger, self._crews = ledger, []
+        self._ledger, self._is_chain = ledger, len(kinds) > 1
+        self._crews: list[_Crew] = []
         for queue, own in groups.items():
             # A child that makes its own calls at once is enough for its job.
             usual = default_concurrency([queue]) if isinstance(queue, str) else 1
@@ -68,20 +69,19 @@ class LocalWorker:
             yield
 
     def work_on(self, scope: Scope) -> None:
-        is_chain = sum(len(crew.jobs) for crew in self._crews) > 1
         for crew in self._crews:
-            crew.work_on({job.id: self._scope_of(job, scope, is_chain) for job in crew.jobs})
+            crew.work_on({job.id: self._scope_of(job, scope) for job in crew.jobs})
 
-    def _scope_of(self, job: JobRow, scope: Scope, is_chain: bool) -> Scope:
+    def _scope_of(self, job: JobRow, scope: Scope) -> Scope:
         """A selection is of a chain's input. Later steps do all that comes to them."""
-        if scope.is_whole or not is_chain:
+        if scope.is_whole or not self._is_chain:
             return scope
         return self._ledger.read(selection_of, job.id) if job.follow is None else WHOLE
 
-    def step(self) -> None:
+    def step(self, scope: Scope) -> None:
         """Without children, take a turn in this process."""
         for crew in self._crews:
-            crew.step()
+            crew.step({job.id: self._scope_of(job, scope) for job in crew.jobs})
 
     def raise_own_fault(self) -> None:
         for job in (job for crew in self._crews for job in crew.jobs):
@@ -143,14 +143,14 @@ class _Crew:
         self._scopes = scopes
         self._supervisor.wake()
 
-    def step(self) -> None:
+    def step(self, scopes: Mapping[int, Scope]) -> None:
         if self._pool:
             return
         if self._turns is None:
             child = new_child(self._supervisor.worker_info, "cpu", self._ledger)
             child.in_process, child.debug, child.kinds = True, self._debug, self._kinds
             self._turns = Turns(child)
-        for job_id, scope in self._scopes.items():
+        for job_id, scope in scopes.items():
             if job := self._ledger.read(jobs.get, job_id):
                 self._turns.take(job, scope)
 

@@ -22,17 +22,19 @@ HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "tests"))
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+import chain_tasks  # noqa: E402
 from harness import Mill  # noqa: E402
 from services import Postgres, Redis, wait_until  # noqa: E402
 
 from batchmill import api  # noqa: E402
 from batchmill.common import processes  # noqa: E402
 from batchmill.db import attempts  # noqa: E402
+from batchmill.tasks.contract.task import steps_before  # noqa: E402
 from batchmill.tasks.registry import load_task  # noqa: E402
 
 LEASE_SECONDS = 1
 BATCH_SIZE = 8
-BACKLOG = 600
+FAULTS_BETWEEN_RESTS = 10
 WEIGHTS = {
     "kill_child": 5,
     "kill_worker": 2,
@@ -48,6 +50,10 @@ WEIGHTS = {
 
 
 class Soak:
+    """One job that writes files."""
+
+    queues, backlog = "cpu", 600
+
     def __init__(self, mill, redis, postgres, seed):
         self.mill, self.redis, self.postgres = mill, redis, postgres
         self.chance = random.Random(seed)
@@ -55,7 +61,6 @@ class Soak:
             "BATCHMILL_BROKER": redis.url,
             "BATCHMILL_LEASE_SECONDS": str(LEASE_SECONDS),
         }
-        self.kind = load_task(mill.settings["BATCHMILL_TASKS"].split(",")[0])
         self.versions = collections.defaultdict(list)
         self.workers, self.first_calls = [], []
         self.recoveries, self.redone = collections.defaultdict(list), []
@@ -65,13 +70,11 @@ class Soak:
         weights = [WEIGHTS[name] for name in kinds]
         chosen = kinds + self.chance.choices(kinds, weights, k=faults - len(kinds))
         self.chance.shuffle(chosen)
-        self._write([f"r{n}" for n in range(2 * BACKLOG)])
+        self._write([f"r{n}" for n in range(2 * self.backlog)])
         self.first_calls = self.redis.client.lrange("cpu", 0, 3)
-        self.workers = [self.mill.worker(), self.mill.worker()]
+        self.workers = [self.mill.worker(self.queues), self.mill.worker(self.queues)]
         for number, fault in enumerate(chosen):
-            status = self.job.status()
-            if status.total - status.done < BACKLOG:
-                self._write(self.chance.sample(sorted(self.versions), BACKLOG))
+            self._keep_busy(number)
             try:
                 getattr(self, fault)()
                 self._check_nothing_is_corrupt()
@@ -79,12 +82,20 @@ class Soak:
             except Exception as error:
                 error.add_note(f"At fault {number}. The latest were {chosen[: number + 1][-5:]}.")
                 raise
+        self._finish()
+        return collections.Counter(chosen)
+
+    def _keep_busy(self, number):
+        status = self.job.status()
+        if status.total - status.done < self.backlog:
+            self._write(self.chance.sample(sorted(self.versions), self.backlog))
+
+    def _finish(self):
         self._enqueue()
         status = self.job.wait(timeout=300)
         assert (status.state, status.done, status.failed) == ("finished", len(self.versions), 0)
         self.mill.assert_whole()
         assert not self.job.verify().damaged
-        return collections.Counter(chosen)
 
     def _write(self, keys):
         for key in keys:
@@ -92,8 +103,12 @@ class Soak:
         self.mill.shout({key: texts[-1] for key, texts in self.versions.items()})
         self._enqueue()
 
+    def _command(self):
+        return self.mill.shout()
+
     def _enqueue(self):
-        task = self.kind(input=self.mill.input, output=self.mill.output)
+        kind = load_task(self.mill.settings["BATCHMILL_TASKS"].split(",")[0])
+        task = kind(input=self.mill.input, output=self.mill.output)
         self.job = api.enqueue(
             task, ledger=self.mill.ledger, broker=self.redis.url, batch_size=BATCH_SIZE
         )
@@ -119,9 +134,8 @@ class Soak:
                         attempt.process
                     ):
                         return worker, attempt.process
-            status = self.job.status()
-            if status.done == status.total:
-                self._write(self.chance.sample(sorted(self.versions), BACKLOG))
+            if self.job.status().is_at_rest:
+                self._write(self.chance.sample(sorted(self.versions), self.backlog))
             return None
 
         found = wait_until(find, what="a busy worker")
@@ -154,7 +168,7 @@ class Soak:
     def kill_worker(self):
         worker, child = self._busy_worker()
         worker.kill()
-        self.workers[self.workers.index(worker)] = self.mill.worker()
+        self.workers[self.workers.index(worker)] = self.mill.worker(self.queues)
         self._await_recovery("kill_worker", child)
 
     def freeze_worker(self):
@@ -167,7 +181,7 @@ class Soak:
     def kill_enqueue(self):
         before = self.job.row().submitted_at
         self.mill.input.write_text(self.mill.input.read_text() + "\n")
-        enqueue = self.mill.start("enqueue", *self.mill.shout(), "--batch-size", BATCH_SIZE)
+        enqueue = self.mill.start("enqueue", *self._command(), "--batch-size", BATCH_SIZE)
         wait_until(lambda: self.job.row().submitted_at != before, what="the scan")
         enqueue.kill()
 
@@ -197,12 +211,92 @@ class Soak:
         self._enqueue()
 
 
-def soak(folder, database, faults, seed):
+class ChainSoak(Soak):
+    """Two chains that share steps, and drop, split and join rows into every kind of output."""
+
+    queues, backlog = "cpu,other", 40
+
+    def __init__(self, mill, *others):
+        super().__init__(mill, *others)
+        self.pipeline = mill.folder / "pipeline.py"
+        self.pipeline.write_text(f"import chain_tasks\nlast = chain_tasks.chain('{mill.folder}')\n")
+        mill.settings |= {
+            "BATCHMILL_TASKS": f"{self.pipeline}:last",
+            "PYTHONPATH": str(HERE.parent / "tests"),
+        }
+
+    @property
+    def texts(self):
+        return {key: texts[-1] for key, texts in self.versions.items()}
+
+    def _write(self, keys):
+        for key in keys:
+            form = self.chance.choice(["slow {}", "slow {}|b", "a|slow {}|c", "slow drop {}"])
+            self.versions[key].append(form.format(f"{key}.{len(self.versions[key])}"))
+        self.mill.shout(self.texts)
+        self._enqueue()
+
+    def _command(self):
+        return [f"{self.pipeline}:last"]
+
+    def _enqueue(self):
+        last = chain_tasks.chain(self.mill.folder)
+        other = chain_tasks.loud(
+            input=steps_before(steps_before(last)[0])[0], output=self._other, mark="!"
+        )
+        places = {"ledger": self.mill.ledger, "broker": self.redis.url}
+        self.other_job, self.job = (
+            api.enqueue(task, batch_size=BATCH_SIZE, prune=True, **places) for task in (other, last)
+        )
+
+    @property
+    def _other(self):
+        return self.mill.output / "other"
+
+    def _keep_busy(self, number):
+        if number and number % FAULTS_BETWEEN_RESTS == 0:
+            self._finish()
+
+    def _finish(self):
+        self._enqueue()
+        for job in (self.job, self.other_job):
+            status = job.wait(timeout=300)
+            assert status.exit_code == 0, (status.why, list(job.failures())[:3])
+        chain_tasks.assert_fresh(self.mill.folder, self.texts)
+        found = [(row["id"], row["loud"]) for row in chain_tasks.rows_in(self._other)]
+        wanted = chain_tasks.by_id(chain_tasks.expected(self.texts, "!"), "loud")
+        assert sorted(found) == sorted(wanted.items())
+        assert not (self.job.verify().damaged or self.other_job.verify().damaged)
+
+    def _check_nothing_is_corrupt(self):
+        """Each row of the joined table, if that is there, is of one version of its input."""
+        with contextlib.suppress(FileNotFoundError):
+            for row in chain_tasks.rows_in(self.mill.output / "all.jsonl"):
+                key = row["id"].partition("#")[0]
+                assert row["text"] in self.versions[key], f"{key} is corrupt"
+                assert row in chain_tasks.expected({key: row["text"]}), f"{key} mixes versions"
+
+    def edit_inputs(self):
+        self._write(self.chance.sample(sorted(self.versions), 10))
+
+    def delete_outputs(self):
+        """At rest, since a file that a worker is just publishing would be lost after the scan."""
+        self._finish()
+        files = sorted(self.mill.output.rglob("*.*"))
+        for file in self.chance.sample([f for f in files if f.is_file() and "/." not in str(f)], 3):
+            file.unlink()
+        self._enqueue()
+
+
+WORKLOADS = {"files": Soak, "chains": ChainSoak}
+
+
+def soak(folder, database, faults, seed, workload="files"):
     with contextlib.ExitStack() as stack:
         postgres = stack.enter_context(Postgres()) if database == "postgres" else None
         url = postgres.new_database() if postgres else f"sqlite:///{folder}/ledger.sqlite"
         redis = stack.enter_context(Redis())
-        trial = Soak(stack.enter_context(Mill(folder, url)), redis, postgres, seed)
+        trial = WORKLOADS[workload](stack.enter_context(Mill(folder, url)), redis, postgres, seed)
         counts = trial.run(faults)
         for worker in trial.workers:
             worker.kill()
@@ -221,6 +315,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--faults", type=int, default=1000, help="half of them on each kind of ledger"
     )
+    parser.add_argument("--workload", choices=WORKLOADS, default="files")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with (
@@ -230,9 +325,11 @@ if __name__ == "__main__":
         halves = {}
         for database in ("sqlite", "postgres"):
             (folder := Path(work, database)).mkdir()
-            halves[pool.submit(soak, folder, database, options.faults // 2, options.seed)] = (
-                database
-            )
+            halves[
+                pool.submit(
+                    soak, folder, database, options.faults // 2, options.seed, options.workload
+                )
+            ] = database
         for half in as_completed(halves):
             if error := half.exception():
                 traceback.print_exception(error)

@@ -43,7 +43,7 @@ def statuses_of(db: Connection, some: Sequence[JobRow], *, with_rates: bool = Tr
 
 def is_at_work(ledger: Ledger, job: JobRow) -> bool:
     """Whether a job is writing, or will be as soon as a worker comes."""
-    return not ledger.read(status_of, job.id).is_at_rest
+    return not ledger.read(status_of, job.id).own.is_at_rest
 
 
 class _Reader:

@@ -1,6 +1,7 @@
 """Steps for chains. A row's text says what becomes of it, and each call is logged."""
 
 import json
+import time
 from pathlib import Path
 
 import pyarrow.parquet
@@ -14,6 +15,8 @@ def clean(text):
     log("clean", text)
     if "wait" in text:
         wait_at("clean")
+    if "slow" in text:
+        time.sleep(0.02)
     if "fail" in text and not sign("mended").exists():
         raise ValueError("it will not clean")
     return Drop("unwanted") if "drop" in text else {"clean": text.strip()}

@@ -173,5 +173,6 @@ def test_the_files_end_equal_to_those_of_a_fresh_run(mill, database, request):
 
     examples = itertools.count()
     count = int(os.environ.get("STATE_MACHINE_EXAMPLES", 2))
-    chosen = settings(max_examples=count, stateful_step_count=8, phases=[Phase.generate])
+    steps = 2 + count  # Each takes seconds.
+    chosen = settings(max_examples=count, stateful_step_count=steps, phases=[Phase.generate])
     run_state_machine_as_test(machine, settings=chosen)

@@ -179,6 +179,16 @@ def test_two_chains_share_a_step_and_a_changed_step_needs_consent(mill):
     assert [row["length"] for row in rows_in(Path("lengths.jsonl"))] == [7, 2] * 4
 
 
+def test_a_finished_step_is_no_rival_while_the_step_before_it_works(sqlite_cluster):
+    write(1)
+    cleaned = clean(input="rows.jsonl", output="clean")
+    run(loud(input=cleaned, output="said", piece_column="clean"))
+    write(2)
+    api.enqueue(cleaned, broker=sqlite_cluster.settings["BATCHMILL_BROKER"])
+    other = loud(input=cleaned, output="said", piece_column="clean", mark="!")
+    assert api.plan(other, overwrite=True).to_run == 2
+
+
 def test_pause_and_cancel_cover_a_chain_but_spare_what_another_waits_for(sqlite_cluster):
     mill, broker = sqlite_cluster, sqlite_cluster.settings["BATCHMILL_BROKER"]
     write(3)
@@ -190,6 +200,7 @@ def test_pause_and_cancel_cover_a_chain_but_spare_what_another_waits_for(sqlite_
     other = api.enqueue(measure(input=cleaned, output="lengths"), broker=broker)
     one.cancel()
     assert [step.state for step in one.status().steps] == ["waiting", "cancelled", "cancelled"]
+    assert one.status().state == "cancelled"
     other.cancel()
     assert mill.json("wait", code=1)["state"] == "cancelled"
 
@@ -243,7 +254,7 @@ def test_a_filter_that_is_put_in_prunes_what_it_drops_and_rows_keep_the_first_st
 
 def test_a_dataframe_keeps_its_index():
     frame = pd.DataFrame({"text": ["one", "three"]}, pd.Index([7, 3], name="number"))
-    out = run(measure(input=clean(input=frame))).to_pandas()
+    out = run(measure(input=clean(input=frame, output="clean"), output="out.parquet")).to_pandas()
     assert out["length"].to_dict() == {7: 3, 3: 5}
 
 

@@ -9,7 +9,7 @@ from batchmill import api
 from batchmill.api import submit
 from batchmill.api.local import LocalWorker
 from batchmill.cli.main import batchmill
-from batchmill.db import Ledger, attempts, progress, workers
+from batchmill.db import Ledger, attempts, standing, workers
 from batchmill.scheduler.diff import Diff
 from batchmill.storage.outputs.folder import FolderOutput
 from batchmill.tasks.registry import find_task
@@ -167,12 +167,12 @@ def test_enqueue_counts_what_workers_do_the_moment_its_job_is_recorded(
 ):
     def overtaken(*arguments):
         submitted = record_job(*arguments)
-        monkeypatch.setattr(submit, "_submit", record_job)
+        monkeypatch.setattr(submit, "_Submission", record_job)
         mill_run(end=3)  # A slice does not wait for the other scan.
         return submitted
 
-    record_job = submit._submit
-    monkeypatch.setattr(submit, "_submit", overtaken)
+    record_job = submit._Submission
+    monkeypatch.setattr(submit, "_Submission", overtaken)
     any_mill.shout(3)
     task = find_task("shout")(input=any_mill.input, output=any_mill.output)
     job = api.enqueue(task, ledger=any_mill.ledger, broker=redis.url)
@@ -183,14 +183,14 @@ def test_a_run_that_ends_while_its_status_is_read_is_not_taken_for_stopped(any_m
     run = any_mill.start("run", *any_mill.shout({"a": "gate g"}))
     any_mill.await_event("at-g")
     wait_until(lambda: any_mill.job().status().state == "running")
-    counts = progress.counts
+    read_jobs = standing.jobs_with_facts
 
     def after_the_end(*arguments):
         any_mill.sign("open-g")
         wait_until(lambda: run.popen.poll() is not None)
-        return counts(*arguments)
+        return read_jobs(*arguments)
 
-    monkeypatch.setattr(progress, "counts", after_the_end)
+    monkeypatch.setattr(standing, "jobs_with_facts", after_the_end)
     assert any_mill.job().wait().exit_code == run.finish().popen.returncode == 0
 
 
