@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from ..db import Scope, jobs, links, progress, writes
+from ..db import Scope, links, progress, writes
 from ..db.jobs import JobRow
 from ..db.schema import OPEN, JobState
 from ..db.sql import AnyRow
@@ -34,6 +34,7 @@ class Situation:
     listeners: Sequence[WorkerRow]
     faults: Sequence[AnyRow]
     before: Sequence[Status]
+    chain: Sequence[JobRow]
     jobs_in_progress: Callable[[], Collection[int]]
 
     def diagnosis(self) -> Diagnosis:
@@ -126,12 +127,7 @@ class Situation:
         return "Its workers are idle, but no call to work reaches them. Check the broker."
 
     def _worker_command(self) -> str:
-        """A step's worker also reads the results of the steps before, and so needs their tasks."""
-        db, steps = self.db, [self.job]
-        if self.before:
-            steps = list(
-                filter(None, (jobs.get(db, id_) for id_ in links.chain_of(db, self.job.id)))
-            )
-        tasks = ",".join(dict.fromkeys(step.defined_in for step in steps if step.defined_in))
+        """One that serves all steps on the queue, each of which reads the results of others."""
+        tasks = ",".join(dict.fromkeys(step.defined_in for step in self.chain if step.defined_in))
         own = f"BATCHMILL_TASKS={shlex.quote(tasks)} " if tasks else ""
         return f"{own}celery -A batchmill.worker worker -Q {shlex.quote(self.job.queue)}"

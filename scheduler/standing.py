@@ -73,17 +73,22 @@ class _Reader:
             raise InputError(
                 f"The ledger has no job {[*chain][-1]}. `batchmill status` lists its jobs."
             )
-        if len(chain) == 1:
-            return self._of_job(self._jobs[next(iter(chain))], scope, [])
+        rows = [self._jobs[job_id] for job_id in chain]
+        if len(rows) == 1:
+            return self._of_job(rows[0], scope, [], rows)
         steps: dict[int, Status] = {}
         for job_id, before in chain.items():
             own_scope = WHOLE if scope.is_whole else selection_of(self._db, job_id)
-            status = self._of_job(self._jobs[job_id], own_scope, [steps[id_] for id_ in before])
+            status = self._of_job(
+                self._jobs[job_id], own_scope, [steps[id_] for id_ in before], rows
+            )
             pace = progress.seconds_per_record(self._db, job_id) if self._with_rates else None
             steps[job_id] = dataclasses.replace(status, after=list(before), seconds_per_record=pace)
         return _as_one(_with_slowest(list(steps.values())))
 
-    def _of_job(self, job: JobRow, scope: Scope, before: Sequence[Status]) -> Status:
+    def _of_job(
+        self, job: JobRow, scope: Scope, before: Sequence[Status], chain: Sequence[JobRow]
+    ) -> Status:
         db, has_work = self._db, job.has_work
         counts = Counts(job.total, job.done, job.failed, job.differs)
         if not scope.is_whole:
@@ -97,7 +102,7 @@ class _Reader:
         if listeners:
             faults = [f for f in faults if any(f.worker_id == worker.id for worker in listeners)]
         state, why, waits_for = Situation(
-            db, job, scope, has_work, scans, listeners, faults, before, self._in_progress
+            db, job, scope, has_work, scans, listeners, faults, before, chain, self._in_progress
         ).diagnosis()
 
         troubled = writes.in_trouble(db, job.id) if state == "finished" and job.has_trouble else []
@@ -155,12 +160,17 @@ def _as_one(steps: list[Status]) -> Status:
     unfinished = [step for step in steps if step.state != "finished"]
     at_work = [step for step in unfinished if step.state in ("scanning", "running")]
     waiting = [step for step in unfinished if not step.is_at_rest]
+    causes: dict[str, Status] = {}
+    for step in steps:
+        if step.why:
+            causes.setdefault(step.why, step)
     # Steps that it shares may go on for another chain.
     held = [step for step in steps[-1:] if step.state in ("paused", "cancelled")]
     return dataclasses.replace(
         steps[-1],
         state=(held or at_work or waiting or unfinished or steps)[0].state,
-        why=" ".join(f"Job {s.job} ({s.task}): {s.why}" for s in steps if s.why) or None,
+        why=" ".join(f"Job {step.job} ({step.task}): {why}" for why, step in causes.items())
+        or None,
         faults=list(dict.fromkeys(fault for step in steps for fault in step.faults)),
         workers=list({worker.name: worker for step in steps for worker in step.workers}.values()),
         seconds_left=max((step.seconds_left for step in steps if step.seconds_left), default=None),
