@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..db import Ledger, shards
+from ..db.records import WriteConflict
 from ..db.shards import InventoryRow
+from ..storage.digests import checksum
 from ..storage.outputs.inventory import PartInfo, part_checksum
 from ..storage.scratch import Scratch, SmallScratch
 from ..tasks import Task
@@ -116,3 +118,18 @@ class PartStore:
     def close(self) -> None:
         for file in filter(None, [self._spool, *self._open.values()]):
             file.close()
+
+
+class UnlockedPartStore(PartStore):
+    """For a reader that does not hold the shard, which a writer may replace at any moment."""
+
+    def published(self) -> Iterator[tuple[PartInfo, bytes]]:
+        """Raises WriteConflict at the end if the rows came from another file than the one noted."""
+        noted = self._shard_parts
+        try:
+            yield from super().published()
+        finally:
+            # Each of a table's parts is checked against its own checksum.
+            needs_check = noted.is_ours and not noted.shard.is_whole_table
+            if needs_check and checksum(noted.file).digest != noted.checksum:
+                raise WriteConflict

@@ -18,7 +18,7 @@ from ...tasks.rows.results import child_id
 from ..entries import REJECTED, Entry, without_contents
 from ..freshness import split
 from ..ownership import REPEATS
-from ..part_store import DamagedParts, PartStore
+from ..part_store import DamagedParts, PartStore, UnlockedPartStore
 from ..results import BLOCKED
 from ..shard_parts import ShardParts
 from .rows import Layer, Passage, StepRow
@@ -204,7 +204,7 @@ class Results:
                 shard_parts = ShardParts(
                     self._ledger, shard_id, self._step.job.recipe, open_output(root)
                 )
-                store = store or PartStore(self._ledger, shard_parts, root, self._step.task)
+                store = store or UnlockedPartStore(self._ledger, shard_parts, root, self._step.task)
                 store.catch_up(shard_parts)
                 for digest, place in store.find(digests - parts.keys()).items():
                     parts[digest] = store.read(place)

@@ -258,6 +258,20 @@ def test_a_dataframe_keeps_its_index():
     assert out["length"].to_dict() == {7: 3, 3: 5}
 
 
+def test_a_shard_that_is_not_the_one_the_ledger_knows_gives_no_rows():
+    """A later step holds no lock on it, so it may be replaced just as it is read."""
+    write({"a": "one", "b": "three"})
+    cleaned = clean(input="rows.jsonl", output="clean")
+    run(cleaned)
+    (shard,) = Path("clean").iterdir()
+    pq.write_table(pq.read_table(shard).take([1, 0]), shard)
+    job = run(measure(input=cleaned, output="lengths.jsonl"), code=1)
+    assert "--repair" in job.outcome.why
+    job.verify(repair=True)
+    job.resume(workers=0)
+    assert [row["length"] for row in rows_in(Path("lengths.jsonl"))] == [3, 5]
+
+
 def test_limit_tries_the_first_rows_through_every_step():
     texts = write(6)
     job = run(chain("."), limit=2)
