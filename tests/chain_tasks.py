@@ -43,14 +43,14 @@ def measure(clean):
 STEPS = ("clean", "cut", "loud", "measure")
 
 
-def chain(folder, input="rows.jsonl", mark=""):
+def chain(folder, input="rows.jsonl", mark="", output=None):
     """Two branches, one of which splits rows, with each kind of output."""
-    folder = Path(folder)
-    cleaned = clean(input=folder / input, output=folder / "out/clean", shard_size=4)
-    pieces = cut(input=cleaned, output=folder / "out/pieces", shard_size=4)
-    said = loud(input=pieces, output=folder / "out/loud/{id}.json", mark=mark)
-    lengths = measure(input=cleaned, output=folder / "out/lengths.parquet")
-    return Join(input=[said, lengths], output=folder / "out/all.jsonl")
+    out = output or Path(folder, "out")
+    cleaned = clean(input=Path(folder, input), output=f"{out}/clean", shard_size=4)
+    pieces = cut(input=cleaned, output=f"{out}/pieces", shard_size=4)
+    said = loud(input=pieces, output=f"{out}/loud/{{id}}.json", mark=mark)
+    lengths = measure(input=cleaned, output=f"{out}/lengths.parquet")
+    return Join(input=[said, lengths], output=f"{out}/all.jsonl")
 
 
 def expected(texts, mark=""):

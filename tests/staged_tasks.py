@@ -10,10 +10,10 @@ import threading
 import time
 
 import numpy as np
-from toy_tasks import Shout, log, misbehave, set_traps_around_publishing, sign
+from toy_tasks import Shout, ShoutShards, log, misbehave, set_traps_around_publishing, sign
 
 from batchmill.storage.outputs.folder import FolderStaging
-from batchmill.tasks import Artifact, InputError, Note, Result
+from batchmill.tasks import Artifact, InputError, Note, Part, Result
 
 
 class Staged(Shout):
@@ -59,6 +59,11 @@ class Staged(Shout):
                 sign("killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             misbehave(what, [record])
+
+
+class StagedShards(Staged, ShoutShards):
+    def encode_result(self, record, value):
+        yield Part(record, value[0].encode())
 
 
 class Together(Staged):

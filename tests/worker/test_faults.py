@@ -287,7 +287,7 @@ def test_cancel_stops_a_batch_in_flight_and_the_same_command_takes_the_job_up(an
     mill.assert_whole()
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_a_slice_of_the_soak(tmp_path, database):
-    result = soak.soak(tmp_path, database, faults=12, seed=1)
+@pytest.mark.parametrize(("workload", "place"), [("files", "sqlite"), ("shards", "postgres")])
+def test_a_slice_of_the_soak(tmp_path, workload, place):
+    result = soak.soak(tmp_path, workload, place, faults=11, seed=1)
     assert set(soak.WEIGHTS) - set(result["faults"]) <= {"restart_postgres"}
