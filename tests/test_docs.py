@@ -1,5 +1,6 @@
 """The commands in the manual work as typed, and its links lead somewhere."""
 
+import inspect
 import re
 import shutil
 import subprocess
@@ -8,6 +9,9 @@ import sys
 import make_samples
 import pytest
 from harness import REPOSITORY
+
+from batchmill import api, tasks
+from batchmill.scheduler.settings import Settings
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
@@ -41,6 +45,22 @@ def test_links_lead_to_files_and_the_readme_lists_every_page():
     }
     assert not [target for targets in linked.values() for target in targets if not target.exists()]
     assert set(PAGES[1:]) <= linked[PAGES[0]]
+
+
+def names_in_code_spans(page):
+    spans = re.findall(r"`(.*?)`", (REPOSITORY / "docs" / page).read_text())
+    return set(re.findall(r"\w+", " ".join(spans)))
+
+
+def test_the_reference_has_every_exported_name_hook_and_argument():
+    functions = [f for name in api.__all__ if inspect.isfunction(f := getattr(api, name))]
+    arguments = {name for f in functions for name in inspect.signature(f).parameters}
+    of_api = {*api.__all__, *arguments, *Settings.model_fields}
+    assert not of_api - names_in_code_spans("api-reference.md")
+
+    members = [*vars(tasks.Task), *tasks.Task.__class_vars__]
+    hooks = {name for name in members if not name.startswith(("_", "model_"))}
+    assert not {*tasks.__all__, *hooks} - names_in_code_spans("task-reference.md")
 
 
 def test_make_gpu_prints_its_table_when_rehearsed_on_the_cpu(mill):
