@@ -181,9 +181,8 @@ def split(db: Connection, run: RunRow, groups: Sequence[Sequence[int]]) -> list[
 
 def isolate(db: Connection, places: Places, states: Collection[State] = tuple(State)) -> list[int]:
     """The ids of runs that hold just these records, of those in some states. None is running."""
-    query = select(records).where(among(db, records.c.block_id, places))
     ids = []
-    for run in db.execute(query.where(records.c.state.in_(states)).with_for_update()).all():
+    for run in _lock_runs(db, places, states):
         wanted = set(places[run.block_id])
         if not (inside := [position for position in positions_of(run) if position in wanted]):
             continue
@@ -195,6 +194,19 @@ def isolate(db: Connection, places: Places, states: Collection[State] = tuple(St
             run = db.execute(change).one()
         ids += split(db, run, [inside])
     return ids
+
+
+def _lock_runs(
+    db: Connection, block_ids: Collection[int], states: Collection[State]
+) -> Sequence[RunRow]:
+    """All runs of some blocks in some states, which then cannot split until the commit."""
+    query = select(records).where(among(db, records.c.block_id, block_ids))
+    query = query.where(records.c.state.in_(states)).with_for_update()
+    # A PostgreSQL statement that has waited for a claim does not see the runs that it split off.
+    locked = []
+    while block_ids and {*(found := db.execute(query).all())} != {*locked}:
+        locked = found
+    return locked
 
 
 def reopen(db: Connection, places: Places) -> int:

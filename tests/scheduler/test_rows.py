@@ -6,9 +6,11 @@ import shutil
 import threading
 
 import pytest
+from services import wait_until
 from toy_tasks import Shout, ShoutLines, ShoutShards, ShoutTable
 
 from batchmill import api
+from batchmill.db import runs
 from batchmill.scheduler.row_changes import RowChanges
 from batchmill.tasks import Artifact, Note, Part, Record, Source, Task, read_lines
 
@@ -351,3 +353,35 @@ def test_a_slice_writes_its_shard_although_another_slices_scan_broke_off(any_mil
         run(task, end=3)
     run(task, end=2)
     assert any_mill.shard_rows() == shouted([2, 3]) | {"r0": "NEW", "r1": "NEW"}
+
+
+def test_a_scan_replaces_the_rows_that_a_claim_is_just_splitting_off(
+    mill, postgres, redis, monkeypatch
+):
+    mill.use_ledger(postgres.new_database())
+    task = ShoutLines(input=mill.input, output=mill.output / "all.txt")
+    isolate, has_split = runs.isolate, threading.Event()
+
+    def is_a_session_blocked():
+        with postgres.connect() as db:
+            return db.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall()
+
+    def split_as_a_claim_does(db):
+        run_id = db.exec_driver_sql("SELECT id FROM records").scalar_one()
+        runs.split(db, runs.get(db, run_id), [[0, 1]])
+        has_split.set()
+        wait_until(is_a_session_blocked, what="the scan to wait for the claim")
+
+    def isolate_during_a_claim(db, places, *states):
+        if places and not has_split.is_set():
+            threading.Thread(target=mill.ledger.write, args=[split_as_a_claim_does]).start()
+            assert has_split.wait(60)
+        return isolate(db, places, *states)
+
+    monkeypatch.setattr(runs, "isolate", isolate_during_a_claim)
+    for lines in ("one\ntwo\nthree\n", "four\nfive\nsix\n"):
+        mill.input.write_text(lines)
+        api.enqueue(task, ledger=mill.ledger, broker=redis.url)
+    assert has_split.is_set()
+    run(task, ledger=mill.ledger)
+    assert task.output.read_text() == "FOUR\nFIVE\nSIX\n"
