@@ -123,7 +123,11 @@ class Soak:
     def _wait(self):
         for job in self.jobs:
             status = job.wait(timeout=300)
-            assert status.exit_code == 0, (status, list(job.failures())[:3])
+            assert status.exit_code == 0, (status, list(job.failures())[:3], self._troubles())
+
+    def _troubles(self):
+        query = "SELECT message FROM writes WHERE message IS NOT NULL"
+        return self.mill.ledger.read(lambda db: db.exec_driver_sql(query).scalars().all())
 
     def _present_texts(self):
         return {key: text for key, text in self.texts.items() if text}

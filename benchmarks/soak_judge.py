@@ -85,6 +85,9 @@ def _open(output):
 
 def _visible_files(output):
     files, root = _open(output)
-    names = (path.removeprefix(root) for path in files.find(root))
+    # A store may list its folders too.
+    names = (
+        path.removeprefix(root) for path in files.find(root) if path[-1] != "/" and path != root
+    )
     # A failed record's old result goes to `<output>.outdated`, and engine files are hidden.
     return sorted(name[1:] for name in names if "/." not in name and ".outdated/" not in name)
