@@ -15,13 +15,14 @@ class MemoryGroup(NamedTuple):
     folder: Path
 
     def used(self) -> int:
-        """Without the page cache, which the kernel can take back."""
+        """The bytes in use, without the page cache, which the kernel can reclaim."""
         found = counters_in(self.folder / "memory.stat")
         names = ("anon", "shmem") if "anon" in found else ("total_rss", "total_shmem")
         return sum(found.get(name, 0) for name in names)
 
     def kills(self) -> int:
-        # Version 1 counts a kill in the victim's own group alone.
+        """How many processes the kernel has killed in this group for lack of memory."""
+        # Version 1 counts a kill only in the victim's own group, so look there too.
         own = (folder / "memory.oom_control" for folder in _folders("memory"))
         files = filter(Path.exists, [self.folder / "memory.events", *own])
         return next((counters_in(file).get("oom_kill", 0) for file in files), 0)
@@ -29,6 +30,7 @@ class MemoryGroup(NamedTuple):
 
 @functools.cache
 def core_quota() -> float:
+    """The lowest CPU limit among this process's groups, in cores. Infinite if there is none."""
     quotas = [math.inf]
     for folder in _folders("cpu"):
         words = _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -39,7 +41,7 @@ def core_quota() -> float:
 
 @functools.cache
 def memory_group() -> MemoryGroup | None:
-    """The one with the lowest limit. Version 1 writes "none" as a huge number."""
+    """The group with the lowest memory limit. Version 1 writes "no limit" as a huge number."""
     groups = [
         MemoryGroup(int(limit), folder)
         for folder in _folders("memory")
@@ -55,7 +57,10 @@ def counters_in(file: Path) -> dict[str, int]:
 
 
 def _folders(controller: str) -> Iterator[Path]:
-    """Of this process's group and those above it. A container sees its own as the root."""
+    """The folders of this process's group and its ancestors.
+
+    A container sees its own group as the root.
+    """
     for line in _words(_OWN_GROUPS.parent, _OWN_GROUPS.name, separator="\n"):
         _, controllers, own = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -54,14 +54,14 @@ _MACHINE_ERRNOS = {
 
 
 def blames_the_machine(error: BaseException) -> bool:
-    """Whether the same error would have met any other record here."""
+    """Whether the machine caused the error, so that any other record would have met it too."""
     if isinstance(error, OSError):
         return error.errno in _MACHINE_ERRNOS
     return isinstance(error, WorkerFault | ImportError)
 
 
 def describe(error: BaseException) -> str:
-    """One line for an error. Ours are written for people; others need their type."""
+    """An error as one line, without secrets. Other libraries' messages get their type in front."""
     message = redact(" ".join(str(error).split()))
     if isinstance(error, BatchmillError):
         return message

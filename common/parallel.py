@@ -1,5 +1,6 @@
-"""File operations in bulk: in turn on a local disk, side by side where each one waits."""
+"""File operations in bulk: one by one on a local disk, and on threads where each call blocks."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -15,7 +16,11 @@ _threads = ThreadPoolExecutor(4 * _LANES, thread_name_prefix="file")
 
 
 def fan_out(operation: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Map in order. The first calls show whether threads would gain more than they cost."""
+    """Apply `operation` to each item, and return the results in order.
+
+    The first few calls are timed. Threads take the rest only if all of those blocked, as on a
+    network file system, since on a local disk threads cost more than they save.
+    """
     results: list[Result] = []
     for item in items[:_PROBES]:
         waited = _time_off_core()
@@ -27,11 +32,12 @@ def fan_out(operation: Callable[[Item], Result], items: Sequence[Item]) -> list[
         return [operation(item) for item in share]
 
     rest = items[_PROBES:]
-    step = -(-len(rest) // _LANES) or 1
+    step = math.ceil(len(rest) / _LANES) or 1
     lanes = [_threads.submit(work_through, rest[i : i + step]) for i in range(0, len(rest), step)]
     wait(lanes)  # Even after an error, no operation may outlive this call.
     return results + [result for lane in lanes for result in lane.result()]
 
 
 def _time_off_core() -> float:
+    """A clock that advances only while this thread is not using the CPU."""
     return time.perf_counter() - time.thread_time()

@@ -1,4 +1,4 @@
-"""A duty that runs on a timer, on its own thread."""
+"""A function that is called on a timer, on its own thread."""
 
 import logging
 import threading
@@ -11,12 +11,16 @@ _log = logging.getLogger("batchmill")
 
 
 class Periodic:
-    """An error is logged once, and the duty goes on: what it needs may come back."""
+    """Calls `duty` every few seconds while the context is open.
+
+    An error does not end the calls, since the ledger or the broker may come back. A repeated error
+    is logged only once.
+    """
 
     def __init__(
         self, seconds: float, duty: Callable[[], object], patience: float | None = 5
     ) -> None:
-        """`patience` is how long leaving waits for a duty that is under way."""
+        """`patience` is how many seconds `__exit__` waits for a call that is under way."""
         self._patience = patience
         self._seconds = seconds
         self._duty = duty

@@ -1,4 +1,4 @@
-"""Names for processes, by which another process can tell that one has died."""
+"""Identities of processes, by which another process can tell that one has died."""
 
 import contextlib
 import functools
@@ -8,12 +8,12 @@ from pathlib import Path
 
 import psutil
 
-_START_FIELD = 19  # Of those in /proc/PID/stat that follow the name.
+_START_FIELD = 19  # The start time's index in /proc/PID/stat, counted after the name.
 
 
 @functools.cache
 def machine() -> str:
-    """Equal for exactly those processes that see the same process ids."""
+    """An id that two processes share only if they see the same process ids."""
     boot = namespace = ""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
@@ -22,12 +22,17 @@ def machine() -> str:
 
 
 def identify(pid: int | None = None) -> str:
+    """A process's identity. It includes the start time, because process ids are reused."""
     process = psutil.Process(pid)
     return f"{machine()}/{process.pid}/{_start_of(process)}"
 
 
 def _start_of(process: psutil.Process) -> str:
-    """On Linux in ticks since the boot: psutil adds the boot time, which moves with the clock."""
+    """When a process started.
+
+    On Linux this is in ticks since the boot, because psutil's own value includes the boot time,
+    which changes when the clock is set.
+    """
     if not psutil.LINUX:
         return f"{process.create_time():.0f}"
     try:
@@ -60,5 +65,8 @@ def find(identity: str) -> psutil.Process | None:
 
 
 def died_here(identity: str) -> bool:
-    """Certain death. Of a process on another machine, only its lease can tell."""
+    """Whether a process of this machine has ended.
+
+    False for a process on another machine, whose death shows only when its lease lapses.
+    """
     return is_local(identity) and find(identity) is None

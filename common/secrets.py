@@ -6,7 +6,7 @@ _KEY = r"(?:api|access|secret|private|account|subscription|auth)[-_]?key(?:[-_]?
 _VARIABLE = r"(?-i:[A-Z]_(?:KEY|PASS))"
 _NAME = rf"password|passwd|pwd|secret|token|credential|signature|cookie|{_KEY}|{_VARIABLE}"
 _QUOTE = r"""\\?["']"""
-# In each, the first group is what stays, and the rest is the secret.
+# In each pattern, the first group is kept, and the rest of the match is the secret.
 _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
@@ -33,5 +33,5 @@ def names_a_secret(name: str) -> bool:
 
 
 def redact_url(url: str) -> str:
-    """For one that may be malformed, so that anything up to its last @ may be the password."""
+    """Redact a URL that may be malformed: anything up to its last @ may be the password."""
     return redact(re.sub(r"(^|://)([^:/@]*:)(?!//).*@", r"\1\2***@", url, count=1, flags=re.DOTALL))

@@ -19,7 +19,7 @@ def number(variable: str) -> float | None:
 
 
 def lease_seconds() -> float:
-    """How long a silent worker keeps its records."""
+    """How long a worker keeps its records without a heartbeat."""
     return number("BATCHMILL_LEASE_SECONDS") or 30
 
 

@@ -22,7 +22,7 @@ import pydantic
 
 _TAG = "$"
 _AS_THEY_ARE = {str, bool, type(None)}
-_NULLS = ("NAType", "NaTType", "MaskedConstant")  # Of pandas and NumPy.
+_NULLS = ("NAType", "NaTType", "MaskedConstant")  # Null types of pandas and NumPy.
 _INT64 = range(-(1 << 63), 1 << 63)
 _ONLY_PLAIN = (
     orjson.OPT_PASSTHROUGH_DATETIME
@@ -35,7 +35,8 @@ def dumps(value: Any) -> bytes:
     """Raises TypeError for what no table can hold."""
     try:
         text = orjson.dumps(value, option=_ONLY_PLAIN)
-        if b"null" not in text and b'"$"' not in text:  # orjson writes NaN as null.
+        # The fast path is wrong if orjson has written NaN as null, or a key looks like a tag.
+        if b"null" not in text and b'"$"' not in text:
             return text
     except TypeError:
         pass
@@ -48,7 +49,11 @@ def loads(text: bytes) -> Any:
 
 
 def to_json(value: Any, files: list[Any] | None = None) -> Any:
-    """With `files`, the files among the cells are moved there. Else each becomes its path."""
+    """A value as JSON data.
+
+    With `files`, each file in the value is appended there and replaced by its index. Without it, a
+    file becomes its path.
+    """
     kind = type(value)
     if kind in _AS_THEY_ARE:
         return value
@@ -74,7 +79,7 @@ def _key(key: Any) -> str:
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """Of a Pydantic model or a dataclass."""
+    """The fields of a Pydantic model or a dataclass. None for anything else."""
     if isinstance(value, pydantic.BaseModel):
         return value.model_dump()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

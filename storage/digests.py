@@ -47,23 +47,24 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 
 def _known_digest(path: Path) -> str | None:
-    """An embedded file is named by its digest, and refuses to give any other content."""
+    """The digest of an embedded file, which checks it on each read. None for other files."""
     return getattr(path, "digest", None)
 
 
 def stamp_files(paths: Iterable[Path]) -> str:
-    """Sizes and times, which screen files so that only the touched ones are read again."""
+    """A digest of files' sizes and times, so that only files that were touched are hashed again."""
     stamps = []
     for path in paths:
         if digest := _known_digest(path):
             stamps.append(digest)
             continue
         status = path.stat()
-        if stat.S_ISDIR(status.st_mode):  # Its own times show no change within a file.
+        # A folder's times do not change when one of its files is edited.
+        if stat.S_ISDIR(status.st_mode):
             files = _files_below(path)
             stamps.append([list(files), stamp_files(files.values())])
         elif isinstance(path, Path):
-            # ctime sees an edit that was copied in with its old mtime.
+            # ctime catches an edited file that was copied in with its old mtime.
             stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         else:
             stamps.append(path.fs.ukey(path.path))

@@ -21,13 +21,13 @@ _TIMEOUT_SECONDS = 10
 
 
 class HubPath(PurePosixPath):
-    """It is downloaded when it is first used as a file or a folder."""
+    """A path in a hub dataset, which is downloaded when it is first used as a file or a folder."""
 
     def __str__(self) -> str:
         return re.sub("^hf:/+", "hf://", super().__str__())
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # pathlib finds its own caches empty in this way.
+        if name.startswith("_"):  # pathlib relies on this error to fill its private caches.
             raise AttributeError(name)
         return getattr(self.fetch(), name)
 
@@ -41,7 +41,7 @@ class HubPath(PurePosixPath):
         return HubPath(f"{PREFIX}{name}{f'@{revision}' if revision else ''}/{inside}")
 
     def pinned(self) -> "HubPath":
-        """At the commit that its revision stands for now; or, offline, that it last stood for."""
+        """This path at its revision's current commit; offline, at the last cached commit."""
         from huggingface_hub import HfApi
 
         name, revision, _ = self._split()
@@ -64,9 +64,9 @@ class HubPath(PurePosixPath):
 def _fetch(name: str, commit: str, inside: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    # Other programs fetch only some files into the same cache.
+    # Other programs may have cached only some of the files, so trust only our own marker.
     snapshot = _cached_snapshot(name, commit)
-    if snapshot and _whole_mark(snapshot, inside).exists():
+    if snapshot and _download_marker(snapshot, inside).exists():
         return snapshot / inside
     patterns = [inside, f"{inside}/*", inside.replace("**/", "")] if inside else None
     with _explaining(f"{PREFIX}{name}"):
@@ -75,11 +75,12 @@ def _fetch(name: str, commit: str, inside: str) -> Path:
         )
     snapshot = Path(str(found))
     with contextlib.suppress(OSError):
-        _whole_mark(snapshot, inside).mkdir(parents=True)
+        _download_marker(snapshot, inside).mkdir(parents=True)
     return snapshot / inside
 
 
-def _whole_mark(snapshot: Path, inside: str) -> Path:
+def _download_marker(snapshot: Path, inside: str) -> Path:
+    """A marker that `inside` was downloaded whole. Its name changes with the snapshot's files."""
     files = sorted(map(str, snapshot.rglob("*")))
     entry = digest_value([inside, files])
     return platformdirs.user_cache_path("batchmill") / "fetched" / entry
@@ -106,7 +107,7 @@ def _explaining(dataset: object) -> Iterator[None]:
 
 
 def own_copy(file: Path) -> Path:
-    """For a file in another machine's cache of the hub, this machine's copy."""
+    """This machine's copy of a file in another machine's hub cache, downloaded if need be."""
     if not (match := _IN_CACHE.fullmatch(str(file))) or file.exists():
         return file
     from huggingface_hub import hf_hub_download

@@ -13,7 +13,7 @@ STAGING_FOLDER = ".batchmill"
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 1000
 PLACEHOLDER = re.compile(r"\{(id|stem)\}")
-"""In the name of an output that is a file for each row."""
+"""Marks an output name such as out/{id}.json, which means one file for each row."""
 
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
 _PLAINLY_SAFE = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_. -]{0,200}").fullmatch
@@ -57,7 +57,7 @@ def remap(location: str) -> Path:
 
 
 def path_problem(path: str) -> str | None:
-    """Why an artifact may not have this relative path, if it may not."""
+    """Why an artifact cannot have this relative path, or None if it can."""
     if _PLAINLY_SAFE(path):
         return None
     if _UNPRINTABLE.search(path):
@@ -80,7 +80,7 @@ def is_clutter(name: str) -> bool:
 
 
 def walk(folder: Path, *, skip: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every file below a folder in sorted order. A clutter folder is given, not entered."""
+    """Every file below a folder, sorted. A clutter folder is yielded itself, and not entered."""
     if not isinstance(folder, Path):
         names = sorted(folder.fs.find(folder.path))
         paths = (folder / name.removeprefix(folder.path).lstrip("/") for name in names)

@@ -12,7 +12,7 @@ _ROWS_PER_INSERT = 1024
 
 
 class Scratch:
-    """A mapping from text to a few values, in a temporary database that goes with it."""
+    """A mapping from text to a few values, in a temporary SQLite database."""
 
     def __init__(self, values: int) -> None:
         self._db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
@@ -31,7 +31,10 @@ class Scratch:
         return self._count
 
     def add(self, rows: Iterable[Sequence[Any]]) -> int:
-        """Each row is a key and its values. A key keeps its first values. Gives the new keys."""
+        """Add rows of a key and its values, and return how many keys were new.
+
+        A key that is already there keeps its values.
+        """
         before, rest = self._count, iter(rows)
         while some := list(itertools.islice(rest, _ROWS_PER_INSERT)):
             statement = (
@@ -51,7 +54,7 @@ class Scratch:
 
 
 class SmallScratch:
-    """The same in memory, for no more than a shard's rows."""
+    """A `Scratch` in memory, for no more than one shard's rows."""
 
     def __init__(self) -> None:
         self._entries: dict[str, Any] = {}

@@ -11,14 +11,15 @@ from ...common.errors import InputError
 from .compression import open_seekable
 
 _ROWS_PER_BATCH = 4096
-# Parquet's own count of bytes is no guide where cells repeat, as it counts each only once.
+# Batches of binary cells are kept small whatever size Parquet declares, because it counts a
+# repeated cell only once.
 _MEDIA_PER_BATCH = 32
 _BYTES_PER_BATCH = 16 << 20
 _BUFFER_BYTES = 1 << 20
 
 
 def holds_bytes(kind: Any) -> bool:
-    """Whether there are any within an Arrow type."""
+    """Whether an Arrow type has binary values, at any depth."""
     return "binary" in str(kind)
 
 
@@ -30,7 +31,7 @@ def schema_of(path: Path) -> Any:
 def batches_of(
     path: Path, columns: Sequence[str] | None = None, first_row: int = 0
 ) -> Iterator[tuple[int, Any]]:
-    """Each with the number of its first row. They may begin before `first_row`."""
+    """Each batch with the number of its first row. The batches may begin before `first_row`."""
     with _opened(path) as file:
         yield from file.batches(columns, first_row)
 
@@ -40,7 +41,8 @@ def _opened(path: Path) -> Iterator["_Parquet | _Arrow"]:
     import pyarrow
 
     with open_seekable(path) as file:
-        magic, _ = file.read(4), file.seek(0)
+        magic = file.read(4)
+        file.seek(0)
         is_arrow = magic in (b"ARRO", b"\xff" * 4)
         try:
             yield _Arrow(file, is_stream=magic != b"ARRO") if is_arrow else _Parquet(file)
@@ -55,7 +57,7 @@ class _Parquet:
     def __init__(self, file: IO[bytes]) -> None:
         import pyarrow.parquet
 
-        # Left to itself, it would read each row group whole.
+        # Without these settings, pyarrow would read each row group whole.
         self._file = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         self.schema = self._file.schema_arrow
 
@@ -76,7 +78,7 @@ class _Parquet:
 
 
 class _Arrow:
-    """Mapped into memory, so that passing over a batch costs nothing."""
+    """An Arrow file, mapped into memory so that skipping a batch costs nothing."""
 
     def __init__(self, file: IO[bytes], *, is_stream: bool) -> None:
         import pyarrow
@@ -96,6 +98,7 @@ class _Arrow:
             size = max(1, min(_ROWS_PER_BATCH, _BYTES_PER_BATCH * len(whole) // (whole.nbytes + 1)))
             for first in range(max(first_row - row, 0), len(whole), size):
                 yield row + first, whole.slice(first, size)
-                if self._map:  # Or the pages that were read would count as our memory.
+                # Drop the pages that were read, or they would count as this process's memory.
+                if self._map:
                     self._map.madvise(mmap.MADV_DONTNEED)
             row += len(whole)

@@ -38,7 +38,7 @@ def read_arrow(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
 
 
 class _WholeRows:
-    """The other columns may be far larger, so they are read only if someone asks for them."""
+    """Reads all of a row's cells on demand, since the unwanted columns may be far larger."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._batches = path, iter(())
@@ -60,7 +60,7 @@ def arrow_frames(path: Path) -> Iterator[Frame]:
 
 
 def arrow_media_columns(path: Path, kind: Media) -> list[str]:
-    """As `datasets` has declared them, or else as their first cells show."""
+    """The columns of images or of audio, by the metadata of `datasets` or by their first cells."""
     schema, found = schema_of(path), []
     declared = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = declared.get("info", {}).get("features", {})

@@ -17,9 +17,9 @@ _MISSING_LOSSLESS_SECONDS = 0.02
 _MISSING_SECONDS, _MISSING_SHARE = 0.5, 0.02
 _EXACT_LENGTH = {"flac", "mov", "aiff"}
 _FRAME_COUNT = re.compile(b"Xing|Info|VBRI")
-_STRAY_PACKETS = 8  # A fifth of a second, were they sound.
+_STRAY_PACKETS = 8  # As sound, these would last a fifth of a second.
 _OGG_HEADER_BYTES = 27
-_UNKNOWN_SIZE = 0x7FFF0000  # From here up, a WAV was written to a pipe.
+_UNKNOWN_SIZE = 0x7FFF0000  # A WAV that was written to a pipe declares at least this size.
 _CANCELLED_SHARE = 0.05
 
 
@@ -52,7 +52,7 @@ def open_audio(file: Path, rate: int = DEFAULT_RATE) -> Audio:
 
     content = file.read_bytes()
     try:
-        # Only these bytes: a playlist would have FFmpeg open other files, or URLs.
+        # Allow no protocol, or a playlist would make FFmpeg open other files or URLs.
         options = {"protocol_whitelist": "none"}
         with av.open(io.BytesIO(content), "r", options=options, metadata_errors="ignore") as opened:
             if not opened.streams.audio:
@@ -103,7 +103,8 @@ def _decode(frames: Any, rate: int) -> np.ndarray:
 
     pieces, resampler, kind = [], None, None
     for frame in frames:
-        if kind != (kind := (frame.format.name, frame.layout.name, frame.sample_rate)):
+        previous, kind = kind, (frame.format.name, frame.layout.name, frame.sample_rate)
+        if kind != previous:  # A resampler takes only one kind of frame.
             pieces += [out.to_ndarray() for out in resampler.resample(None)] if resampler else []
             resampler = av.AudioResampler("fltp", None, rate)
         frame.pts = None
@@ -113,7 +114,10 @@ def _decode(frames: Any, rate: int) -> np.ndarray:
 
 
 def _mixed(pieces: list[np.ndarray]) -> np.ndarray:
-    """The mean of the channels; or the first, where they cancel since one is wired in reverse."""
+    """Mix down to mono.
+
+    Where the channels cancel out, as when one is wired in reverse, take the first instead.
+    """
     first = np.concatenate([piece[0] for piece in pieces])
     if all(len(piece) == 1 for piece in pieces):
         return first
@@ -122,7 +126,7 @@ def _mixed(pieces: list[np.ndarray]) -> np.ndarray:
 
 
 def _declared_seconds(opened: Any, stream: Any, content: bytes) -> float:
-    """0 where FFmpeg only estimates it, from the bit rate or from another stream."""
+    """The length that a file declares, or 0 where FFmpeg only estimates it."""
     container = opened.format.name.partition(",")[0]
     if container == "matroska" and len(opened.streams) == 1:
         return ((opened.duration or 0) - (opened.start_time or 0)) / 1e6
@@ -132,14 +136,14 @@ def _declared_seconds(opened: Any, stream: Any, content: bytes) -> float:
 
 
 def _counts_its_frames(mp3: bytes) -> bool:
-    """In its first frame, which follows any ID3 tag."""
+    """Whether an MP3 has a frame count. That is in its first frame, after any ID3 tag."""
     has_tag = mp3.startswith(b"ID3")
     start = 10 + sum(byte << 7 * n for n, byte in enumerate(mp3[9:5:-1])) if has_tag else 0
     return bool(_FRAME_COUNT.search(mp3, start, start + 64))
 
 
 def _ends_with_a_whole_page(ogg: bytes) -> bool:
-    """Ogg declares no length: FFmpeg takes that of its last page."""
+    """Ogg declares no length, so only a partial last page shows that a file was cut off."""
     at = 0
     while ogg.startswith(b"OggS", at):
         lengths = at + _OGG_HEADER_BYTES
@@ -153,7 +157,7 @@ def _end_of_riff(content: bytes) -> int:
 
 
 def _seconds_in_header(content: bytes) -> float:
-    """Of a WAV, which FFmpeg plays to wherever it ends."""
+    """The length in the header of a truncated WAV, which FFmpeg would not report. Otherwise 0."""
     form, data = content.find(b"fmt ", 12, 4096), content.find(b"data", 12, 4096)
     if not content.startswith(b"RIFF") or min(form, data) < 0:
         return 0

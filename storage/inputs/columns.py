@@ -27,21 +27,21 @@ class Column:
     flag: str = "the task's options"
     required: bool = True
     is_id: bool = False
-    """A decimal number in JSON then comes as the text that was written: 1.10 is not 1.1."""
+    """If set, a decimal number in JSON is read as written, so that the id 1.10 is not 1.1."""
     by_reference: bool = False
-    """Bytes and vectors then come as `Embedded` files, for a record's `files`."""
+    """If set, bytes and vectors are read as `Embedded` files, for a record's `files`."""
 
 
 class Row(NamedTuple):
-    line: int | None  # Where the format has lines.
-    values: Sequence[Any]  # Of the wanted columns, in their order.
+    line: int | None  # None if the format has no lines.
+    values: Sequence[Any]  # The cells of the wanted columns, in their order.
     header: Sequence[str]
     cells: Iterable[Any]  # The whole row, in the order of the header.
     problem: str | None = None  # Why this row cannot be trusted.
 
 
 class Block(NamedTuple):
-    """Many rows, one to a line, as the cells of each wanted column."""
+    """Rows from consecutive lines, as one list of cells for each wanted column."""
 
     first_line: int
     columns: Sequence[list[str]]
@@ -53,7 +53,7 @@ def fold(name: object) -> str:
 
 
 def distinct_names(names: Iterable[str]) -> list[str]:
-    """As pandas names the repeats: n, n.1, n.2."""
+    """Make names unique as pandas does: n, n.1, n.2."""
     found: dict[str, None] = {}
     for name in names:
         numbered = (f"{name}.{number}" for number in itertools.count(1))
@@ -73,7 +73,7 @@ def find_column(column: Column, header: Sequence[str], path: Path) -> int | None
 
 
 def find_nested(column: Column, header: Sequence[str], path: Path) -> tuple[int | None, list[str]]:
-    """A column, and the steps that lead to the wanted part of its cells."""
+    """The index of a column, and the keys that lead to the wanted part of its cells."""
     if (index := find_column(column, header, path)) is not None:
         return index, []
     outer, *steps = column.name.split(".")
@@ -91,7 +91,7 @@ def part_of(cell: Any, steps: Sequence[str]) -> Any:
 
 
 def cell_in(cells: dict[str, Any], column: Column, path: Path) -> Any:
-    """Of a row that is a mapping. ABSENT if it has no such column."""
+    """A column's cell in a row that is a mapping. ABSENT if the row has no such column."""
     if column.name in cells:
         return cells[column.name]
     index, steps = find_nested(column, header := list(cells), path)
@@ -134,7 +134,11 @@ def missing_column(
 
 
 def choose_header(rows: Sequence[Sequence[Any]], columns: Sequence[Column]) -> int | None:
-    """The header among a table's first rows: the first that could be, unless that is a title."""
+    """The index of the header among a table's first rows.
+
+    That is the first row with the wanted columns, unless it is a one-cell title above a wider row
+    that has them too.
+    """
     filled = [(index, cells) for index, cells in enumerate(rows) if any(cells)]
     first = next((index for index, cells in filled if holds_all(columns, cells)), None)
     wide = [(index, cells) for index, cells in filled if sum(map(bool, cells)) > 1]
@@ -152,7 +156,7 @@ def rows_below(
     path: Path,
     keeps_empty: bool = False,
 ) -> Iterator[Row]:
-    """The rows of a grid, less the empty ones and repeats of the header."""
+    """The rows below a header, without empty rows and repeats of the header."""
     names = ["" if name is None else str(name).strip() for name in header]
     if not holds_all(columns, names):
         raise missing_column(path, columns, names)

@@ -52,7 +52,7 @@ def uncompressed_name(name: str) -> str:
 
 
 def content_name(path: Path) -> str:
-    """The name that tells the format: a zip archive's is that of the file in it."""
+    """The file name that tells the format. For a zip archive, it is that of the file inside."""
     with _opened(path) as file:
         member = _member(file, path) if _kind(file) == "zip" else None
     return member or uncompressed_name(path.name)
@@ -60,7 +60,10 @@ def content_name(path: Path) -> str:
 
 @contextlib.contextmanager
 def open_bytes(path: Path, *, unzip: bool = True) -> Iterator[IO[bytes]]:
-    """A file's content, whatever its name says of its compression. A workbook stays zipped."""
+    """A file's content, decompressed by its first bytes and not its name.
+
+    A workbook stays zipped.
+    """
     with _opened(path) as file:
         kind = _kind(file)
         if kind in _STREAMS:
@@ -79,7 +82,10 @@ def open_bytes(path: Path, *, unzip: bool = True) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def open_seekable(path: Path) -> Iterator[IO[bytes]]:
-    """For formats that are read from their end."""
+    """Open a file for a format that needs to seek.
+
+    A compressed file is unpacked to a temporary one.
+    """
     with open_bytes(path) as file:
         if file.seekable():
             yield file
@@ -135,7 +141,10 @@ def _member(file: IO[bytes], path: Path) -> str | None:
 
 
 class _Streams(io.BufferedIOBase):
-    """One after another. bz2.open and lzma.open would end in silence at a damaged one."""
+    """Concatenated bzip2 or xz streams.
+
+    bz2.open and lzma.open would silently stop at a damaged stream after the first.
+    """
 
     def __init__(self, file: IO[bytes], make_decompressor: Callable[[], Any]) -> None:
         self._file, self._make, self._stream = file, make_decompressor, make_decompressor()
@@ -157,6 +166,8 @@ class _Streams(io.BufferedIOBase):
 
 
 class _Expanding(io.RawIOBase):
+    """Decompressed content, which raises InputError if it is damaged or expands too far."""
+
     def __init__(self, content: IO[bytes], path: Path, kind: str) -> None:
         self._content, self._path, self._kind = content, path, kind
         self._size, self._packed_size = 0, path.stat().st_size
@@ -168,7 +179,8 @@ class _Expanding(io.RawIOBase):
         try:
             chunk = self._content.read(len(buffer))
         except (*_DAMAGE, OSError) as error:
-            if isinstance(error, OSError) and error.errno:  # bz2's own errors have none.
+            # A real I/O error: bz2's own have no errno.
+            if isinstance(error, OSError) and error.errno:
                 raise
             raise InputError(
                 f"{self._path} is a damaged {self._kind} file ({error}). Copy it again."

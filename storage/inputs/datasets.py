@@ -28,8 +28,8 @@ _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _ABOUT_A_DATASET = re.compile(r"(readme|licen[sc]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _BOOKKEEPING = "READMEs, and files below a name that begins with _"
 _BINARY_FORMATS = {"parquet", "arrow", "tar"}
-# A folder with this many more images or recordings than tables is not listed to its end.
-_CLEAR_LEAD = 100
+# Once images or recordings outnumber tables by this many, a folder's kind is decided.
+_DECISIVE_LEAD = 100
 _stand_ins: ContextVar[Mapping[str, Table]] = ContextVar("stand-ins")
 
 
@@ -53,7 +53,7 @@ def read_table(
 
 @contextlib.contextmanager
 def standing_in(tables: Mapping[str, Table]) -> Iterator[None]:
-    """Have these tables opened in place of what lies at their locations."""
+    """Within the context, opening one of these locations gives its table instead of its files."""
     token = _stand_ins.set(tables)
     try:
         yield
@@ -67,9 +67,9 @@ class TableOpener:
     names: Sequence[str] = ()
     quotes: Quotes = "auto"
     media: Media | None = None
-    """What the task takes, for a folder that holds several kinds of files."""
+    """The kind of media that the task reads, for a folder that holds several kinds of files."""
     insists: bool = False
-    """Whether such files win over Parquet, Arrow and tar files, where they outnumber those."""
+    """Whether `media` files are preferred to Parquet, Arrow and tar files that they outnumber."""
     skip: tuple[Path, ...] = ()
     """The task's outputs, which may lie in its input."""
     flag: str = "--input"
@@ -88,7 +88,7 @@ class TableOpener:
             return table
         path = location.fetch() if isinstance(location, HubPath) else location
         if path.is_dir():
-            # A dataset's page may well have a picture.
+            # A hub dataset may have pictures for its README, which must not outvote its tables.
             opener = self if path is location else dataclasses.replace(self, insists=False)
             return opener._open_folder(path)
         if _WILDCARD.search(str(path)) and not path.exists():
@@ -133,12 +133,12 @@ class TableOpener:
         return tuple(path for path in places if path != root and path.is_relative_to(root))
 
     def _choose_kind(self, folder: Path, files: Iterator[Path]) -> str:
-        """A format of tables, or a kind of files that are a row each."""
+        """What a folder holds: a table format, or a kind of file of which each is one row."""
         own = [path for path in self.skip if path.parent == folder]
         made = {_kind_of(path): path for path in own if PLACEHOLDER.search(path.name)}
         counts = self._count_kinds(folder, files)
         others = collections.Counter({k: n for k, n in counts.items() if k not in made})
-        # Without this, the files of the first run could be taken for the input of the second.
+        # Otherwise the first run's outputs could be taken for the second run's input.
         if (kind := self._kind_among(folder, others or counts)) in made:
             raise InputError(
                 f"--output {made[kind]} would lie among input files of the same kind. "
@@ -151,7 +151,7 @@ class TableOpener:
         for file in files:
             if file not in self.skip and not _is_bookkeeping(file, folder):
                 counts[_kind_of(file)] += 1
-                if self._lead_of_media(counts) >= _CLEAR_LEAD:
+                if self._lead_of_media(counts) >= _DECISIVE_LEAD:
                     break
         return counts
 
@@ -181,7 +181,10 @@ class TableOpener:
         return formats[0]
 
     def _of_format(self, root: Path, files: list[Path], kind: str, top: Path) -> Table:
-        """The folders below `top` may be partitions."""
+        """The tables of one format among `files`.
+
+        The folders below `top` may be hive partitions.
+        """
         chosen, beside = [], []
         for file in itertools.filterfalse(self.skip.__contains__, files):
             if _is_bookkeeping(file, root):
@@ -210,7 +213,7 @@ def _file_kind(kind: str) -> FileKind:
 
 
 def _is_bookkeeping(file: Path, root: Path) -> bool:
-    """Spark and Hive begin the names of their own files and folders with an underscore."""
+    """Whether a file is clutter, a README, or metadata of Spark or Hive, which begins with _."""
     below = file.parts[len(root.parts) :]
     is_marked = any(name.startswith("_") and "=" not in name for name in below)
     is_media = kind_by_name(file.name) is not None

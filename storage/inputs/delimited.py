@@ -41,13 +41,14 @@ class DelimitedTable:
         names: Sequence[str],
         quotes: Quotes,
     ) -> None:
-        """`names` are those of the columns, for a file that has no header."""
+        """`names` are the column names, for a file that has no header."""
         self._file, self._path, self._columns = file, path, columns
         self._lines = bounded_lines(file, path)
         head = _first_lines(self._lines)
         hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
-        separators = hint[1] if hint else "\t" * (".tsv" in path.name.lower()) + _SEPARATORS
-        self._line = int(bool(hint))  # The last that was read.
+        preferred = "\t" if ".tsv" in path.name.lower() else ""
+        separators = hint[1] if hint else preferred + _SEPARATORS
+        self._line = int(bool(hint))  # The number of the last line that was read.
         grids = {each: _grid(head[self._line :], each) for each in separators}
         if names:
             self._separator, self._spaced = _separator_for(len(names), grids, path), False
@@ -68,7 +69,7 @@ class DelimitedTable:
         self._quotes = "literal" if len(names) == 1 and quotes == "auto" else quotes
 
     def blocks(self) -> Iterator[Block | Row]:
-        """The same rows, many times faster for as long as the text is plain: no quotes, no gaps."""
+        """The same rows as `rows`, in fast blocks up to the first quote or irregular row."""
         names = [name.strip() for name in self._header]
         indexes = [find_column(column, names, self._path) for column in self._columns]
         text = "".join(self._unread)
@@ -149,7 +150,7 @@ class DelimitedTable:
             raw.clear()
 
     def _refuse_swallowed_cells(self, raw: list[str]) -> None:
-        """Lines that would each be a whole row, but for a quote, have two readings."""
+        """Refuse a quote that joins what would otherwise be whole rows, since that is ambiguous."""
         counts = [line.count(self._separator) for line in raw if line.strip()]
         if set(counts) == {len(self._header) - 1} and (len(counts) > 1 or len(raw) == 1):
             raise InputError(
@@ -200,7 +201,7 @@ def _find_header(grids: dict[str, Grid], columns: Sequence[Column], path: Path) 
 
 
 def _separator_for(width: int, grids: dict[str, Grid], path: Path) -> str:
-    """The one that gives most lines this many cells. In a tie, the one that is rarer in prose."""
+    """The separator that gives most lines `width` cells. In a tie, the one rarer in prose."""
 
     def rank(separator: str) -> tuple[int, int]:
         return sum(len(cells) == width for cells in grids[separator]), ",;|\t".find(separator)

@@ -21,23 +21,23 @@ from .compression import open_bytes
 
 _OPEN_CURSORS = 4
 _SKIPPED_AT_ONCE = 1 << 20
-# Further ahead than this, a cell may lie in another row group, and is sought anew.
+# A cell further ahead than this may be in another row group, so seeking beats reading on.
 _NEAR_ROWS = 1024
 
 
 @dataclass(frozen=True)
 class Embedded:
-    """It is read as a Path is, with `read_bytes` or `open`."""
+    """The address of a file within a file. Like a Path, it has `read_bytes` and `open`."""
 
     container: Path
     name: str
-    """Of the member, or of the column."""
+    """The name of the tar member, or of the column."""
     start: int
     """The member's offset, or the cell's row."""
     size: int | None
-    """Of a member."""
+    """The size of a tar member. None for a cell."""
     steps: tuple[str, ...]
-    """The way to the bytes within the cell."""
+    """The keys that lead to the bytes within the cell."""
     digest: str
 
     def __str__(self) -> str:
@@ -95,7 +95,7 @@ def unpack_files(packed: str, locate: Any = remap) -> list[Any]:
 
 
 class _Members:
-    """A compressed tar can only be read forwards."""
+    """A cursor over a tar. It stays open, since a compressed tar can only be read forwards."""
 
     def __init__(self, file: Embedded) -> None:
         self._stack = contextlib.ExitStack()
@@ -116,7 +116,7 @@ class _Members:
 
 
 class _Cells:
-    """Records come in the order of their rows, so a column is mostly read once, forwards."""
+    """A cursor over a column. Records mostly come in row order, so it is read once, forwards."""
 
     def __init__(self, file: Embedded) -> None:
         self._batches: Any = batches_of(file.container, [file.name], file.start)
@@ -138,6 +138,8 @@ class _Cells:
 
 
 class _Cursors:
+    """Keeps the most recently used cursors open."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._open: collections.OrderedDict[Any, _Members | _Cells] = collections.OrderedDict()

@@ -40,13 +40,13 @@ class FileTable(Table):
         encoding: str | None = None,
         flag: str = "--input",
     ) -> None:
-        """With `listed`, it has only these files below `path`, which `location` has named."""
+        """With `listed`, the table has only those files, which the pattern `location` named."""
         self._location, self._flag = location, flag
         self.path, self.kind = path, kind
         self._listed, self._skip, self._encoding = listed, skip, encoding
         self._skipped: collections.Counter[str] = collections.Counter()
         self.prefix = ""
-        """Keeps its ids apart from those of other folders."""
+        """Put before each id, to keep the ids apart from those of other input folders."""
 
     @property
     def format(self) -> str:
@@ -103,7 +103,7 @@ class FileTable(Table):
             raise InputError(f"{self.name} holds no {_PLURALS[self.kind]}. Check {self._flag}.")
 
     def _candidates(self) -> Iterator[Path | Skipped]:
-        if self._listed is None and self.kind == "image":  # These may lack their suffix.
+        if self._listed is None and self.kind == "image":  # Images are also found without a suffix.
             images = image_files(self.path, self._flag, self._skip)
             yield from (each if isinstance(each, Skipped) else each.file for each in images)
             return

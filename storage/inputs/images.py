@@ -24,7 +24,7 @@ _FLAT = (
     "images of floats or of over 8 bits that come out nearly black or white "
     "(--stretch-levels spreads them)"
 )
-_FEW_LEVELS = 64  # 14 bits that are stored in 16 still reach no higher.
+_FEW_LEVELS = 64  # Even 14-bit values that are stored in 16 bits stay below this level.
 _BULK_OF_THE_PIXELS = (5, 95)
 _ORIENTATION = 0x0112
 _TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
@@ -40,7 +40,7 @@ class ImageFile(NamedTuple):
 class Opened(NamedTuple):
     image: "Image"
     corrections: list[str]
-    """What was done to it unasked."""
+    """The corrections that were made by default, for the summary."""
     doubts: list[str]
     """Why it may not look as people see it, each with the flag that helps."""
 
@@ -86,7 +86,7 @@ def _looks_like_one(file: Path) -> bool:
 def open_rgb(
     file: Path, *, raw: bool = False, background: str | None = None, stretch: bool = False
 ) -> Opened:
-    """An image in RGB. `raw` makes no corrections unasked."""
+    """Open an image in RGB. With `raw`, neither rotation nor 16-bit values are corrected."""
     from PIL import Image
 
     warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -98,7 +98,7 @@ def open_rgb(
             io.BytesIO(content), formats=[name for name in Image.ID if name != "EPS"]
         )
         vars(image)["decodermaxblock"] = len(content)  # In one piece it decodes faster.
-        # Pillow narrows deep colour images itself, as it decodes them.
+        # Pillow itself reduces 16-bit colour images to 8 bits, as it decodes them.
         was_narrowed = ";16" in str([tile.args for tile in getattr(image, "tile", ())])
         image.load()
         if not raw and (turn := _UPRIGHTING.get(_orientation(image))):
@@ -142,12 +142,15 @@ def _orientation(image: "Image") -> int:
 
 
 def _needs_narrowing(mode: str, values: np.ndarray) -> bool:
-    """Pillow's own conversion clips such values, which leaves the picture white."""
+    """Whether values exceed 8 bits.
+
+    Pillow's conversion would clip them, leaving the image white.
+    """
     return mode.startswith("I;") or (mode == "I" and values.max() > 255)
 
 
 def _loses_its_levels(values: np.ndarray, taken: np.ndarray) -> bool:
-    """Whether 8 bits make most of it nearly one shade."""
+    """Whether the conversion to 8 bits has left most of an image nearly one shade."""
     low, high = np.percentile(np.nan_to_num(taken).clip(0, 255), _BULK_OF_THE_PIXELS)
     return bool(high - low < _FEW_LEVELS and np.ptp(np.nan_to_num(values)) > 0)
 

@@ -31,7 +31,10 @@ def is_saved_copy(location: object) -> bool:
 
 
 def save_copy(data: Any) -> Path:
-    """The file is named by its content, so it never changes under a job."""
+    """Save data to the cache folder.
+
+    The file is named by its digest, so it never changes under a job.
+    """
     import pyarrow
 
     folder = platformdirs.user_cache_path("batchmill") / _FOLDER
@@ -61,7 +64,8 @@ def _batches_of(data: Any) -> tuple[Any, Iterator[Any]]:
         schema = data.features.arrow_schema
         tables = data.with_format("arrow").iter(_ROWS_PER_BATCH)
         return schema, (table.cast(schema) for table in tables)
-    # Arrow would keep any range as metadata alone, which is wrong once rows are dropped.
+    # Arrow keeps a RangeIndex only as metadata, which becomes wrong once rows are dropped. So any
+    # range but the default one is saved as a column.
     index: Any = getattr(data, "index", None)
     if hasattr(index, "step") and (index.start, index.step, index.name) != (0, 1, None):
         data = pyarrow.Table.from_pandas(data, preserve_index=True)

@@ -11,21 +11,21 @@ from .columns import ABSENT, Column, Row, cell_in, missing_column, names_within
 from .json_values import plain, read_values
 from .remarks import remark
 
-# Until an item has the columns, their absence may be a wrong flag, not a bad row.
-_DOUBTFUL_ITEMS = 1000
+# If none of this many first items has the columns, a flag is wrong, and not just some rows.
+_SAMPLED_ITEMS = 1000
 _KEY_NAMES = ("id", "key")
 _AS_THEY_ARE = {str, int}
 
 
 class JsonTable:
     def __init__(self, path: Path, columns: Sequence[Column], names: Sequence[str]) -> None:
-        """`names` are those of the columns, for rows that are lists."""
+        """`names` are the column names, for rows that are lists."""
         self._path, self._columns, self._names = path, columns, names
 
     def rows(self, encoding: str, *, is_lines: bool) -> Iterator[Row]:
         items = self._items(encoding, is_lines)
         head: list[tuple[int | None, Any]] = []
-        for line, item in itertools.islice(items, _DOUBTFUL_ITEMS):
+        for line, item in itertools.islice(items, _SAMPLED_ITEMS):
             head.append((line, item))
             if self._is_row(item):
                 break
@@ -61,6 +61,7 @@ class JsonTable:
         return itertools.chain(first, values)
 
     def _unwrap(self, document: Any) -> Iterable[Any]:
+        """Find the rows in a file that is one JSON value."""
         if isinstance(document, list | Iterator):
             return document
         if type(document) is not dict:
@@ -80,7 +81,8 @@ class JsonTable:
             )
         if tables:
             return tables.popitem()[1]
-        # The error is to show the columns of whatever looks most like a table.
+        # No rows were found. Return what looks most like a table, so that the error lists its
+        # columns.
         lists = [part for part in document.values() if type(part) is list and part]
         return max(lists, key=len, default=rows or [document])
 
@@ -96,7 +98,10 @@ class JsonTable:
                     yield from self._tables_within(f"{place}{key}.", part)
 
     def _from_keys(self, document: dict[str, Any], *, texts: bool = True) -> list[Any]:
-        """Each key is the id of an object, or of a text. It gets a column that is free."""
+        """Rows from an object keyed by id, whose values are objects or texts.
+
+        The key goes into an id column that the rows do not have yet.
+        """
         kinds = set(map(type, document.values())) - {type(None)}
         ids = [column for column in self._columns if column.is_id]
         # An object with some of the columns is a row that lacks the others.
@@ -113,7 +118,7 @@ class JsonTable:
         return [{free: key, **(row or {})} for key, row in document.items()]
 
     def _has_rows(self, items: list[Any]) -> bool:
-        return any(map(self._is_row, items[:_DOUBTFUL_ITEMS]))
+        return any(map(self._is_row, items[:_SAMPLED_ITEMS]))
 
     def _is_row(self, item: Any) -> bool:
         if (item := self._as_object(item)) is None:
@@ -136,21 +141,16 @@ class JsonTable:
 
 
 def _from_columns(document: dict[str, Any]) -> list[Any]:
-    """Lists of one length, or what pandas writes by default or with orient="split"."""
+    """Rows from an object of columns: lists of one length, or pandas' default or "split" layout."""
     names, columns = list(document), list(document.values())
     if not columns or not all(type(column) is type(columns[0]) for column in columns):
         return []
-    if type(columns[0]) is list and {"columns", "data"} <= set(names) <= {
-        "columns",
-        "data",
-        "index",
-    }:
+    is_split = {"columns", "data"} <= set(names) <= {"columns", "data", "index"}
+    if type(columns[0]) is list and is_split:
         names, rows = list(map(str, document["columns"])), document["data"]
         if (index := document.get("index")) and index != list(range(len(rows))):
-            names, rows = (
-                ["index", *names],
-                ([i, *row] for i, row in zip(index, rows, strict=False)),
-            )
+            names = ["index", *names]
+            rows = ([i, *row] for i, row in zip(index, rows, strict=False))
     elif type(columns[0]) is list and len(set(map(len, columns))) == 1:
         rows = zip(*columns, strict=True)
     elif type(columns[0]) is dict and all(c.keys() == columns[0].keys() for c in columns):

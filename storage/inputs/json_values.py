@@ -37,7 +37,7 @@ def read_values(path: Path, encoding: str) -> Iterator[tuple[int | None, Any]]:
 
 
 def plain(value: Any) -> Any:
-    """With floats for its decimals."""
+    """A JSON value with floats in place of its Decimals."""
     if type(value) is dict:
         return {key: plain(part) for key, part in value.items()}
     if type(value) is list:
@@ -87,7 +87,7 @@ def _stream_array(path: Path, encoding: str) -> Iterator[Any]:
                 raise _malformed(f"{path}, after item {count:,}", cause) from error
         except (UnicodeDecodeError, RecursionError):
             pass
-    # Python writes NaN and lone surrogates, which only its own parser reads.
+    # ijson has failed on NaN, a lone surrogate or deep nesting. Python's parser reads the rest.
     for _, items in _read_whole(path, encoding):
         yield from itertools.islice(items, count, None)
 

@@ -33,7 +33,11 @@ def kind_by_content(content: bytes) -> Media | None:
 
 
 def file_in(cell: Any, table: Path) -> Any:
-    """From a file, a path that counts from the table's folder, or a cell of `datasets`."""
+    """The file or bytes that a cell stands for, or None.
+
+    The cell may be a file, bytes, a path relative to the table's folder, or a media cell of
+    `datasets`.
+    """
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, str) and cell:

@@ -19,7 +19,10 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partitions_of(files: Sequence[Path], root: Path) -> list[dict[str, Any]]:
-    """A column holds integers only if all its values are written as such, so 007 stays text."""
+    """The partition cells of each file.
+
+    A column holds integers only if all its values are written as such, so 007 stays text.
+    """
     found = []
     for file in files:
         matches = filter(None, map(_PARTITION.fullmatch, file.parts[len(root.parts) : -1]))
@@ -34,7 +37,7 @@ def partitions_of(files: Sequence[Path], root: Path) -> list[dict[str, Any]]:
 
 
 def above_partitions(folder: Path) -> Path:
-    """So that a pattern such as year=2024/*.parquet still gives the year."""
+    """The nearest folder that is no partition, so that year=2024/*.parquet still gives the year."""
     return next(
         above for above in (folder, *folder.parents) if not _PARTITION.fullmatch(above.name)
     )
@@ -71,6 +74,7 @@ class Partition(Table):
         return self._table.media_columns(kind)
 
     def _own(self, columns: Sequence[Column]) -> list[Column]:
+        """The wanted columns, with the partition's no longer required of the file itself."""
         shared = set(map(fold, self._shared))
         return [Column(c.name, c.flag, False) if fold(c.name) in shared else c for c in columns]
 
@@ -97,6 +101,8 @@ class Partition(Table):
 
 
 class Concatenation(Table):
+    """Several tables, read one after another as one."""
+
     def __init__(self, path: Path, tables: Sequence[Table]) -> None:
         self.path, self._tables = path, [part for table in tables for part in table.parts]
 
@@ -141,9 +147,8 @@ class Concatenation(Table):
 
         unified = None
         for table in self._tables:
-            if ((schema := table.arrow_schema()) is None) != (
-                self._tables[0].arrow_schema() is None
-            ):
+            schema, first_schema = table.arrow_schema(), self._tables[0].arrow_schema()
+            if (schema is None) != (first_schema is None):
                 raise InputError(
                     f"{self._tables[0].path} and {table.path} are of different formats, so their "
                     "columns may differ in type. Give each an output of its own."

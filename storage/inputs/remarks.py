@@ -1,6 +1,7 @@
 """What a reader had to guess, on its way to the job's summary.
 
-Readers are called deep inside tasks, users' own among them, so nothing is passed along.
+Readers are called deep inside tasks, users' own among them, so the remarks travel in a context
+variable and not as an argument.
 """
 
 import contextlib
@@ -11,7 +12,10 @@ _remarks: ContextVar[set[str]] = ContextVar("remarks")
 
 
 def remark(text: str) -> None:
-    """The text says what the summary counts, which is files."""
+    """Note a guess about the current file.
+
+    The summary counts files, so the text names them in the plural: "files read as cp1250".
+    """
     _remarks.get(set()).add(text)
 
 

@@ -1,4 +1,4 @@
-"""FASTA and FASTQ: each record's first line, its sequence and its name."""
+"""FASTA and FASTQ. Each record is read as its line number, its sequence and its name."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ def read_fasta(lines: Iterable[str], path: Path) -> Iterator[Read]:
 
 
 def read_fastq(lines: Iterable[str], path: Path) -> Iterator[Read]:
-    """Qualities may begin with @ or +, so only their number tells where a record ends."""
+    """Quality lines may begin with @ or +, so only their length tells where a record ends."""
     numbered = ((line, text.strip()) for line, text in enumerate(lines, 1) if text.strip())
     for start, title in numbered:
         pieces, qualities, has_plus = [], 0, False

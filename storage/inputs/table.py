@@ -31,7 +31,7 @@ class Table(ABC):
 
     @property
     def name(self) -> str:
-        """Tells it from a job's other inputs."""
+        """A name that tells this table from the job's other inputs."""
         # A DataFrame's copy has a new path after each edit, and is still the same input.
         return "the input" if is_saved_copy(self.path) else str(self.path)
 
@@ -42,27 +42,27 @@ class Table(ABC):
 
     @property
     def files(self) -> Sequence[Path]:
-        """Those that decide its rows. None at all, if it has to be listed each time."""
+        """The files that the rows come from. Empty if the table must be listed at each scan."""
         return ()
 
     def skipped(self) -> Iterable[Skipped]:
-        """What lies beside it and is no part of it. Known once its rows are read."""
+        """The files beside the table that were not read. Known once the rows have been read."""
         return ()
 
     def has_columns(self, columns: Sequence[Column]) -> bool:
-        """Unlike plain lines and sequences."""
+        """False for plain lines and sequences, which have no named columns."""
         return True
 
     def blocks(self, columns: Sequence[Column]) -> Iterator[Block | Row]:
-        """The same rows, many at a time where the file allows."""
+        """The same rows as `rows`, many at a time where the format allows."""
         return self.rows(columns)
 
     def arrow_schema(self) -> Any:
-        """None, unless the format declares its types."""
+        """The Arrow schema, or None if the format does not declare its types."""
         return None
 
     def header(self, columns: Sequence[Column]) -> list[str]:
-        """The names of its columns. Those that are wanted tell which line is the header."""
+        """The names of all columns. The wanted `columns` help to find the header line."""
         rows = itertools.islice(self.rows(columns), _SAMPLED_ROWS)
         return list(dict.fromkeys(name for row in rows for name in row.header))
 
@@ -70,7 +70,7 @@ class Table(ABC):
         return []
 
     def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
-        """The whole rows, for a table that is to keep them."""
+        """The rows with all their cells, for an output table that keeps the input's columns."""
         rows, size = [], 0
         for row in self.rows(columns):
             rows.append((row.header, cells := list(row.cells)))

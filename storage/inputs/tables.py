@@ -109,7 +109,10 @@ class TableFile(Table):
         return read_lines(self.path, self.encoding)
 
     def has_columns(self, columns: Sequence[Column]) -> bool:
-        """Unlike plain lines and sequences. Excel's "Unicode text" is a table in a .txt file."""
+        """False for plain lines and sequences.
+
+        A .txt file may be a table, as Excel's "Unicode text" is.
+        """
         if self.format != "lines":
             return self.format not in ("fasta", "fastq")
         return bool(self.names) or any(
@@ -121,7 +124,7 @@ class TableFile(Table):
         )
 
     def cells_without_header(self) -> list[str]:
-        """Those of the first line, if plain lines all have the same number of tabs or bars."""
+        """The first line's cells, if all the first lines have the same number of tabs or bars."""
         head = [line for line in self._head if line.strip()]
         for separator in "\t|" if len(head) > 1 else "":
             if separator in head[0] and len({line.count(separator) for line in head}) == 1:
@@ -209,12 +212,10 @@ def cell_text(value: Any) -> str | None:
 
 
 def why_not_text(value: Any, column: Column) -> str | None:
-    """None if a cell can be taken as text, if only as empty text."""
+    """Why a cell cannot be read as text. None if it can, even as empty text."""
     if value and isinstance(value, list | dict):
-        kind, part = (
-            "a list" if type(value) is list else "an object",
-            next(names_within(column.name, value)),
-        )
+        kind = "a list" if type(value) is list else "an object"
+        part = next(names_within(column.name, value))
         return f'its "{column.name}" is {kind}, not text. Name a part, as in {column.flag} {part}'
     if isinstance(value, list | dict | bytes | bool) and cell_text(value) is None:
         return f'its "{column.name}" is not text'

@@ -45,7 +45,7 @@ def read_tar(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
 
 
 def tar_media_columns(path: Path, kind: Media) -> list[str]:
-    """The kind's own name, unless a sample has several members of that kind."""
+    """The columns of a kind of media: just "image" or "audio", unless a sample has several."""
     head = itertools.islice(_samples(path), _SAMPLED_ROWS)
     most = max((_of_kind(members, kind) for _, members in head), key=len, default=[])
     return [kind] if len(most) == 1 else most
@@ -82,7 +82,7 @@ def _value(cells: dict[str, Any], column: Column, members: dict[str, _Member], p
 
 
 def _cells_of(key: str, members: dict[str, _Member]) -> tuple[dict[str, Any], dict[str, str]]:
-    """And what is wrong with those that cannot be read."""
+    """A sample's cells, and for each member that cannot be parsed, the reason."""
     cells: dict[str, Any] = {"id": key}
     unreadable = {}
     for column, member in members.items():
@@ -94,7 +94,7 @@ def _cells_of(key: str, members: dict[str, _Member]) -> tuple[dict[str, Any], di
 
 
 def _samples(path: Path) -> Iterator[tuple[str, dict[str, _Member]]]:
-    """One without members stands for a place at which the tar is damaged."""
+    """Each sample's key and members. A sample without members marks damage in the tar."""
     key, members = "", {}
     for member in _members(path):
         folder, slash, name = (member.name if member else "").removeprefix("./").rpartition("/")
@@ -111,7 +111,7 @@ def _samples(path: Path) -> Iterator[tuple[str, dict[str, _Member]]]:
 
 
 def _members(path: Path) -> Iterator[_Member | None]:
-    """None for each stretch of damage, at which tarfile would end without a word."""
+    """The tar's files, and None for each damaged stretch, where tarfile would silently stop."""
     flaws: list[type[Exception]] = []
 
     class Noting(tarfile.TarInfo):
@@ -128,8 +128,9 @@ def _members(path: Path) -> Iterator[_Member | None]:
         try:
             with tarfile.open(fileobj=file, mode="r|", ignore_zeros=True, tarinfo=Noting) as tar:
                 while info := tar.next():
-                    vars(tar)["members"].clear()  # It would keep every header.
-                    # Zeros end a tar, and pad it to a whole record. Another may be joined there.
+                    vars(tar)["members"].clear()  # tarfile would keep every header in memory.
+                    # Zeros end a tar and pad it to a whole record, where another tar may be
+                    # appended. Zeros that end anywhere else are damage.
                     is_hole = errors.EOFHeaderError in flaws and info.offset % tarfile.RECORDSIZE
                     if is_hole or errors.InvalidHeaderError in flaws:
                         yield None

@@ -43,7 +43,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Every line, blank ones too, as `wc -l` counts them: U+2028 and a stray CR end none."""
+    """Every line, blank ones too. As for `wc -l`, U+2028 and a stray CR do not end a line."""
     encoding = choose_encoding(path, encoding)
     with open_text(path, encoding) as file:
         has_line_feeds = "\n" in file.read(1 << 16)
@@ -98,20 +98,25 @@ def _detect_encoding(path: Path) -> str:
         as_unicode = sample.decode(errors="replace")
         flaws = as_unicode.count("\ufffd")
         if len(as_unicode) - len(as_unicode.encode("ascii", "ignore")) > 2 * flaws:
-            return "utf-8"  # With a few stray bytes, which a code page would not mend.
+            # Mostly valid UTF-8: report the stray bytes, rather than misread it all.
+            return "utf-8"
         remark(f"files read as {encoding}, which is a guess (--encoding names another)")
     return encoding
 
 
 def _beyond_ascii(path: Path) -> bytes:
-    """What tells a file's encoding. Among many ASCII lines, a guess would hear only English."""
+    """The first non-ASCII lines of a file, from which to guess its encoding.
+
+    ASCII lines are left out, because many of them would drown out the evidence.
+    """
     with open_bytes(path) as file:
         chunk = file.read(_CHUNK_BYTES)
         if b"\0" in chunk:
             return chunk
         while chunk and chunk.isascii():
             chunk = file.read(_CHUNK_BYTES)
-        chunk += file.read(_CHUNK_BYTES)  # Or it might end within its only such character.
+        # Else the chunk might end within its only non-ASCII character.
+        chunk += file.read(_CHUNK_BYTES)
     return b"".join(line for line in chunk.splitlines(keepends=True) if not line.isascii())
 
 

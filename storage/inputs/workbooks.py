@@ -12,13 +12,13 @@ from .compression import check_expansion, open_seekable
 
 
 def read_workbook(path: Path, columns: Sequence[Column], names: Sequence[str]) -> Iterator[Row]:
-    """`names` are those of the columns, for a sheet that has no header."""
+    """`names` are the column names, for a sheet that has no header."""
     require_extra("excel", "openpyxl", needed_for=f"Reading {path}")
     import openpyxl
 
     with open_seekable(path) as file:
         try:
-            # No part is read beyond the size that it declares.
+            # zipfile reads no member beyond its declared size, so checking that sum is enough.
             size = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
             check_expansion(path, size, path.stat().st_size)
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -47,7 +47,7 @@ def read_workbook(path: Path, columns: Sequence[Column], names: Sequence[str]) -
 
 
 def _shown(cell: Any) -> Any:
-    """A number formatted as 000 is an id whose zeros the author can see."""
+    """A cell's value. A number formatted as 000 is an id, so it keeps its leading zeros."""
     if isinstance(cell.value, int) and set(cell.number_format) == {"0"}:
         width = len(cell.number_format)
         return f"{cell.value:0{width}}" if width > 1 else cell.value

@@ -119,7 +119,8 @@ class BucketOutput(Output):
             for key in self.fs.find(prefix):
                 with contextlib.suppress(FileNotFoundError):
                     self.fs.rm_file(key)
-            for folder in (prefix, prefix.rpartition("/")[0]):  # Folders are real elsewhere.
+            # Other file systems have real folders.
+            for folder in (prefix, prefix.rpartition("/")[0]):
                 with contextlib.suppress(OSError):
                     self.fs.rmdir(folder)
 
@@ -138,13 +139,17 @@ class BucketOutput(Output):
         return None
 
     def touch(self, token: str) -> None:
-        """Conditional: the attempt may end meanwhile, and must then leave nothing behind."""
+        """Renew the writer file, but only if it still exists.
+
+        The attempt may end meanwhile, and must then leave nothing behind.
+        """
         with contextlib.suppress(WorkerFault), self.outages():
             writer = self._live_writer(token, silent_for=_SIGN_AGAIN_SECONDS)
             if writer and (version := self.version_of(f"{STAGING_FOLDER}/{token}/{WRITER_FILE}")):
                 self._sign(token, writer, IfMatch=version)
 
     def _sign(self, token: str, writer: Writer, **condition: Any) -> None:
+        """Write the staging's writer file, with the time as a heartbeat."""
         signed = json.dumps({**dataclasses.asdict(writer), "at": time.time()}).encode()
         key = f"{self._hidden(token)}/{WRITER_FILE}"
         with self.outages():
@@ -159,7 +164,7 @@ class BucketOutput(Output):
 
     @contextlib.contextmanager
     def outages(self) -> Iterator[None]:
-        """Whatever the store answers, no record is to blame."""
+        """Turn any error of the store into a fault of the worker, since no record is to blame."""
         try:
             yield
         except (Withdrawn, WorkerFault, JobError):
@@ -182,7 +187,8 @@ class BucketStaging(Staging):
         with self._output.outages():
             file = self._fs.open(location, "wb")
         try:
-            for chunk in chunks:  # An error from here is the record's.
+            # The task's iterator is outside `outages`: its errors are the record's.
+            for chunk in chunks:
                 hasher.update(chunk)
                 size += len(chunk)
                 if size > _MAX_COPY_BYTES:
@@ -193,7 +199,8 @@ class BucketStaging(Staging):
                 file.close()
         except BaseException:
             file.closed = True  # Closing would complete the upload.
-            with contextlib.suppress(Exception):  # Else the attempt's end tries again.
+            # If this fails, `withdraw` aborts the upload later.
+            with contextlib.suppress(Exception):
                 file.discard()
             raise
         return Staged(path, location, Checksum(size, hasher.hexdigest()))
@@ -233,7 +240,8 @@ class BucketStaging(Staging):
         final, target = (f"{self._output.prefix}{end}/{path}" for end in ("", ".outdated"))
         if not self._versions.get(path):
             return None
-        if "/" not in self._output.prefix:  # Beside a whole bucket lies only another bucket.
+        # The output is a whole bucket, so the folder must go inside it.
+        if "/" not in self._output.prefix:
             target = f"{self._output.prefix}/.outdated/{path}"
         with self._fenced():
             if self._s3:
@@ -258,6 +266,7 @@ class BucketStaging(Staging):
 
     @contextlib.contextmanager
     def _fenced(self) -> Iterator[None]:
+        """Raise Withdrawn if an error shows that the attempt has lost its right to publish."""
         with self._output.outages():
             try:
                 yield

@@ -21,7 +21,7 @@ _NESTED = {np.ndarray, dict, list, type(Path())}
 
 
 class ColumnType:
-    """Of a column of the input. Where no type holds all its values, it is text."""
+    """Infers the type of an input column. Where no type holds all its values, it is text."""
 
     def __init__(self, known: Any = None) -> None:
         self._is_known, self._is_text = known is not None, False
@@ -48,7 +48,8 @@ class ColumnType:
                 pyarrow.schema([("", kind)]) for kind in (self._type, pyarrow.array(cells).type)
             ]
             schema = pyarrow.unify_schemas(found, promote_options="permissive")
-            pyarrow.parquet.ParquetWriter(io.BytesIO(), schema).close()  # It has no empty objects.
+            # Raises for a type that Parquet lacks, such as an empty struct.
+            pyarrow.parquet.ParquetWriter(io.BytesIO(), schema).close()
         except _UNFIT:
             self._is_text = True
             return
@@ -64,7 +65,7 @@ class ColumnType:
 
 
 def _without_blanks(cells: Sequence[Any]) -> list[Any]:
-    """A spreadsheet's empty cell is read as empty text."""
+    """Turn empty text into None, since a spreadsheet's empty cell is read as empty text."""
     return [None if isinstance(cell, str) and not cell else cell for cell in cells]
 
 
@@ -77,12 +78,12 @@ class TypeClash(InputError):
 
 
 class MadeType:
-    """Of a column that a task makes. Only integers may turn into floats on the way."""
+    """Infers the type of a column that a task makes. It may change only from integer to float."""
 
     def __init__(self, name: str) -> None:
         self._name, self.type = name, pyarrow.null()
         self._first: dict[str, tuple[str, str]] = {}
-        """For the cell and each place within it, the first type, with the key that had it."""
+        """For the cell and each nested field: the first type seen, and the key of its row."""
         self.array_dtype: str | None = None
         """Set if its cells are NumPy arrays."""
 
@@ -95,7 +96,11 @@ class MadeType:
             raise self._clash_within(cells, keys) from None
 
     def _require_alike(self, cells: list[Any], keys: Iterable[str], place: str) -> set[type]:
-        """Arrow would take text for bytes, true for 1.0, a time for its date, any time for UTC."""
+        """Raise TypeClash for mixed types that Arrow would silently convert.
+
+        Arrow would turn text into bytes, true into 1.0, a datetime into its date, and a naive time
+        into UTC.
+        """
         kinds = set(map(type, cells))
         if kinds & {list, dict}:
             keys = list(keys)
@@ -120,7 +125,7 @@ class MadeType:
         return kinds
 
     def holding(self, old: Any) -> Any:
-        """The type that also holds the input's cells, for the rows that keep theirs."""
+        """The type that also holds the input's `old` type, for rows that keep the input's cell."""
         try:
             return _unified(self.type, old.value_type if pyarrow.types.is_dictionary(old) else old)
         except _UNFIT:
@@ -139,19 +144,19 @@ class MadeType:
 
 
 def _examples(cells: list[Any], keys: Iterable[str], kinds: set[type]) -> list[tuple[str, str]]:
-    """The first key of each type."""
+    """Each type among the cells, with the key of the first row that has it."""
     if len(kinds) == 1 and datetime.datetime not in kinds:
         cells = cells[:1]
     found: dict[str, str] = {}
     for cell, key in zip(cells, keys, strict=False):
         if cell is not None:
-            zoned = "zoned " * bool(getattr(cell, "tzinfo", None))
+            zoned = "zoned " if getattr(cell, "tzinfo", None) else ""
             found.setdefault(zoned + type(cell).__name__, key)
     return list(found.items())
 
 
 def for_arrow(cells: list[Any]) -> list[Any]:
-    """Arrow takes arrays of only one dimension."""
+    """Convert cells that Arrow refuses: paths, empty dicts, and arrays of several dimensions."""
     return list(map(_unstacked, cells)) if _NESTED & set(map(type, cells)) else cells
 
 
@@ -168,7 +173,7 @@ def _unstacked(cell: Any) -> Any:
 def _type_of(cells: list[Any]) -> Any:
     try:
         return pyarrow.array(cells).type
-    except OverflowError:  # Such as hashes of 64 bits.
+    except OverflowError:  # Integers beyond int64, such as 64-bit hashes.
         return pyarrow.array(cells, _unsigned(pyarrow.infer_type(cells))).type
 
 
@@ -183,7 +188,7 @@ def _unified(*kinds: Any) -> Any:
     unified = pyarrow.unify_schemas(schemas, promote_options="permissive").field(0).type
     if str(unified).count("string") < max(str(kind).count("string") for kind in kinds):
         raise TypeError("text among bytes")
-    # Arrow would make these signed. A negative value among them is refused when it is written.
+    # Arrow would make uint64 signed. A negative value in such a column is refused on writing.
     return _unsigned(unified) if any("uint64" in str(kind) for kind in kinds) else unified
 
 
@@ -192,7 +197,7 @@ def pack_types(types: Mapping[str, Any]) -> str:
 
 
 def common_types(packed: Iterable[str]) -> dict[str, Any]:
-    """Those that hold the columns of all these shards."""
+    """For each column, a type that holds its values in all these shards."""
     found: dict[str, Any] = {}
     for each in sorted(packed):
         for field in pyarrow.ipc.read_schema(pyarrow.py_buffer(base64.b64decode(each))):

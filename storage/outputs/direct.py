@@ -15,14 +15,17 @@ _BLOCK_BYTES = 4096
 _LEAST_BYTES, _MOST_BYTES = 512 << 10, 2 << 20
 _BUFFERS = 16
 
-# Such a write needs aligned memory, which a mapping is. It takes none until it is used.
+# O_DIRECT needs aligned memory, which mmap gives. A mapping takes no memory until it is used.
 _buffers: queue.LifoQueue[mmap.mmap] = queue.LifoQueue()
 for _ in range(_BUFFERS):
     _buffers.put(mmap.mmap(-1, _MOST_BYTES, mmap.MAP_PRIVATE))
 
 
 def write_blocks(descriptor: int, content: bytes, offset: int) -> int:
-    """Append as much of `content` as suits to a file of this size. Gives the count, maybe 0."""
+    """Append whole blocks of `content` to a file of `offset` bytes, bypassing the page cache.
+
+    Returns the bytes written, which may be 0. The caller writes the rest.
+    """
     if offset % _BLOCK_BYTES or not (_O_DIRECT and _LEAST_BYTES <= len(content) <= _MOST_BYTES):
         return 0
     size = len(content) - len(content) % _BLOCK_BYTES
@@ -32,7 +35,7 @@ def write_blocks(descriptor: int, content: bytes, offset: int) -> int:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | _O_DIRECT)
         return os.write(descriptor, memoryview(buffer)[:size])
     except OSError as error:
-        if error.errno != errno.EINVAL:  # The file system has no such writes, or larger blocks.
+        if error.errno != errno.EINVAL:  # EINVAL: no O_DIRECT here, or the blocks are larger.
             raise
         return 0
     finally:

@@ -73,7 +73,7 @@ class FolderOutput(Output):
         fan_out(lambda path: _delete(self.root / path), paths)
         folders = {above for path in paths for above in Path(path).parents[:-1]}
         for folder in sorted(folders, reverse=True):
-            with contextlib.suppress(OSError):  # It stays unless it is empty now.
+            with contextlib.suppress(OSError):  # rmdir fails unless the folder is now empty.
                 (self.root / folder).rmdir()
 
     def free_bytes(self) -> int:
@@ -83,7 +83,7 @@ class FolderOutput(Output):
     def stage(self, token: str, writer: Writer) -> Staging:
         folder = self._hidden / token
         while True:
-            # Never the root: where that is missing, a mount is missing.
+            # Do not create the root: if it is missing, a mount is missing.
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self._hidden)
             # Another attempt, on its way out, may just have removed the hidden folder.
@@ -135,7 +135,7 @@ class FolderStaging(Staging):
         self._tree: syscalls.TreeSync | None = None
 
     def begin(self, writer: Writer) -> None:
-        """For the attempt's own process. Those that join it only write."""
+        """Called once, by the attempt's own process. Helpers that join the staging only write."""
         with self._fenced():
             self._tree = syscalls.TreeSync(self._folder)
             (self._folder / WRITER_FILE).write_text(json.dumps(dataclasses.asdict(writer)))
@@ -202,7 +202,8 @@ class FolderStaging(Staging):
         return None
 
     def retire(self, path: str) -> str | None:
-        # By way of the staging folder, so that a withdrawn attempt cannot take a newer artifact.
+        # Move the file through the staging folder. Once that is withdrawn the rename fails, so a
+        # late attempt cannot take away a newer artifact.
         aside = self._folder / f"{next(self._names)}.outdated"
         with self._fenced():
             if not os.path.lexists(self._root / path):
@@ -210,7 +211,7 @@ class FolderStaging(Staging):
             os.rename(self._root / path, aside)
             try:
                 return _move(aside, Path(f"{self._root}.outdated", path))
-            except OSError:  # The folder above the output may be closed to us.
+            except OSError:  # The output's parent folder may not be writable.
                 state = platformdirs.user_state_path("batchmill")
                 return _move(aside, state / "outdated" / digest_value(str(self._root)) / path)
 
@@ -225,6 +226,7 @@ class FolderStaging(Staging):
 
     @contextlib.contextmanager
     def _fenced(self) -> Iterator[None]:
+        """Raise Withdrawn in place of any error, if the staging folder has been taken away."""
         try:
             yield
         except Exception as error:
@@ -249,5 +251,5 @@ def _move(source: Path, target: Path) -> str:
 
 def _remove(staging: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
-    with contextlib.suppress(OSError):  # It stays while other attempts use it.
+    with contextlib.suppress(OSError):  # rmdir fails while other attempts have stagings here.
         staging.parent.rmdir()

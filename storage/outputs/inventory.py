@@ -15,7 +15,7 @@ part_checksum = isal_zlib.crc32
 class PartInfo(NamedTuple):
     key: str
     digest: str | None
-    """Of the record that it was made from. None for a gap, or a row that is yet to be adopted."""
+    """The digest of the part's record. None for a gap, or a row that is yet to be adopted."""
     checksum: int | None = None
     size: int = 0
     result: str | None = None
@@ -27,7 +27,7 @@ class PartInfo(NamedTuple):
 
 
 class Label(NamedTuple):
-    """What a shard says of itself, so that it can be adopted without its ledger."""
+    """The metadata that a shard carries, so that it can be adopted without its ledger."""
 
     recipe: str
     schema: dict[str, Any] | None
@@ -44,7 +44,7 @@ class Label(NamedTuple):
 
 
 def pack_rows(rows: Sequence[Sequence[Any]]) -> bytes:
-    """Column by column, since like values compress best side by side."""
+    """Compress rows column by column, since similar values compress best side by side."""
     return isal_zlib.compress(orjson.dumps(list(zip(*rows, strict=True))), 1)
 
 

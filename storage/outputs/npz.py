@@ -18,7 +18,8 @@ _ZIP_VERSION, _DEFLATED, _FIRST_OF_1980 = 20, 8, 0x21
 def npz_bytes(array: np.ndarray) -> bytes:
     """What `numpy.savez_compressed(file, array)` stores, for an array under 4 GB."""
     member = b"".join([_header(array.dtype, array.shape), np.ascontiguousarray(array).data])
-    # One call, since each gives up the interpreter. It ends in gzip's CRC and size.
+    # Compress in one call, since each call releases the GIL and must wait to get it back. The
+    # output ends in gzip's CRC and size.
     packed = memoryview(igzip_lib.compress(member, 1, igzip_lib.COMP_GZIP_NO_HDR))
     (crc, _), packed = struct.unpack("<2L", packed[-8:]), packed[:-8]
     entry = struct.pack(

@@ -14,8 +14,9 @@ from ...common.parallel import fan_out
 from ..digests import Checksum
 
 WRITER_FILE = "writer.json"
+# A staging whose heartbeat is older than this counts as abandoned.
 SILENT_SECONDS = 120
-# Whatever else lies in the hidden folder is not ours to remove.
+# Only a folder that is named like a token is a staging. Nothing else may be removed.
 is_token = re.compile(r"[0-9a-f]{24}").fullmatch
 
 
@@ -30,7 +31,7 @@ class Staged(NamedTuple):
 
 @dataclass(frozen=True)
 class Writer:
-    """Who stages an attempt, for the users of other ledgers, who cannot ask ours."""
+    """Who owns a staging. It is saved there for users of other ledgers, who cannot read ours."""
 
     process: str
     target: str
@@ -45,7 +46,7 @@ class Staging(ABC):
     """One attempt's hidden workspace. Once it is withdrawn, nothing in it can be published."""
 
     def __init__(self) -> None:
-        # Several processes write into one staging.
+        # Several processes write into one staging, so each gives its files a random prefix.
         self._names = map(f"{secrets.token_hex(6)}-{{}}".format, itertools.count())
 
     @abstractmethod
@@ -63,7 +64,7 @@ class Staging(ABC):
 
     @abstractmethod
     def publish(self, artifacts: Sequence[Staged]) -> dict[str, str]:
-        """Give each artifact its final name, durably. Returns the refused paths, with why."""
+        """Give each artifact its final name, durably. Returns each refused path with the reason."""
 
     @abstractmethod
     def retire(self, path: str) -> str | None:
@@ -105,7 +106,7 @@ class Output(ABC):
         staging.discard()
 
     def holding(self, paths: Sequence[str]) -> set[str]:
-        """Those of the paths at which something lies right now."""
+        """The paths that exist right now."""
         found = fan_out(lambda path: (self.root / path).exists(), paths)
         return set(itertools.compress(paths, found))
 
@@ -115,7 +116,7 @@ class Output(ABC):
 
     @abstractmethod
     def delete(self, paths: Sequence[str]) -> None:
-        """Those that are not there are passed over."""
+        """Delete artifacts. Missing ones are ignored."""
 
     @abstractmethod
     def free_bytes(self) -> int | None: ...
@@ -125,7 +126,7 @@ class Output(ABC):
 
     @abstractmethod
     def join(self, token: str) -> Staging:
-        """The staging that an attempt has begun, for another writer. This makes nothing."""
+        """Open an attempt's existing staging from another process. This creates nothing."""
 
     @abstractmethod
     def withdraw(self, token: str) -> None:
@@ -133,8 +134,8 @@ class Output(ABC):
 
     @abstractmethod
     def stagings(self) -> dict[str, Writer | None]:
-        """The token of each staging here, with its writer if that shows signs of life."""
+        """Each staging's token, with its writer, or with None if the writer is dead or silent."""
 
     @abstractmethod
     def touch(self, token: str) -> None:
-        """Show a sign of life to the users of other ledgers."""
+        """Renew a staging's heartbeat, which users of other ledgers look at."""

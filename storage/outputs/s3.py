@@ -30,7 +30,7 @@ class S3:
         return self._fs.call_s3(method, Bucket=bucket, Prefix=key and key + "/", **arguments)
 
     def require_conditions(self) -> None:
-        """s3fs drops an argument that its botocore does not know, and the fence with it."""
+        """Refuse an old botocore: s3fs would silently drop the conditions that the fence needs."""
         operation = self._fs.s3.meta.service_model.operation_model
         for name, conditions in _CONDITIONS.items():
             if not conditions <= operation(name).input_shape.members.keys():
@@ -40,7 +40,7 @@ class S3:
                 )
 
     def keys(self, folder: str, **arguments: str) -> Iterator[str]:
-        """A page at a time: fsspec would hold the details of every object at once."""
+        """The keys in a folder, listed a page at a time. fsspec would hold all objects' details."""
         while True:
             page = self.listing("list_objects_v2", folder, **arguments)
             yield from (item["Key"] for item in page.get("Contents", ()) if item["Key"][-1] != "/")
@@ -50,7 +50,7 @@ class S3:
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete_below(self, folder: str) -> None:
-        """The store answers 200 even if it refused some keys, and lists those."""
+        """Delete all keys in a folder. The store answers 200 even if it refused some, so check."""
         bucket, keys = folder.partition("/")[0], iter(list(self.keys(folder)))
         while some := [{"Key": key} for key in itertools.islice(keys, _KEYS_PER_DELETE)]:
             request = {"Objects": some, "Quiet": True}
@@ -76,7 +76,7 @@ class S3:
                 markers = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
 
     def abort_uploads(self, folder: str) -> None:
-        """Their parts are in no listing, and are billed until then."""
+        """Abort unfinished uploads, whose parts no listing shows but the store still bills."""
         for path, upload_id in list(self.uploads(folder)):
             with contextlib.suppress(PermissionError, FileNotFoundError):
                 self.call("abort_multipart_upload", path, UploadId=upload_id)

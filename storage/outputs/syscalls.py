@@ -26,7 +26,7 @@ def fsync(path: Path | str) -> None:
 class TreeSync:
     """Makes all that is in a folder durable. For many files, one syncfs is far cheaper.
 
-    To be made before the writes, since syncfs reports only the errors that came after its
+    Create this before the writes, since syncfs reports only the errors that came after its
     descriptor was opened.
     """
 

@@ -36,7 +36,7 @@ _PACKERS: dict[str, Callable[[], Any]] = {
     ".zst": zstd.ZstdCompressor,
     ".zstd": zstd.ZstdCompressor,
 }
-# JSON leaves these bare, and a terminal or a reader of lines would act on them.
+# json.dumps does not escape these characters, and terminals or line readers would act on them.
 _CONTROLS = re.compile(r"[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _SHEET_ROWS, _SHEET_CELL_CHARS, _SHEET_DIGITS = 1_048_576, 32_767, 15
 
@@ -53,12 +53,12 @@ def table_bytes(
         case "csv" | "tsv" as suffix:
             chunks = _delimited(_grid(rows, header), "," if suffix == "csv" else "\t")
         case "json":
-            items = (b",\n" * bool(number) + json_line(row) for number, row in enumerate(rows))
+            items = ((b",\n" if n else b"") + json_line(row) for n, row in enumerate(rows))
             chunks = itertools.chain([b"[\n"], items, [b"\n]\n"])
         case "parquet":
-            chunks = _by_way_of_a_file(lambda file: _parquet(_grid(rows, header), file, types))
+            chunks = _via_temporary_file(lambda file: _parquet(_grid(rows, header), file, types))
         case "xlsx":
-            chunks = _by_way_of_a_file(lambda file: _xlsx(_grid(rows, header), file))
+            chunks = _via_temporary_file(lambda file: _xlsx(_grid(rows, header), file))
         case _:
             chunks = (json_line(row) + b"\n" for row in rows)
     return packed_as_named(name, chunks)
@@ -77,7 +77,8 @@ def _grid(rows: Iterator[Cells], header: Sequence[str]) -> Grid:
     """Without a `header`, all rows have the columns of the first."""
     first = list(itertools.islice(rows, 1))
     header = list(header) or [name for row in first for name, _ in row]
-    yield from [header] if header else []
+    if header:
+        yield header
     for row in itertools.chain(first, rows):
         names, cells = zip(*row, strict=True)
         yield cells if list(names) == header else list(map(dict(row).get, header))
@@ -136,7 +137,7 @@ class Sink(io.RawIOBase):
         return chunks
 
 
-def _by_way_of_a_file(write: Callable[[IO[bytes]], None]) -> Iterator[bytes]:
+def _via_temporary_file(write: Callable[[IO[bytes]], None]) -> Iterator[bytes]:
     with tempfile.TemporaryFile() as file:
         write(file)
         file.seek(0)
@@ -144,7 +145,7 @@ def _by_way_of_a_file(write: Callable[[IO[bytes]], None]) -> Iterator[bytes]:
 
 
 def _parquet(grid: Grid, file: IO[bytes], known: Mapping[str, Any]) -> None:
-    """The rows wait in a spool, since the last of them may change a column's type."""
+    """Write Parquet. The rows are spooled first, since the last one may change a column's type."""
     import pyarrow.parquet
 
     from .column_types import ColumnType
@@ -194,7 +195,7 @@ def _xlsx(grid: Grid, file: IO[bytes]) -> None:
 
 
 def _fits_a_sheet(value: Any) -> bool:
-    """Whether a sheet holds it unchanged as something other than text."""
+    """Whether a sheet can hold a value unchanged, as something other than text."""
     if isinstance(value, int):
         return abs(value) < 10**_SHEET_DIGITS
     if isinstance(value, float):

@@ -1,4 +1,4 @@
-"""Tasks that make one call for each record, or for each few."""
+"""Tasks that make one call for each record, or for each small group of records."""
 
 from collections.abc import Awaitable, Sequence
 from typing import Any, ClassVar
@@ -12,11 +12,14 @@ Answers = Sequence[Sequence[Outcome]]
 
 
 class CallingTask(Task):
-    """Defines `call` in place of `process`. A call that fails repeats no other call."""
+    """A task that defines `call` in place of `process`.
+
+    If one call fails, the other calls of its batch keep their answers.
+    """
 
     batch_size = 8192
     call_size: ClassVar[int | None] = None
-    """The most records in a call. With None there is one, whatever --batch-size says."""
+    """The most records in a call. None means one record a call, whatever --batch-size says."""
     is_async: ClassVar[bool] = False
     default_concurrency: ClassVar[int] = 1
     default_rate: ClassVar[float | None] = None

@@ -27,13 +27,17 @@ def code_digest(task: type[Task]) -> str:
     digest = _digest_definitions(task)
     if "source_functions" not in vars(task):
         return digest
-    # An imported file begins anew in each worker. A script's values go to them as they are now.
+    # A worker imports a file afresh, so only the globals' first values count. A script's
+    # globals are sent to the workers with their current values, so those count.
     of_globals = _digest_globals if task.__module__ == "__main__" else _digest_first_globals
     return f"{digest}.{of_globals(task)}"
 
 
 def is_code_of(task: type[Task], digest: str) -> bool:
-    """For a worker, where globals such as a device or a folder may rightly have other values."""
+    """Whether a worker's copy of a task has the code of a job's digest.
+
+    The globals' part is ignored, since a device or a folder may rightly differ on a worker.
+    """
     return digest.partition(".")[0] in (_digest_definitions(task), shallow_code_digest(task))
 
 
@@ -44,7 +48,10 @@ def _digest_definitions(task: type[Task]) -> str:
 
 
 def _digest_globals(task: Any) -> str:
-    """What a function's globals hold, which may come from a file, a flag or a later line."""
+    """A digest of the values of a function's globals, which the source does not show.
+
+    They may come from a file, a flag or a later assignment.
+    """
     used = UsedValues(task, with_code=False)
     return digest_value([used.of_function(inspect.unwrap(f)) for f in task.source_functions])
 
@@ -54,13 +61,16 @@ _digest_first_globals = functools.cache(_digest_globals)
 
 @functools.cache
 def shallow_code_digest(task: type[Task]) -> str:
-    """Without what the code's names stand for. Ledger schema 0001 knew only this."""
+    """A digest of the task's source alone, without the values that its names refer to.
+
+    Jobs from ledger schema 0001 have only this digest.
+    """
     classes = _own_classes(task)
     return digest_value([_code_of(base) for base in classes]) if classes else ""
 
 
 def _values_of(task: type) -> Any:
-    """What the task's own lines do not show."""
+    """What affects the task beyond its class's source: functions, closures and import aliases."""
     if functions := vars(task).get("source_functions"):
         used = UsedValues(task)
         return [
@@ -74,14 +84,18 @@ def _values_of(task: type) -> Any:
 
 @functools.cache
 def _lines_of(function: Any) -> list[str]:
-    """Those of a function of @task, as they were imported. No lines, if it has no file or name."""
+    """The source of a @task function and of what it uses, as it was when first imported.
+
+    Empty for a function that has no file or no name.
+    """
     function = inspect.unwrap(function)
     file = _file_of(function) if inspect.isfunction(function) else None
     if not (file and function.__name__.isidentifier()):
         return []
     module = _parse(file)
     for node in ast.walk(module):
-        if isinstance(node, _FUNCTIONS):  # Its batch size or its queue shapes no result.
+        # Drop @task itself: its batch size or queue affects no result.
+        if isinstance(node, _FUNCTIONS):
             node.decorator_list = [d for d in node.decorator_list if not _TASK(ast.unparse(d))]
     lines = _definitions(module, function.__name__, (ast.ClassDef, *_FUNCTIONS))
     return lines + _imports_used_by(lines, module)
@@ -121,14 +135,17 @@ def _renamed_imports(task: type) -> list[str]:
 
 
 def _imports_used_by(lines: list[str], module: ast.Module) -> list[str]:
-    """With `from a import b as c`, the task's own lines do not show what it calls."""
+    """The import aliases that these lines use.
+
+    With `from a import b as c`, the lines alone do not show what `c` is.
+    """
     nodes, words = ast.walk(module), set(re.findall(r"\w+", " ".join(lines)))
     aliases = [alias for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names]
     return sorted(ast.unparse(alias) for alias in aliases if alias.asname in words)
 
 
 def _definitions(module: ast.Module, name: str, kinds: tuple[type[_Definition], ...]) -> list[str]:
-    """The class, and the functions and constants of its file that it uses, however indirectly."""
+    """The source of a definition, and of all in its file that it uses, however indirectly."""
     for node in ast.walk(module):
         if isinstance(node, kinds):
             node.body = [line for line in node.body if not _is_docstring(line)]

@@ -60,7 +60,7 @@ class Introspection(BaseModel):
 
 
 def _overrides(kind: type[Introspection], method: str) -> bool:
-    """The last class that has the method is `Task`, with the default."""
+    """Whether a task replaces a hook's default, which is the last definition in the MRO."""
     definitions = [vars(base)[method] for base in kind.__mro__ if method in vars(base)]
     return definitions[0] is not definitions[-1]
 

@@ -1,4 +1,4 @@
-"""What a task without a file consists of: its bytecode, and the values that it uses."""
+"""Noticing edits of a task that has no file, by its bytecode and the values that it uses."""
 
 import argparse
 import dataclasses
@@ -27,11 +27,12 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, En
 
 @functools.cache
 def _first_found_empty(task: type) -> dict[str, bool]:
+    """For each name that a task uses, whether it was an empty container when first seen."""
     return {}
 
 
 class UsedValues:
-    """The defaults, constants and helpers that a notebook's task uses, as they are now."""
+    """Describes the defaults, constants and functions that a task uses now, for a digest."""
 
     def __init__(self, task: type, *, with_code: bool = True) -> None:
         self._task, self._module, self._with_code = task, task.__module__, with_code
@@ -46,7 +47,8 @@ class UsedValues:
         return [self._of(task), self._of(defaults)]
 
     def of_function(self, function: Any) -> Any:
-        self._seen.add(id(self._task))  # The function's own name stands for the task.
+        # After @task, the function's name refers to the task class. Do not follow it.
+        self._seen.add(id(self._task))
         return self._of(function)
 
     def of_closure(self, function: Any) -> list[Any]:
@@ -83,7 +85,8 @@ class UsedValues:
         if not (inspect.isclass(value) or inspect.isfunction(value)):
             if inspect.isroutine(value) or isinstance(value, np.ufunc | ModuleType):
                 return getattr(value, "__name__", None)
-            return type(value).__name__  # Such as a client or a model. Only `version` tells.
+            # The state of an object such as a client or a model is not watched.
+            return type(value).__name__
         if value.__module__ != self._module:
             return value.__qualname__
         self._seen.add(id(value))
@@ -95,12 +98,15 @@ class UsedValues:
         used += zip(
             code.co_freevars, (c.cell_contents for c in value.__closure__ or ()), strict=True
         )
-        overloads = dict(getattr(value, "registry", {}))  # Of functools.singledispatch.
+        overloads = dict(getattr(value, "registry", {}))  # Set by functools.singledispatch.
         defaults = (value.__defaults__, value.__kwdefaults__, overloads)
         return [self._with_code and bytecode(code), self._of(defaults), self._of_named(used)]
 
     def _of_named(self, pairs: Iterable[tuple[str, Any]]) -> list[Any]:
-        """A list or dict that began empty is a log or a cache, which the task itself fills."""
+        """Describe named values, except containers that were empty when first seen.
+
+        Such a container is a log or a cache that the task fills, so its content is no edit.
+        """
         found = []
         for name, value in pairs:
             is_empty = isinstance(value, list | dict | set) and not value
@@ -120,7 +126,10 @@ def _fields(settings: Any) -> list[tuple[str, Any]]:
 
 
 def _names_in(code: CodeType) -> list[str]:
-    """Of the globals that it reads, in nested functions too. Those that it sets are its state."""
+    """The globals that code reads, in nested functions too.
+
+    A global that the code also assigns is left out, as the task's own state.
+    """
     steps = list(dis.get_instructions(code))
     names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     names -= {step.argval for step in steps if step.opname == "STORE_GLOBAL"}

@@ -12,8 +12,8 @@ from .records import Record
 class Result:
     """What the model gave for a record, for `encode_result` to save.
 
-    The value must pickle. Its arrays are copied as it is yielded. In its place may stand a function
-    that gives it, such as by waiting for the GPU. That runs beside the next batch.
+    The value must be picklable, and its arrays are copied when it is yielded. It may also be a
+    function that returns the value, as by waiting for the GPU, which runs during the next batch.
     """
 
     record: Record
@@ -44,13 +44,18 @@ class Folder:
 
 @dataclass(slots=True)
 class Part:
-    """A record's share of a gathered file. A function runs on another thread, as above."""
+    """A record's share of a table or shard.
+
+    A function as the content runs on another thread, while the next batch computes.
+    """
 
     record: Record
     content: bytes | Callable[[], bytes]
 
 
 class Table(TypedDict):
+    """A table of text for a `Verdict` to show."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -58,7 +63,7 @@ class Table(TypedDict):
 
 @dataclass(slots=True)
 class Verdict:
-    """A finding to show. One that differs is finished and not retried, but the job exits 1."""
+    """A finding to show. If it differs, the record is still done, but the job exits 1."""
 
     record: Record
     summary: str

@@ -21,9 +21,9 @@ class Record:
     outputs: Sequence[str] | None = None
     """The paths of its artifacts, if known in advance. `plan` and `--adopt` need them."""
     weight: int = 0
-    """Its cost, such as a text's length. Records of like weight share a batch."""
+    """Its cost, such as a text's length. Records of similar weight share a batch."""
     line: int | None = None
-    """Where it stands in its source, for messages."""
+    """Its line in the input, for error messages."""
     files: Sequence[Path] = ()
     """Large inputs, which stay where they are."""
     problem: str | None = None
@@ -40,6 +40,7 @@ class Record:
         data: Any = None,
         outputs: Sequence[str] | None = None,
     ) -> Self:
+        """The record of one file. The key defaults to the file's name."""
         return cls(key or path.name, data, outputs, files=(path,))
 
     @property
@@ -49,12 +50,12 @@ class Record:
 
 @dataclass(frozen=True)
 class Source:
-    """A run of records, such as one table. `--start` and `--end` slice each source."""
+    """A sequence of records, such as one table. `--start` and `--end` slice each source."""
 
     name: str
     read: Callable[[], Iterable[Record | Skipped]]
     file: Path | None = None
-    """The one file that decides the records. While it is unchanged, it is not read again."""
+    """The one file that the records come from. While it is unchanged, it is not read again."""
     output: Path | None = None
     """The folder for its artifacts, if not the task's."""
     gathered_into: str | None = None
@@ -65,14 +66,14 @@ class Source:
     shard_size: int | None = None
     """Gather this many records to a file. `gathered_into` then has {} for each shard's name."""
     on_clash: str | None = "Give one of them another id"
-    """The advice for a record whose key is taken. With None, one table keeps both records."""
+    """The advice in the error of a record whose key is taken. With None, a table keeps both."""
     schema: Callable[[Mapping[str, Any] | None], dict[str, Any]] | None = None
     """What all shards of a folder must agree on, as JSON. Shards that differ are refused.
 
     It is called before `read`, with the schema that the folder has. That is None for a new folder.
     """
     numbered: bool = False
-    """A key that is an int is a row's number, for want of an id. The result must not depend on it.
+    """Whether keys of type int are row numbers. A result must then not depend on its key.
 
     Results then follow their rows when these move. Where the output holds another file's rows,
     keys and outputs get this file's name in front.
@@ -80,11 +81,11 @@ class Source:
     table: Table | None = None
     """The table with one row for each record, in order. Later steps can read its columns."""
     columns: Sequence[Column] = ()
-    """Those of the `table` that the records are made from."""
+    """The columns of `table` that the records are made from."""
 
     @property
     def deciding_files(self) -> Sequence[Path]:
-        """While these are unchanged, so are the records."""
+        """The files that the records come from. While these are unchanged, so are the records."""
         return [self.file] if self.file else self.table.files if self.table else ()
 
     @classmethod
@@ -95,20 +96,21 @@ class Source:
         read: Callable[[], Iterable[Record | Skipped]],
         **fields: Any,
     ) -> Self:
+        """A source with one record for each row of a table."""
         fields = {"name": table.name, **fields}
         file = table.path if list(table.files) == [table.path] else None
         return cls(read=read, file=file, table=table, columns=columns, **fields)
 
 
 class Member(NamedTuple):
-    """A record of a gathered file. It lacks a part if it failed or was not selected."""
+    """One record of a table or shard. Its part is None if it failed or was not selected."""
 
     key: str
     part: bytes | None
 
 
 class Members(Iterator[Member]):
-    """What `Task.gather` is given: the members in order, and what their file may say of itself."""
+    """What `Task.gather` is given: an iterator over the members, and metadata for their file."""
 
     def __init__(
         self,
@@ -121,13 +123,16 @@ class Members(Iterator[Member]):
         """Goes through the members once more, for a format whose header comes first."""
         self.schema = schema
         self.label = label
-        """Gives a text for a shard to carry, which `Task.shard_label` reads back."""
+        """Returns a text to store in the shard, which `Task.shard_label` reads back."""
         self.layout: str | None = None
-        """Set this to what `Task.read_back` needs. Parts that do not come back are then kept."""
+        """`gather` may set this to what `Task.read_back` needs.
+
+        Parts that cannot be read back are then kept beside the file.
+        """
         self.types_beside = types_beside
         """The `types` of the folder's other shards."""
         self.types: tuple[str, str] | None = None
-        """Set this to the packed types of these members' columns, and of those written."""
+        """`gather` may set this to the packed column types of these members, and of the file."""
         self._members = read()
 
     def __next__(self) -> Member:

@@ -47,9 +47,12 @@ class Task(Introspection):
     """Whether `gather` may run for several shards at once, on threads."""
 
     reads_rows: ClassVar[bool] = False
-    """Whether it takes the rows of a step before it as they come, and not its finished output."""
+    """Whether it takes an earlier step's rows as they come, instead of its finished output."""
     keeps_rows: ClassVar[bool] = False
-    """Set if `made_cells` never gives a list. Later steps then read only results that they use."""
+    """Set this if `made_cells` never returns a list.
+
+    Later steps then need to read only the results that they use.
+    """
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -93,7 +96,10 @@ class Task(Introspection):
         return None
 
     def decode_records(self, records: list[Record], /) -> Iterable[Any]:
-        """Define this in its place where many at once are faster. Give one value for each."""
+        """Define this in place of `decode_record` where many records at once are faster.
+
+        Return one value for each record, in order.
+        """
         return [self.decode_record(record) for record in records]
 
     def prepare(self, model: Any, batch: list[Record], /) -> Any:
@@ -104,7 +110,7 @@ class Task(Introspection):
         return batch
 
     def process(self, model: Any, batch: Any, /) -> Iterable[Outcome]:
-        """Yield the outcomes of a batch. If this raises, the records are tried apart."""
+        """Yield the outcomes of a batch. If this raises, the batch is split and tried again."""
         raise NotImplementedError(f"The task {self.name} must define process().")
 
     def encode_result(self, record: Record, value: Any, /) -> Iterable[Outcome]:
@@ -118,7 +124,7 @@ class Task(Introspection):
     def ungather(self, shard: Path, /) -> Iterable[Member]:
         """The members of a published shard or table, so that an edit recomputes its row alone.
 
-        A table's are matched by their order, and need no keys.
+        A table's members are matched by their order, and need no keys.
         """
         return ()
 
@@ -135,15 +141,21 @@ class Task(Introspection):
         return {self.name: files[0] if files else (part or b"").decode(errors="replace")}
 
     def shaping_files(self) -> Sequence[Path]:
-        """Files whose content shapes every result, as an option does."""
+        """Files whose content affects every result. A change to one needs --overwrite."""
         return ()
 
     def shard_label(self, shard: Path, /) -> str | None:
-        """The `members.label()` that `gather` put into a shard. `--adopt` then computes nothing."""
+        """The `members.label()` that `gather` stored in a shard.
+
+        With it, `--adopt` need not recompute a sample.
+        """
         return None
 
     def fits(self, model: Any, record: Record, file: Path, /) -> bool:
-        """Whether a file could be this record's. `--adopt` asks of each, and recomputes a few."""
+        """Whether a file could be this record's.
+
+        `--adopt` asks this of each unknown file, and recomputes a sample of those that fit.
+        """
         return file.is_dir() or file.stat().st_size > 0
 
     def agrees(self, theirs: bytes, ours: bytes, /) -> bool:
@@ -157,7 +169,10 @@ class Task(Introspection):
     @model_validator(mode="wrap")
     @classmethod
     def _take_steps_and_data(cls, options: Any, validate: Any) -> Any:
-        """Path options hold paths alone: those of other tasks' outputs, and of copies of data."""
+        """Turn tasks and data in memory, given as path options, into paths.
+
+        A task stands for its output, and data for a saved copy, so that the options can be stored.
+        """
         if not isinstance(options, dict):
             return validate(options)
         given = {name: options[name] for name in cls.path_options() if name in options}
@@ -169,7 +184,8 @@ class Task(Introspection):
             is_one = isinstance(value, str | os.PathLike | Task) or is_in_memory(value)
             given[name] = map_paths(_location_of, [value] if takes_several and is_one else value)
         task = validate(options | given)
-        # A private attribute would give each subclass one more method, and so other code.
+        # A Pydantic private attribute would add a method to each subclass, and so change the code
+        # digest of tasks in notebooks.
         vars(task)["_steps_before"] = steps
         return task
 
@@ -178,7 +194,7 @@ class Task(Introspection):
     def _locate(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
         """Make paths absolute, so that a command means the same from any folder."""
         if info.field_name in cls.path_options():
-            # Pydantic would fold the // of a URL, so it checks only the shape of the value.
+            # Path would collapse the // of a URL, so Pydantic only checks the value's shape.
             shaped = validate(map_paths(str, value))
             located = map_paths(_absolute, value)
             return tuple(located) if isinstance(shaped, tuple) else located
