@@ -11,7 +11,7 @@ from ..common.errors import BatchmillError, InputError
 from ..common.periodic import Periodic
 from ..db import Ledger, Scope, links, writes
 from ..db import jobs as job_rows
-from ..db.jobs import JobRow
+from ..db.rows import JobRow
 from ..scheduler import audit, controls, results
 from ..scheduler.chains.steps import recorded_steps
 from ..scheduler.chains.trace import Stop, trace

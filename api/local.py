@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ..common.errors import InputError, WorkerFault
 from ..common.settings import helper_setting
 from ..db import Ledger, Scope, jobs, workers
-from ..db.jobs import JobRow
+from ..db.rows import JobRow
 from ..db.scope import WHOLE, selection_of
 from ..scheduler.chains.follow import Followers
 from ..scheduler.job_spec import submitter

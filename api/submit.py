@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from ..common.errors import InputError, ScanError, describe
 from ..common.periodic import Periodic
 from ..db import Scope, jobs, links
-from ..db.jobs import JobRow
+from ..db.rows import JobRow
 from ..db.scope import PREVIEW
 from ..scheduler.chains.specs import check_later_step, make_step_specs, plan_steps
 from ..scheduler.chains.steps import Step

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..common.errors import InputError
 from ..db import Ledger, writes
-from ..db.jobs import JobRow
+from ..db.rows import JobRow
 from ..db.schema import State
 from ..scheduler import audit
 from ..storage.inputs.datasets import TableOpener

@@ -13,7 +13,7 @@ import jinja2
 from ..api import Job
 from ..common.secrets import names_a_secret
 from ..db import progress
-from ..db.jobs import JobRow
+from ..db.rows import ClosedAttemptRow, JobRow
 from ..scheduler.results import by_cause
 from ..tasks.models.pins import revision_of
 from .chains import drawn, pace
@@ -74,7 +74,7 @@ def render(job: Job) -> str:
     )
 
 
-def _moments(job: JobRow, history: Sequence[Any]) -> dict[str, float]:
+def _moments(job: JobRow, history: Sequence[ClosedAttemptRow]) -> dict[str, float]:
     moments = {"first submitted": job.created_at, "last submitted": job.submitted_at}
     if history:
         moments["first batch began"] = min(attempt.started_at for attempt in history)
@@ -89,14 +89,15 @@ def _shown(name: str, value: Any) -> str:
     return "***" if value and names_a_secret(name) else value
 
 
-def _throughput(history: Sequence[Any]) -> Throughput | None:
+def _throughput(history: Sequence[ClosedAttemptRow]) -> Throughput | None:
     """Each batch's records are spread over the time that it took."""
     if not (useful := [attempt for attempt in history if attempt.done]):
         return None
     began, ended = min(attempt.started_at for attempt in useful), useful[-1].closed_at
     step, rates = max(ended - began, 0.001) / _BARS, [0.0] * _BARS
     for attempt in useful:
-        first, last = (min(int((t - began) / step), _BARS - 1) for t in attempt[:2])
+        span = (attempt.started_at, attempt.closed_at)
+        first, last = (min(int((moment - began) / step), _BARS - 1) for moment in span)
         for bar in range(first, last + 1):
             rates[bar] += attempt.done / (last + 1 - first) / step
     return Throughput(rates, began, ended)

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, select, update
 
+from .rows import ArtifactRow
 from .schema import AttemptState, artifacts, attempts, roots, sources
-from .sql import AnyRow, among, insert_rows
-
-ArtifactRow = AnyRow
+from .sql import among, insert_rows
 
 
 class Reservation(NamedTuple):
@@ -26,13 +25,14 @@ class Reservation(NamedTuple):
 
 
 def at(db: Connection, root_id: int, paths: Collection[str]) -> dict[str, ArtifactRow]:
-    """The rows of some paths. One that is `in_flight` may or may not have been renamed yet."""
+    """The artifacts at those of the paths that have one."""
     if not paths:
         return {}
     states = (AttemptState.LIVE, AttemptState.REVOKED)
     unclosed = select(attempts.c.token).where(attempts.c.state.in_(states))
     query = select(artifacts, artifacts.c.attempt.in_(unclosed).label("in_flight"))
-    return {row.path: row for row in db.execute(query.where(*_at(db, root_id, paths)))}
+    rows = ArtifactRow.fetch_all(db, query.where(*_at(db, root_id, paths)))
+    return {row.path: row for row in rows}
 
 
 def some_sizes(db: Connection, root_id: int) -> Sequence[int]:

@@ -9,12 +9,11 @@ from sqlalchemy import Connection, bindparam, case, func, select, update
 
 from . import artifacts, jobs, runs, writes
 from . import schema as tables
+from .rows import AttemptRow, UnclosedAttemptRow, WriteRow
 from .schema import AttemptState, Mode, State, attempts, records, roots
 from .scope import Scope
-from .sql import AnyRow, among, now, storable_message
-from .writes import WriteRow, Written
-
-AttemptRow = AnyRow
+from .sql import among, now, storable_message
+from .writes import Written
 
 MAX_TRIES = 3
 # A kill with no known cause is most likely pre-emption, so it takes many to fail a record.
@@ -145,7 +144,7 @@ def renew(db: Connection, tokens: Collection[str], lease: float) -> None:
     db.execute(change.values(lease_until=now() + lease))
 
 
-def unclosed(db: Connection) -> Sequence[AttemptRow]:
+def unclosed(db: Connection) -> Sequence[UnclosedAttemptRow]:
     columns = attempts.c["token", "job_id", "worker_id", "process", "state", "root_id"]
     query = select(*columns, roots.c.location, (attempts.c.lease_until < now()).label("lapsed"))
     query = query.join(roots, roots.c.id == attempts.c.root_id)
@@ -153,7 +152,7 @@ def unclosed(db: Connection) -> Sequence[AttemptRow]:
     query = query.add_columns(workers.c.process.label("parent"))
     query = query.join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
     states = (AttemptState.LIVE, AttemptState.REVOKED)
-    return db.execute(query.where(attempts.c.state.in_(states))).all()
+    return UnclosedAttemptRow.fetch_all(db, query.where(attempts.c.state.in_(states)))
 
 
 def locations(db: Connection, tokens: Collection[str]) -> dict[str, str]:
@@ -212,7 +211,7 @@ def _suspect(db: Connection, attempt: AttemptRow, death: Death) -> None:
 
 
 def _lock(db: Connection, token: str) -> AttemptRow | None:
-    return db.execute(select(attempts).filter_by(token=token).with_for_update()).first()
+    return AttemptRow.fetch_first(db, select(attempts).filter_by(token=token).with_for_update())
 
 
 def _close(db: Connection, token: str, **values: Any) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, case, func, select
 
 from . import runs
-from .records import RecordRow
+from .rows import RecordOrRun, RecordRow
 from .schema import State, records
 
 _LISTED = [state for state in State if state != State.GONE]
@@ -35,10 +35,12 @@ def extents(db: Connection, job_id: int) -> list[Extent]:
     ]
 
 
-def rows_in(db: Connection, extent: Extent) -> list[RecordRow]:
+def rows_in(db: Connection, extent: Extent) -> list[RecordOrRun]:
     """Its runs, or its single records. Those are found by their ids, which lie close together."""
     found = runs.in_bands(db, extent.source_id, extent.band, extent.band)
     if not found:
         query = select(records).filter_by(source_id=extent.source_id, band=extent.band)
-        found = db.execute(query.where(records.c.id.between(extent.first_id, extent.last_id)))
+        found = RecordRow.fetch_all(
+            db, query.where(records.c.id.between(extent.first_id, extent.last_id))
+        )
     return [row for row in found if row.state != State.GONE]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, insert, select, update
 
 from . import runs, writes
+from .rows import AttemptRow, WriteRow
 from .schema import (
     AttemptState,
     JobState,
@@ -20,7 +21,6 @@ from .schema import (
 )
 from .scope import Scope
 from .sql import among, now
-from .writes import WriteRow
 
 _SPARE_RUNS = 16
 _STRETCH = 1.25
@@ -84,9 +84,9 @@ class Wish(NamedTuple):
 def claim(
     db: Connection, job_id: int, scope: Scope, wish: Wish, token: str, claimant: Claimant
 ) -> Claim | None:
-    if earlier := db.execute(select(attempts).filter_by(token=token)).first():
+    if earlier := AttemptRow.fetch_first(db, select(attempts).filter_by(token=token)):
         # Its commit landed, but we were told otherwise.
-        own = _rows(db, among(db, records.c.id, earlier.record_ids or []), attempt=token)
+        own = _rows(db, among(db, records.c.id, earlier.record_ids), attempt=token)
         held = writes.held_by(db, job_id, token)
         return _claim_of(db, token, earlier.root_id, own, held) if own or held else None
     is_deferred = (jobs.c.not_before > now()).label("is_deferred")

@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, case, delete, func, or_, select, update
 
+from .rows import JobProgressRow, JobRow, QueuedJobRow
 from .schema import (
     OPEN,
     JobState,
@@ -19,9 +20,7 @@ from .schema import (
     sources,
     writes,
 )
-from .sql import AnyRow, among, now, storable_message, upsert
-
-JobRow = AnyRow
+from .sql import among, now, storable_message, upsert
 
 # A job halts when this many alarms are raised before any record is done.
 ALARM_LIMIT = 100
@@ -30,22 +29,21 @@ _TICK_SECONDS = 1e-5
 
 
 def get(db: Connection, job_id: int) -> JobRow | None:
-    return db.execute(select(jobs).where(jobs.c.id == job_id)).first()
+    return JobRow.fetch_first(db, select(jobs).where(jobs.c.id == job_id))
 
 
-def counters(db: Connection, job_ids: Collection[int]) -> Sequence[JobRow]:
-    """What tells whether anything has happened to some jobs."""
+def counters(db: Connection, job_ids: Collection[int]) -> Sequence[JobProgressRow]:
     columns = jobs.c["id", "state", "submitted_at", "selection", "total", "done", "failed"]
     query = select(*columns, jobs.c.computed).where(among(db, jobs.c.id, job_ids))
-    return db.execute(query.order_by(jobs.c.id)).all()
+    return JobProgressRow.fetch_all(db, query.order_by(jobs.c.id))
 
 
 def newest_first(db: Connection, limit: int | None = None, **equal: Any) -> Sequence[JobRow]:
     query = select(jobs).filter_by(**equal).order_by(jobs.c.submitted_at.desc(), jobs.c.id.desc())
-    return db.execute(query.limit(limit)).all()
+    return JobRow.fetch_all(db, query.limit(limit))
 
 
-def on_queues(db: Connection, queues: Sequence[str]) -> Sequence[JobRow]:
+def on_queues(db: Connection, queues: Sequence[str]) -> Sequence[QueuedJobRow]:
     """The active jobs that have anything left to do."""
     unfinished = select(records.c.id).filter_by(job_id=jobs.c.id).where(records.c.state.in_(OPEN))
     owed = select(writes.c.shard_id).filter_by(job_id=jobs.c.id)
@@ -54,7 +52,8 @@ def on_queues(db: Connection, queues: Sequence[str]) -> Sequence[JobRow]:
     backing_off = select(records.c.id).filter_by(job_id=jobs.c.id, state=State.WAITING)
     query = select(jobs, backing_off.exists().label("is_backing_off"))
     query = query.where(jobs.c.state == JobState.ACTIVE, jobs.c.queue.in_(queues))
-    return db.execute(query.where(unfinished.exists() | owed.exists() | scanning.exists())).all()
+    has_work = unfinished.exists() | owed.exists() | scanning.exists()
+    return QueuedJobRow.fetch_all(db, query.where(has_work))
 
 
 def submit(db: Connection, fields: Mapping[str, Any], step: int = 0) -> JobRow:
@@ -70,7 +69,7 @@ def submit(db: Connection, fields: Mapping[str, Any], step: int = 0) -> JobRow:
         db.execute(upsert(db, jobs).values(**values, created_at=now()).on_conflict_do_nothing())
     elif known.code != fields["code"]:  # Other code may list other records.
         db.execute(update(sources).where(sources.c.job_id == known.id).values(digest=None))
-    job = db.execute(update(jobs).where(*same).values(values).returning(jobs)).one()
+    job = JobRow.fetch_one(db, update(jobs).where(*same).values(values).returning(jobs))
     db.execute(delete(faults).where(faults.c.job_id == job.id))
     return job
 

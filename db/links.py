@@ -10,8 +10,10 @@ from typing import Any
 from sqlalchemy import Connection, delete, insert, select, update
 
 from . import jobs as job_rows
+from .rows import ScanRow
+from .scans import SCAN_ROWS
 from .schema import jobs, links, scans
-from .sql import AnyRow, now, upsert
+from .sql import now, upsert
 
 _UNHELD = {"process": "", "selection": "", "lease_until": 0}
 
@@ -80,12 +82,11 @@ def fall_behind(db: Connection, job_id: int) -> None:
     db.execute(row.on_conflict_do_update(index_elements=["token"], set_=values))
 
 
-def owed_scan(db: Connection, job_id: int) -> AnyRow | None:
-    lapsed = (scans.c.lease_until < now()).label("lapsed")
-    return db.execute(select(scans, lapsed).filter_by(token=token_of(job_id))).first()
+def owed_scan(db: Connection, job_id: int) -> ScanRow | None:
+    return ScanRow.fetch_first(db, SCAN_ROWS.filter_by(token=token_of(job_id)))
 
 
-def take(db: Connection, scan: AnyRow, holder: str, process: str, lease: float) -> bool:
+def take(db: Connection, scan: ScanRow, holder: str, process: str, lease: float) -> bool:
     """False if another has taken the scan since it was read."""
     change = update(scans).filter_by(token=scan.token, selection=scan.selection, error=None)
     values = {"selection": holder, "process": process, "lease_until": now() + lease}

@@ -1,15 +1,16 @@
 """Questions about a job's progress. Those that `status` asks never walk its records."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Select, func, select
 
 from . import writes
 from .jobs import seconds_deferred
+from .rows import ClosedAttemptRow, ResultRow
 from .schema import COUNTED, State, attempts, jobs, records, workers
 from .scope import WHOLE, Scope
-from .sql import AnyRow, now
+from .sql import now
 
 _RATE_WINDOW_SECONDS = 60
 _LATEST_ATTEMPTS = 100
@@ -75,34 +76,39 @@ def latest_seconds(db: Connection, job_id: int, since: float) -> list[dict[str, 
     return list(filter(None, db.scalars(latest)))
 
 
-def results(db: Connection, job_id: int) -> Sequence[AnyRow]:
-    """Each distinct result, how many have it, and a key or a run that does. Differences lead."""
+def results(db: Connection, job_id: int) -> Sequence[ResultRow]:
+    """Each distinct result of the job's records. Those that differ come first."""
     columns = (func.min(records.c.key).label("key"), func.min(records.c.id).label("id"))
     query = select(records.c.result, *columns, func.sum(records.c.size).label("records"))
     query = query.filter_by(job_id=job_id)
     query = query.where(records.c.result.is_not(None)).group_by(records.c.differs, records.c.result)
-    return db.execute(query.order_by(records.c.differs.desc(), "key", "id")).all()
+    return ResultRow.fetch_all(db, query.order_by(records.c.differs.desc(), "key", "id"))
 
 
-def with_result(db: Connection, job_id: int, result: str, limit: int) -> Sequence[AnyRow]:
-    """Some records or runs that have a result."""
+def with_result(
+    db: Connection, job_id: int, result: str, limit: int
+) -> Sequence[tuple[int, str | None]]:
+    """The ids and keys of some records that have this result. A run has no key."""
     query = select(records.c.id, records.c.key).filter_by(job_id=job_id, result=result)
     return db.execute(query.where(records.c.result.is_not(None)).limit(limit)).all()
 
 
-def history(db: Connection, job_id: int) -> Sequence[AnyRow]:
+def history(db: Connection, job_id: int) -> Sequence[ClosedAttemptRow]:
     """The closed attempts, oldest first."""
+    return ClosedAttemptRow.fetch_all(db, _closed_attempts(job_id).order_by(attempts.c.closed_at))
+
+
+def _closed_attempts(job_id: int) -> Select[Any]:
     query = select(*attempts.c["started_at", "closed_at", "done", "seconds"], workers.c.name)
     query = query.join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
-    query = query.where(attempts.c.job_id == job_id, attempts.c.closed_at.is_not(None))
-    return db.execute(query.order_by(attempts.c.closed_at)).all()
+    return query.where(attempts.c.job_id == job_id, attempts.c.closed_at.is_not(None))
 
 
 def seconds_per_record(db: Connection, job_id: int) -> float | None:
-    """Of the time in which any of its latest batches was under way, without loading the model."""
-    query = select(*attempts.c["started_at", "closed_at", "done", "seconds"])
-    query = query.filter_by(job_id=job_id).where(attempts.c.done > 0)
-    latest = db.execute(query.order_by(attempts.c.closed_at.desc()).limit(_LATEST_ATTEMPTS)).all()
+    """Over the latest batches. Overlapping batches count once, and loading the model does not."""
+    query = _closed_attempts(job_id).where(attempts.c.done > 0)
+    query = query.order_by(attempts.c.closed_at.desc()).limit(_LATEST_ATTEMPTS)
+    latest = ClosedAttemptRow.fetch_all(db, query)
     spans = [(a.started_at + (a.seconds or {}).get("load", 0), a.closed_at) for a in latest]
     busy, reached = 0.0, 0.0
     for start, end in sorted(spans):

@@ -8,10 +8,9 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, desc, func, select, tuple_, union_all, update
 from sqlalchemy.exc import IntegrityError
 
+from .rows import RecordRow
 from .schema import COUNTED, AttemptState, Mode, State, attempts, jobs, records
-from .sql import AnyRow, among, insert_rows, now
-
-RecordRow = AnyRow
+from .sql import among, insert_rows, now
 
 PAGE_SIZE = 20_000
 FIRST_PAGE = (0, 0)
@@ -30,7 +29,7 @@ def last_id(db: Connection) -> int:
 
 def by_key(db: Connection, job_id: int, keys: Collection[str]) -> dict[str, RecordRow]:
     query = select(records).where(records.c.job_id == job_id, among(db, records.c.key, keys))
-    return {row.key: row for row in db.execute(query)}
+    return {row.key: row for row in RecordRow.fetch_all(db, query)}
 
 
 def page(
@@ -47,7 +46,7 @@ def page(
     query = query.order_by(band, id_).limit(PAGE_SIZE)
     # A page of each state, in one statement. With IN, all that follow would be read and sorted.
     merged = union_all(*(select(query.filter_by(state=state).subquery()) for state in states))
-    return db.execute(merged.order_by("band", "id").limit(PAGE_SIZE)).all()
+    return RecordRow.fetch_all(db, merged.order_by("band", "id").limit(PAGE_SIZE))
 
 
 def outputs_after(
@@ -159,7 +158,7 @@ def _lock(db: Connection, ids: Collection[int]) -> dict[int, RecordRow]:
         return {}
     columns = records.c["id", "state", "digest", "attempt", "source_id", "position"]
     query = select(*columns).where(among(db, records.c.id, ids)).with_for_update()
-    return {row.id: row for row in db.execute(query)}
+    return {row.id: row for row in RecordRow.fetch_all(db, query)}
 
 
 def revoke_attempts(db: Connection, tokens: set[str | None]) -> None:

@@ -16,10 +16,10 @@ from ..storage.outputs.inventory import pack_rows, unpack_rows
 from . import records as single_records
 from .ledger import Ledger
 from .records import WriteConflict
+from .rows import RunRow
 from .schema import BAND_SIZE, State, blocks, records, sources
-from .sql import AnyRow, among, insert_rows
+from .sql import among, insert_rows
 
-RunRow = AnyRow
 Places = Mapping[int, Collection[int]]
 """Records, as their positions by block."""
 
@@ -106,25 +106,25 @@ def _as_members(positions: Sequence[int]) -> dict[str, Any]:
 
 
 def get(db: Connection, run_id: int) -> RunRow:
-    return db.execute(select(records).filter_by(id=run_id)).one()
+    return RunRow.fetch_one(db, select(records).filter_by(id=run_id))
 
 
 def in_bands(db: Connection, source_id: int, first: int, last: int) -> Sequence[RunRow]:
     query = select(records).join(blocks, blocks.c.id == records.c.block_id)
     query = query.where(blocks.c.source_id == source_id, blocks.c.band.between(first, last))
-    return db.execute(query.order_by(records.c.block_id)).all()
+    return RunRow.fetch_all(db, query.order_by(records.c.block_id))
 
 
 def of_shard(db: Connection, job_id: int, shard_id: int) -> Sequence[RunRow]:
     query = select(records).filter_by(shard_id=shard_id, job_id=job_id)
     query = query.join(sources, sources.c.id == records.c.source_id)
     in_order = query.order_by(sources.c.rank, *records.c["source_id", "band", "block_id"])
-    return db.execute(in_order).all()
+    return RunRow.fetch_all(db, in_order)
 
 
 def of_other_jobs(db: Connection, job_ids: Collection[int], shard_id: int) -> Sequence[RunRow]:
     query = select(records).filter_by(shard_id=shard_id).where(records.c.job_id.not_in(job_ids))
-    return db.execute(query.order_by(records.c.block_id)).all()
+    return RunRow.fetch_all(db, query.order_by(records.c.block_id))
 
 
 def of_source(
@@ -139,7 +139,7 @@ def of_source(
 
 def _of_blocks(db: Connection, ids: Sequence[int], states: Collection[State]) -> Sequence[RunRow]:
     query = select(records).where(among(db, records.c.block_id, ids), records.c.state.in_(states))
-    return db.execute(query.order_by(*records.c["band", "block_id", "id"])).all()
+    return RunRow.fetch_all(db, query.order_by(*records.c["band", "block_id", "id"]))
 
 
 def block_ids(db: Connection, source_id: int, first: int, last: int) -> set[int]:
@@ -191,7 +191,7 @@ def isolate(db: Connection, places: Places, states: Collection[State] = tuple(St
             single_records.revoke_attempts(db, {run.attempt})
             change = update(records).filter_by(id=run.id)
             change = change.values(state=State.PENDING, attempt=None).returning(records)
-            run = db.execute(change).one()
+            run = RunRow.fetch_one(db, change)
         ids += split(db, run, [inside])
     return ids
 
@@ -204,7 +204,7 @@ def _lock_runs(
     query = query.where(records.c.state.in_(states)).with_for_update()
     # A PostgreSQL statement that has waited for a claim does not see the runs that it split off.
     locked = []
-    while block_ids and {*(found := db.execute(query).all())} != {*locked}:
+    while block_ids and {*(found := RunRow.fetch_all(db, query))} != {*locked}:
         locked = found
     return locked
 

@@ -5,8 +5,11 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
+from .rows import NumberingRow, ScanRow, SourceRow
 from .schema import numberings, roots, scans, sources
-from .sql import AnyRow, among, now, storable_message, upsert
+from .sql import among, now, storable_message, upsert
+
+SCAN_ROWS = select(scans, (scans.c.lease_until < now()).label("lapsed"))
 
 
 def hold(db: Connection, token: str, lease: float, **fields: Any) -> None:
@@ -24,18 +27,17 @@ def seal(db: Connection, tokens: Collection[str]) -> None:
     db.execute(delete(scans).where(among(db, scans.c.token, tokens)))
 
 
-def unsealed(db: Connection, job_id: int) -> Sequence[AnyRow]:
-    lapsed = (scans.c.lease_until < now()).label("lapsed")
-    return db.execute(select(scans, lapsed).where(scans.c.job_id == job_id)).all()
+def unsealed(db: Connection, job_id: int) -> Sequence[ScanRow]:
+    return ScanRow.fetch_all(db, SCAN_ROWS.filter_by(job_id=job_id))
 
 
 def root_ids(db: Connection) -> dict[str, int]:
     return {row.location: row.id for row in db.execute(select(roots))}
 
 
-def sources_of(db: Connection, job_id: int) -> Sequence[AnyRow]:
+def sources_of(db: Connection, job_id: int) -> Sequence[SourceRow]:
     query = select(sources, roots.c.location).join(roots, roots.c.id == sources.c.root_id)
-    return db.execute(query.where(sources.c.job_id == job_id)).all()
+    return SourceRow.fetch_all(db, query.where(sources.c.job_id == job_id))
 
 
 def open_root(db: Connection, location: str) -> int:
@@ -45,12 +47,15 @@ def open_root(db: Connection, location: str) -> int:
 
 def open_source(
     db: Connection, job_id: int, name: str, root_id: int, table_id: int | None, token: str
-) -> AnyRow:
-    """Register a source that is about to be read. Until it is closed, it counts as changed."""
+) -> int:
+    """Register a source that is about to be read, and give its id.
+
+    Until `close_sources`, it has no digest and so counts as changed.
+    """
     values = {"root_id": root_id, "table_id": table_id, "digest": None, "stamp": token}
     row = upsert(db, sources).values(job_id=job_id, name=name, **values)
     row = row.on_conflict_do_update(index_elements=["job_id", "name"], set_=values)
-    return db.execute(row.returning(sources)).one()
+    return db.execute(row.returning(sources.c.id)).scalar_one()
 
 
 def close_sources(db: Connection, token: str, found: Mapping[int, Mapping[str, Any]]) -> None:
@@ -71,8 +76,9 @@ def rank_sources(db: Connection, job_id: int, names: Sequence[str]) -> None:
         db.execute(change, [{"source_id": row.id, "rank": ranks.get(row.name)} for row in moved])
 
 
-def numberings_in(db: Connection, root_id: int) -> dict[str, AnyRow]:
-    return {row.prefix: row for row in db.execute(select(numberings).filter_by(root_id=root_id))}
+def numberings_in(db: Connection, root_id: int) -> dict[str, NumberingRow]:
+    rows = NumberingRow.fetch_all(db, select(numberings).filter_by(root_id=root_id))
+    return {row.prefix: row for row in rows}
 
 
 def set_numbering(db: Connection, root_id: int, prefix: str, **holder: str) -> None:

@@ -7,10 +7,9 @@ import orjson
 from isal import isal_zlib
 from sqlalchemy import Connection, Select, and_, delete, func, insert, select, update
 
+from .rows import ShardRow, ShardTypesRow, ShardVersionRow, TableRow, WaitingFileRow
 from .schema import AttemptState, artifacts, attempts, inventories, roots, shards, tables
-from .sql import AnyRow, among, insert_rows, upsert
-
-TableRow = ShardRow = InventoryRow = AnyRow
+from .sql import among, insert_rows, upsert
 
 
 class Inventory(NamedTuple):
@@ -25,13 +24,15 @@ class Inventory(NamedTuple):
 
 
 def tables_in(db: Connection, root_id: int) -> dict[str, TableRow]:
-    return {row.name: row for row in db.execute(select(tables).filter_by(root_id=root_id))}
+    rows = TableRow.fetch_all(db, select(tables).filter_by(root_id=root_id))
+    return {row.name: row for row in rows}
 
 
 def lock_table(db: Connection, root_id: int, name: str) -> TableRow:
     """Makes the table if need be. Shards are added to it, and dropped, under this lock alone."""
     db.execute(upsert(db, tables).values(root_id=root_id, name=name).on_conflict_do_nothing())
-    return db.execute(select(tables).filter_by(root_id=root_id, name=name).with_for_update()).one()
+    query = select(tables).filter_by(root_id=root_id, name=name)
+    return TableRow.fetch_one(db, query.with_for_update())
 
 
 def set_schema(db: Connection, table_id: int, schema: Mapping[str, Any] | None) -> None:
@@ -41,6 +42,7 @@ def set_schema(db: Connection, table_id: int, schema: Mapping[str, Any] | None) 
 def described() -> Select[Any]:
     """Shards, each with its place and what the ledger says of the file there."""
     at_path = and_(artifacts.c.root_id == tables.c.root_id, artifacts.c.path == shards.c.path)
+    of_file = artifacts.c["recipe", "checksum", "size", "job_id", "digest"]
     return (
         select(
             *shards.c["id", "table_id", "path", "writer", "has_label", "extended"],
@@ -49,11 +51,7 @@ def described() -> Select[Any]:
             tables.c.name.label("table_name"),
             tables.c.schema.label("table_schema"),
             roots.c.location,
-            *(
-                artifacts.c[name].label(f"file_{name}")
-                for name in ("recipe", "checksum", "size", "job_id")
-            ),
-            artifacts.c.digest.label("file_digest"),
+            *(column.label(f"file_{column.name}") for column in of_file),
         )
         .join_from(shards, tables, tables.c.id == shards.c.table_id)
         .join(roots, roots.c.id == tables.c.root_id)
@@ -62,12 +60,12 @@ def described() -> Select[Any]:
 
 
 def get(db: Connection, shard_id: int) -> ShardRow | None:
-    return db.execute(described().where(shards.c.id == shard_id)).first()
+    return ShardRow.fetch_first(db, described().where(shards.c.id == shard_id))
 
 
 def of_table(db: Connection, table_id: int, after: int = 0) -> Sequence[ShardRow]:
     query = described().where(shards.c.table_id == table_id, shards.c.id > after)
-    return db.execute(query.order_by(shards.c.id)).all()
+    return ShardRow.fetch_all(db, query.order_by(shards.c.id))
 
 
 class Census(NamedTuple):
@@ -94,7 +92,7 @@ def lock_changed(db: Connection, checksums: Mapping[int, str | None]) -> set[int
     if not checksums:
         return set()
     query = described().where(among(db, shards.c.id, checksums)).with_for_update(of=shards)
-    rows = (row for row in db.execute(query) if checksums[row.id])
+    rows = (row for row in ShardRow.fetch_all(db, query) if checksums[row.id])
     return {row.id for row in rows if row.writer or row.file_checksum != checksums[row.id]}
 
 
@@ -123,7 +121,7 @@ def drop(db: Connection, shard_ids: Collection[int]) -> None:
     db.execute(delete(shards).where(among(db, shards.c.id, shard_ids)))
 
 
-def waiting_files(db: Connection, shard_ids: Collection[int]) -> Sequence[InventoryRow]:
+def waiting_files(db: Connection, shard_ids: Collection[int]) -> Sequence[WaitingFileRow]:
     """Those of attempts that have ended. A file may be missing, if its attempt did not commit."""
     states = (AttemptState.LIVE, AttemptState.REVOKED)
     unclosed = select(attempts.c.token).where(attempts.c.state.in_(states))
@@ -131,14 +129,14 @@ def waiting_files(db: Connection, shard_ids: Collection[int]) -> Sequence[Invent
     query = select(*inventories.c["id", "shard_id", "job_id", "recipe", "file"], is_in_ledger)
     query = query.where(among(db, inventories.c.shard_id, shard_ids))
     query = query.where(inventories.c.file.is_not(None), inventories.c.attempt.not_in(unclosed))
-    return db.execute(query.order_by(inventories.c.id)).all()
+    return WaitingFileRow.fetch_all(db, query.order_by(inventories.c.id))
 
 
-def versions(db: Connection, shard_id: int) -> Sequence[InventoryRow]:
+def versions(db: Connection, shard_id: int) -> Sequence[ShardVersionRow]:
     """In order. A shard has several versions from an attempt's fence until a write commits."""
     query = select(*inventories.c["id", "attempt", "recipe", "checksum", "layout"])
     query = query.filter_by(shard_id=shard_id, file=None)
-    return db.execute(query.order_by(inventories.c.id)).all()
+    return ShardVersionRow.fetch_all(db, query.order_by(inventories.c.id))
 
 
 def stored(db: Connection, inventory_id: int, column: str) -> bytes | None:
@@ -160,11 +158,11 @@ def settle_version(db: Connection, shard_id: int, attempt: str | None, has_label
     db.execute(update(shards).filter_by(id=shard_id).values(has_label=has_label))
 
 
-def types_in(db: Connection, table_id: int, recipe: str) -> Sequence[ShardRow]:
+def types_in(db: Connection, table_id: int, recipe: str) -> Sequence[ShardTypesRow]:
     """The shards of one recipe that have noted the types of their columns."""
     query = described().with_only_columns(*shards.c["id", "own_types", "written_types"])
     query = query.where(shards.c.table_id == table_id, shards.c.own_types.is_not(None))
-    return db.execute(query.where(artifacts.c.recipe == recipe)).all()
+    return ShardTypesRow.fetch_all(db, query.where(artifacts.c.recipe == recipe))
 
 
 def set_types(db: Connection, shard_id: int, own: str, written: str) -> None:

@@ -11,7 +11,6 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Double,
-    Row,
     Table,
     any_,
     column,
@@ -25,8 +24,6 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from ..common.secrets import redact
-
-AnyRow = Row[*tuple[Any, ...]]
 
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 _MAX_MESSAGE_CHARS = 4000

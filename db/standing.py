@@ -2,25 +2,28 @@
 
 import collections
 from collections.abc import Collection, Iterable, Sequence
+from typing import TypeVar
 
 from sqlalchemy import Connection, exists, func, select
 
-from .schema import OPEN, attempts, faults, jobs, records, scans, workers, writes
-from .sql import AnyRow, among, now
+from .rows import FaultRow, JobStatusRow, ScanRow
+from .scans import SCAN_ROWS
+from .schema import OPEN, attempts, faults, jobs, records, scans, writes
+from .sql import among, now
+from .workers import FAULT_ROWS
+
+_Row = TypeVar("_Row", ScanRow, FaultRow)
 
 
-def scans_by_job(db: Connection, job_ids: Collection[int]) -> dict[int, list[AnyRow]]:
-    query = select(scans, (scans.c.lease_until < now()).label("lapsed"))
-    return _by_job(db.execute(query.where(among(db, scans.c.job_id, job_ids))))
+def scans_by_job(db: Connection, job_ids: Collection[int]) -> dict[int, list[ScanRow]]:
+    return _by_job(ScanRow.fetch_all(db, SCAN_ROWS.where(among(db, scans.c.job_id, job_ids))))
 
 
-def faults_by_job(db: Connection, job_ids: Collection[int]) -> dict[int, list[AnyRow]]:
-    query = select(faults, workers.c.name).join(workers, workers.c.id == faults.c.worker_id)
-    query = query.where(among(db, faults.c.job_id, job_ids))
-    return _by_job(db.execute(query.order_by(faults.c.at.desc())))
+def faults_by_job(db: Connection, job_ids: Collection[int]) -> dict[int, list[FaultRow]]:
+    return _by_job(FaultRow.fetch_all(db, FAULT_ROWS.where(among(db, faults.c.job_id, job_ids))))
 
 
-def jobs_with_facts(db: Connection, job_ids: Collection[int]) -> Sequence[AnyRow]:
+def jobs_with_facts(db: Connection, job_ids: Collection[int]) -> Sequence[JobStatusRow]:
     """One statement, so that a job's counters and its open work are of the same moment."""
     own_writes = exists().where(writes.c.job_id == jobs.c.id)
     has_open = exists().where(records.c.job_id == jobs.c.id, records.c.state.in_(OPEN))
@@ -31,10 +34,10 @@ def jobs_with_facts(db: Connection, job_ids: Collection[int]) -> Sequence[AnyRow
         last_closed.scalar_subquery().label("last_batch_at"),
         now().label("clock"),
     ]
-    return db.execute(select(jobs, *facts).where(among(db, jobs.c.id, job_ids))).all()
+    return JobStatusRow.fetch_all(db, select(jobs, *facts).where(among(db, jobs.c.id, job_ids)))
 
 
-def _by_job(rows: Iterable[AnyRow]) -> dict[int, list[AnyRow]]:
+def _by_job(rows: Iterable[_Row]) -> dict[int, list[_Row]]:
     found = collections.defaultdict(list)
     for row in rows:
         found[row.job_id].append(row)

@@ -5,10 +5,16 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, select, update
 
+from .rows import FaultRow, WorkerRow
 from .schema import faults, workers
-from .sql import AnyRow, now, storable_message, upsert
+from .sql import now, storable_message, upsert
 
-WorkerRow = AnyRow
+FAULT_ROWS = (
+    select(faults, workers.c.name, (now() - faults.c.at).label("age"))
+    .join(workers, workers.c.id == faults.c.worker_id)
+    .order_by(faults.c.at.desc())
+)
+_WORKER_ROWS = select(workers, (now() - workers.c.seen_at).label("silent_seconds"))
 
 
 def check_in(db: Connection, worker_id: str, lease: float, **fields: Any) -> None:
@@ -22,13 +28,12 @@ def check_out(db: Connection, worker_id: str) -> None:
 
 
 def get(db: Connection, worker_id: str) -> WorkerRow | None:
-    return db.execute(select(workers).filter_by(id=worker_id)).first()
+    return WorkerRow.fetch_first(db, _WORKER_ROWS.filter_by(id=worker_id))
 
 
 def with_lease(db: Connection, or_ids: Collection[str] = ()) -> Sequence[WorkerRow]:
-    query = select(workers, (now() - workers.c.seen_at).label("silent_seconds"))
-    query = query.where((workers.c.lease_until > now()) | workers.c.id.in_(or_ids))
-    return db.execute(query.order_by(workers.c.name)).all()
+    query = _WORKER_ROWS.where((workers.c.lease_until > now()) | workers.c.id.in_(or_ids))
+    return WorkerRow.fetch_all(db, query.order_by(workers.c.name))
 
 
 def report_fault(db: Connection, job_id: int, worker_id: str, message: str) -> None:
@@ -41,7 +46,5 @@ def clear_fault(db: Connection, job_id: int, worker_id: str) -> None:
     db.execute(delete(faults).filter_by(job_id=job_id, worker_id=worker_id))
 
 
-def faults_of(db: Connection, job_id: int) -> Sequence[WorkerRow]:
-    query = select(faults, workers.c.name, (now() - faults.c.at).label("age"))
-    query = query.join(workers, workers.c.id == faults.c.worker_id)
-    return db.execute(query.where(faults.c.job_id == job_id).order_by(faults.c.at.desc())).all()
+def faults_of(db: Connection, job_id: int) -> Sequence[FaultRow]:
+    return FaultRow.fetch_all(db, FAULT_ROWS.where(faults.c.job_id == job_id))

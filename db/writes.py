@@ -9,6 +9,7 @@ from sqlalchemy import Connection, delete, exists, func, or_, select, true, upda
 from . import runs
 from . import shards as shard_rows
 from .records import revoke_attempts
+from .rows import TroubledWriteRow, WriteProgressRow, WriteRow
 from .schema import (
     COUNTED,
     OPEN,
@@ -22,10 +23,7 @@ from .schema import (
     writes,
 )
 from .scope import Scope
-from .sql import AnyRow, among, now, storable_message, upsert
-
-WriteRow = AnyRow
-"""A shard's row, with what one job owes it."""
+from .sql import among, now, storable_message, upsert
 
 _MAX_TRIES = 3
 _BACK_OFF_SECONDS = 0.5
@@ -71,14 +69,15 @@ def _described(job_id: int) -> Any:
     return query.where(writes.c.job_id == job_id)
 
 
-def of_job(db: Connection, job_id: int) -> Sequence[WriteRow]:
+def of_job(db: Connection, job_id: int) -> Sequence[WriteProgressRow]:
     has_done = _has_run(records.c.state == State.DONE).label("has_done")
-    return db.execute(_described(job_id).add_columns(has_done).order_by(shards.c.id)).all()
+    query = _described(job_id).add_columns(has_done)
+    return WriteProgressRow.fetch_all(db, query.order_by(shards.c.id))
 
 
-def in_trouble(db: Connection, job_id: int) -> Sequence[WriteRow]:
+def in_trouble(db: Connection, job_id: int) -> Sequence[TroubledWriteRow]:
     query = _described(job_id).where(writes.c.trouble.is_not(None))
-    return db.execute(query.order_by(shards.c.id)).all()
+    return TroubledWriteRow.fetch_all(db, query.order_by(shards.c.id))
 
 
 def shards_of_others(db: Connection, job_id: int, shard_ids: Collection[int]) -> set[int]:
@@ -184,7 +183,7 @@ def take(db: Connection, job_id: int, token: str, shard_ids: Collection[int]) ->
 
 
 def held_by(db: Connection, job_id: int, token: str) -> list[WriteRow]:
-    return list(db.execute(_described(job_id).where(shards.c.writer == token)))
+    return list(WriteRow.fetch_all(db, _described(job_id).where(shards.c.writer == token)))
 
 
 def unlock(db: Connection, token: str) -> None:

@@ -11,9 +11,7 @@ from sqlalchemy import Connection
 from ..common.errors import InputError
 from ..common.secrets import redact
 from ..db import Ledger, artifacts, records, scans, writes
-from ..db.artifacts import ArtifactRow
-from ..db.jobs import JobRow
-from ..db.records import RecordRow
+from ..db.rows import ArtifactRow, JobRow, RecordOrRun
 from ..db.schema import State
 from ..storage.digests import checksum
 from ..storage.outputs import open_output
@@ -56,7 +54,7 @@ class Audit:
 class _Item(NamedTuple):
     """A record, and one of its artifacts or its shard."""
 
-    row: RecordRow
+    row: RecordOrRun
     """The record's own, or that of its run."""
     key: str
     digest: str
@@ -85,10 +83,10 @@ def _items(
         for root_id, location in {(row.root_id, row.location) for row in sources.values()}:
             own = {row.id for row in sources.values() if row.root_id == root_id}
             pairs = [
-                (each, path)
-                for each in listed
-                if each[0].source_id in own
-                for path in split(each[0].outputs) or [shard_paths.get(each[0].shard_id)]
+                ((row, key, digest), path)
+                for row, key, digest in listed
+                if row.source_id in own
+                for path in split(row.outputs) or [shard_paths.get(row.shard_id or 0)]
             ]
             known = ledger.read(artifacts.at, root_id, {path for _, path in pairs if path})
             yield [

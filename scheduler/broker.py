@@ -15,7 +15,7 @@ from kombu.connection import Connection
 from ..common.errors import InputError, describe, malformed_url
 from ..common.secrets import redact, redact_url
 from ..db import Ledger, Scope, attempts, progress
-from ..db.jobs import JobRow
+from ..db.rows import JobRow
 from .status import live_workers
 
 TURN = "batchmill.turn"
@@ -89,7 +89,8 @@ class Broker:
 
     def announce(self, ledger: Ledger, jobs: Sequence[JobRow]) -> None:
         """Call for new work at once. Behind a long queue, it is as well left to the workers."""
-        self.top_up(ledger, [job for job in jobs if self.length_of(job.queue) < _LONG_QUEUE])
+        due = [job for job in jobs if job.queue and self.length_of(job.queue) < _LONG_QUEUE]
+        self.top_up(ledger, due)
 
     def top_up(self, ledger: Ledger, jobs: Sequence[JobRow]) -> None:
         """For each job, keep a message waiting for each child that is not at it, and no more."""

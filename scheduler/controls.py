@@ -7,9 +7,8 @@ from sqlalchemy import Connection
 
 from ..common.errors import BatchmillError, InputError
 from ..db import Ledger, attempts, jobs, links, records, scans, shards, writes
-from ..db.jobs import JobRow
+from ..db.rows import JobRow, WriteRow
 from ..db.schema import State, Trouble
-from ..db.writes import WriteRow
 from ..storage.outputs import open_output
 from ..storage.paths import remap
 from .entries import REJECTED

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from ..common.parallel import fan_out
 from ..db import Ledger, Scope, progress, records, runs, scans
-from ..db.records import FIRST_PAGE, RecordRow, WriteConflict
-from ..db.runs import Listed, RunRow
+from ..db.records import FIRST_PAGE, WriteConflict
+from ..db.rows import RecordOrRun, RecordRow, RunRow
+from ..db.runs import Listed
 from ..db.schema import OPEN, State
 from ..storage.inputs.embedded import Embedded
 from ..storage.paths import to_path
@@ -110,7 +111,7 @@ class Diff(ABC):
         """The same for records that go into a table, at once."""
 
     @abstractmethod
-    def redo(self, rows: Sequence[RecordRow], reason: Reason) -> None:
+    def redo(self, rows: Sequence[RecordOrRun], reason: Reason) -> None:
         """Act on finished records, or runs, of unchanged sources that must be done again."""
 
     @abstractmethod
@@ -355,7 +356,7 @@ class Diff(ABC):
 
     def records_and_runs(
         self, states: Collection[State], source_ids: Collection[int]
-    ) -> Iterator[list[RecordRow]]:
+    ) -> Iterator[Sequence[RecordOrRun]]:
         yield from self.pages_of(states, source_ids, "key", "digest", "error", "size")
         for source_id in source_ids:
             yield list(runs.of_source(self.ledger, source_id, states))
@@ -408,7 +409,7 @@ class Diff(ABC):
         return functools.cache(lambda at: listed.get(at) or Root(to_path(at), ids.get(at)))
 
 
-def _has_stamp(source: Source | None, stamp: str) -> bool:
+def _has_stamp(source: Source | None, stamp: str | None) -> bool:
     return source is not None and bool(source.deciding_files) and stamp_of(source) == stamp
 
 

@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from ..common.errors import InputError
 from ..db import Ledger, artifacts, records, scans
-from ..db.artifacts import ArtifactRow
-from ..db.jobs import JobRow
-from ..db.records import RecordRow
+from ..db.rows import ArtifactRow, JobRow, RecordRow
 from ..db.schema import OPEN, Mode, State
 from ..storage.outputs import open_output
 from ..storage.outputs.listing import Listing

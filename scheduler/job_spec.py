@@ -11,7 +11,7 @@ from typing import Any
 
 from ..common.errors import InputError, flag
 from ..db import Ledger, jobs
-from ..db.jobs import JobRow
+from ..db.rows import JobRow
 from ..storage.digests import digest_files, digest_value
 from ..storage.hub_datasets import HubPath
 from ..storage.inputs.in_memory import is_saved_copy

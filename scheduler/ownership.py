@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..db.records import RecordRow
+from ..db.rows import RecordRow
 from ..db.schema import State
 from ..storage.digests import digest_bytes
 from ..tasks import Record, Source

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ..db import Ledger, records, runs, scans
-from ..db.records import FIRST_PAGE, RecordRow, WriteConflict
-from ..db.runs import BlockReader, Listed, RunRow
+from ..db.records import FIRST_PAGE, WriteConflict
+from ..db.rows import RecordRow, RunRow
+from ..db.runs import BlockReader, Listed
 from ..db.schema import State
 
 

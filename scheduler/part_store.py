@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 from ..db import Ledger, shards
 from ..db.records import WriteConflict
-from ..db.shards import InventoryRow
+from ..db.rows import WaitingFileRow
 from ..storage.digests import checksum
 from ..storage.outputs.inventory import PartInfo, part_checksum
 from ..storage.scratch import Scratch, SmallScratch
@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 class DamagedParts(Exception):
-    def __init__(self, file: InventoryRow) -> None:
+    def __init__(self, file: WaitingFileRow) -> None:
         self.file = file
 
 
@@ -70,7 +70,7 @@ class PartStore:
             self._add_files(self._places, self._shard_parts.waiting)
         return self._places
 
-    def _add_files(self, places: Scratch | SmallScratch, files: Sequence[InventoryRow]) -> None:
+    def _add_files(self, places: Scratch | SmallScratch, files: Sequence[WaitingFileRow]) -> None:
         for file in reversed(files):
             parts = self._shard_parts.parts_in(file)
             offsets = itertools.accumulate((info.size for info in parts), initial=0)

@@ -8,10 +8,8 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from ..db import Scope, links, progress, writes
-from ..db.jobs import JobRow
+from ..db.rows import FaultRow, JobRow, JobStatusRow, ScanRow, WorkerRow
 from ..db.schema import OPEN, JobState
-from ..db.sql import AnyRow
-from ..db.workers import WorkerRow
 from .status import Phase, Status, is_live_scan
 
 _NOTICEABLE_SECONDS = 5
@@ -26,13 +24,12 @@ class Diagnosis(NamedTuple):
 @dataclass(frozen=True)
 class Situation:
     db: Connection
-    job: JobRow
-    """As `standing.jobs_with_facts` gives it."""
+    job: JobStatusRow
     scope: Scope
     has_work: bool
-    scans: Sequence[AnyRow]
+    scans: Sequence[ScanRow]
     listeners: Sequence[WorkerRow]
-    faults: Sequence[AnyRow]
+    faults: Sequence[FaultRow]
     before: Sequence[Status]
     chain: Sequence[JobRow]
     jobs_in_progress: Callable[[], Collection[int]]
@@ -102,10 +99,10 @@ class Situation:
         if not listeners:
             return job.queue and (
                 f'No worker of this ledger listens on the queue "{job.queue}". With the same '
-                f"BATCHMILL_LEDGER, start one: {self._worker_command()}"
+                f"BATCHMILL_LEDGER, start one: {self._worker_command(job.queue)}"
             )
-        if not any(row.tasks is None or job.task in row.tasks for row in listeners):
-            advice = f"Start one with it: {self._worker_command()}"
+        if job.queue and not any(row.tasks is None or job.task in row.tasks for row in listeners):
+            advice = f"Start one with it: {self._worker_command(job.queue)}"
             if not job.defined_in:
                 advice = "Install it there, or put it in a file and name that in BATCHMILL_TASKS."
             return f'No worker on the queue "{job.queue}" has the task {job.task}. {advice}'
@@ -126,8 +123,8 @@ class Situation:
             return "Its workers are busy with other jobs, and take them in turns."
         return "Its workers are idle, but no call to work reaches them. Check the broker."
 
-    def _worker_command(self) -> str:
+    def _worker_command(self, queue: str) -> str:
         """One that serves all steps on the queue, each of which reads the results of others."""
         tasks = ",".join(dict.fromkeys(step.defined_in for step in self.chain if step.defined_in))
         own = f"BATCHMILL_TASKS={shlex.quote(tasks)} " if tasks else ""
-        return f"{own}celery -A batchmill.worker worker -Q {shlex.quote(self.job.queue)}"
+        return f"{own}celery -A batchmill.worker worker -Q {shlex.quote(queue)}"

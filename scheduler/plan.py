@@ -8,7 +8,7 @@ import orjson
 
 from ..common.errors import InputError
 from ..db import Ledger, Scope, artifacts, progress
-from ..db.records import RecordRow
+from ..db.rows import RecordOrRun, RecordRow
 from ..db.schema import OPEN, State
 from ..tasks import Record
 from .diff import Diff, Reading, Window
@@ -210,7 +210,7 @@ class _Planner(Diff):
         if len(examples) < _EXAMPLES:
             examples.append(example)
 
-    def redo(self, rows: Sequence[RecordRow], reason: Reason) -> None:
+    def redo(self, rows: Sequence[RecordOrRun], reason: Reason) -> None:
         for row in rows:
             if row.key is not None:
                 self._count_key(row.key, reason)
@@ -232,7 +232,7 @@ class _Planner(Diff):
             for row in rows:
                 if row.digest.startswith(REJECTED):
                     self._plan.bad_input += row.size
-                    self._note("bad input", row.error)
+                    self._note("bad input", row.error or "")
 
     def leave(self, rows: Sequence[RecordRow], state: State) -> None:
         for source_id in {row.source_id for row in rows} if state == State.GONE else ():
@@ -250,7 +250,7 @@ class _Planner(Diff):
     def _count_leaving_rows(self) -> None:
         tables = {table.id: table for table in self.tables.values() if not table.is_whole}
         for name, source in self.known.items():
-            if not (table := tables.get(source.table_id)):
+            if source.table_id is None or not (table := tables.get(source.table_id)):
                 continue
             is_read = name not in self.sources or (
                 self.settings.selects_all and name in self.input.lengths

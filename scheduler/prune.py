@@ -8,9 +8,8 @@ from sqlalchemy import Connection
 
 from ..common.parallel import fan_out
 from ..db import Ledger, artifacts, jobs, records, runs, scans, writes
-from ..db.artifacts import ArtifactRow
-from ..db.records import RecordRow
-from ..db.runs import Listed, RunRow
+from ..db.rows import ArtifactRow, RecordRow, RunRow
+from ..db.runs import Listed
 from ..db.schema import COUNTED, Mode, State
 from ..storage.digests import checksum
 from .freshness import Root, split

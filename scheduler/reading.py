@@ -11,8 +11,9 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 from ..common.errors import BatchmillError, InputError, describe
+from ..db.rows import SourceRow
 from ..db.schema import BAND_SIZE
-from ..db.sql import AnyRow, storable
+from ..db.sql import storable
 from ..storage.digests import checksum, digest_files, digest_value, stamp_files
 from ..storage.inputs.remarks import collecting
 from ..tasks import Record, Skipped, Source, Task
@@ -80,13 +81,13 @@ class Input:
         is_needed = name in self._unread or is_whole_table(self.sources[name])
         return self._allowance == 0 and not is_needed
 
-    def fingerprint(self, name: str, known: AnyRow | None) -> dict[str, str]:
+    def fingerprint(self, name: str, known: SourceRow | None) -> dict[str, str]:
         """The stamp and digest of a source's file, from before it was first read."""
         if name not in self._fingerprints:
             self._fingerprints[name] = self._take_fingerprint(self.sources[name], known)
         return self._fingerprints[name]
 
-    def _take_fingerprint(self, source: Source, known: AnyRow | None) -> dict[str, str]:
+    def _take_fingerprint(self, source: Source, known: SourceRow | None) -> dict[str, str]:
         if not source.deciding_files:
             return {}
         if source.file and not source.file.is_file():

@@ -8,8 +8,7 @@ from sqlalchemy import Connection
 
 from ..common.errors import InputError
 from ..db import Ledger, artifacts, records, runs, scans, shards, writes
-from ..db.jobs import JobRow
-from ..db.records import RecordRow
+from ..db.rows import JobRow, RecordOrRun
 from ..db.runs import BlockReader
 from ..db.schema import State
 from ..storage.outputs.inventory import PartInfo, pack_rows, unpack_rows
@@ -62,7 +61,7 @@ def _reopen_matching(ledger: Ledger, job: JobRow, search: Callable[[str], object
 
 
 def _distrust_files(
-    db: Connection, job: JobRow, rows: Sequence[RecordRow], roots: dict[int, int]
+    db: Connection, job: JobRow, rows: Sequence[RecordOrRun], roots: dict[int, int]
 ) -> None:
     for source_id in {row.source_id for row in rows}:
         paths = [path for row in rows if row.source_id == source_id for path in split(row.outputs)]
@@ -73,7 +72,7 @@ def _distrust_files(
 
 
 def _reopen_records(
-    db: Connection, job: JobRow, rows: Sequence[RecordRow], roots: dict[int, int]
+    db: Connection, job: JobRow, rows: Sequence[RecordOrRun], roots: dict[int, int]
 ) -> int:
     _distrust_files(db, job, rows, roots)
     return records.reopen(db, [row.id for row in rows])

@@ -6,7 +6,8 @@ import secrets
 from ..common import processes
 from ..common.errors import BatchmillError
 from ..db import Ledger, attempts, progress, records
-from ..db.attempts import AttemptRow, Death
+from ..db.attempts import Death
+from ..db.rows import UnclosedAttemptRow
 from ..db.schema import AttemptState, State
 from ..storage.outputs import open_output
 from ..storage.paths import remap
@@ -28,7 +29,7 @@ def recover(ledger: Ledger) -> None:
             take_back(ledger, attempt)
 
 
-def take_back(ledger: Ledger, attempt: AttemptRow, death: Death | None = None) -> None:
+def take_back(ledger: Ledger, attempt: UnclosedAttemptRow, death: Death | None = None) -> None:
     """In this order: a worker that wakes late must find nothing that it could publish."""
     if not ledger.write(attempts.revoke, attempt.token):
         return
@@ -53,5 +54,5 @@ def release(ledger: Ledger, job_id: int) -> None:
         ledger.write(records.end_back_off, job_id)
 
 
-def _is_dead(attempt: AttemptRow) -> bool:
+def _is_dead(attempt: UnclosedAttemptRow) -> bool:
     return processes.died_here(attempt.process)

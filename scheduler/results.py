@@ -94,11 +94,11 @@ def results_of(ledger: Ledger, job_id: int) -> Results:
 
 def _some_keys(ledger: Ledger, job_id: int, result: str) -> list[str]:
     keys = []
-    for row in ledger.read(progress.with_result, job_id, result, _EXAMPLES):
-        if row.key is not None:
-            keys.append(row.key)
+    for row_id, key in ledger.read(progress.with_result, job_id, result, _EXAMPLES):
+        if key is not None:
+            keys.append(key)
         else:
-            for _, members in with_members(ledger, [ledger.read(runs.get, row.id)]):
+            for _, members in with_members(ledger, [ledger.read(runs.get, row_id)]):
                 keys += [member.key for member in members[:_EXAMPLES]]
     return keys
 
@@ -107,10 +107,10 @@ def failures_of(ledger: Ledger, job_id: int) -> Iterator[Failure]:
     """Ledger schema 0001 stored secrets, so they are hidden here too."""
     for rows in pages(ledger, job_id, [State.FAILED], "key", "error"):
         for row in rows:
-            error, _, traceback = redact(row.error).partition("\n")
+            error, _, traceback = redact(row.error or "").partition("\n")
             yield Failure(row.key, error, traceback)
     for run, members in with_members(ledger, runs_of(ledger, job_id, [State.FAILED])):
-        error, _, traceback = redact(run.error).partition("\n")
+        error, _, traceback = redact(run.error or "").partition("\n")
         yield from (Failure(member.key, error, traceback) for member in members)
 
 

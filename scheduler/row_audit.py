@@ -8,10 +8,8 @@ from sqlalchemy import Connection
 
 from ..common import processes
 from ..db import Ledger, artifacts, runs, shards, writes
-from ..db.jobs import JobRow
+from ..db.rows import JobRow, ShardRow, WriteRow
 from ..db.schema import State
-from ..db.shards import ShardRow
-from ..db.writes import WriteRow
 from ..storage.outputs import open_output
 from ..storage.outputs.inventory import PartInfo, pack_rows
 from ..storage.outputs.output import Writer

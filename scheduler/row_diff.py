@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from ..common.parallel import fan_out
 from ..db import Ledger, runs
-from ..db.runs import BlockReader, Listed, RunRow
+from ..db.rows import RunRow
+from ..db.runs import BlockReader, Listed
 from ..db.schema import BAND_SIZE, COUNTED, OPEN, State
 from ..storage.digests import digest_value
 from ..storage.scratch import Scratch

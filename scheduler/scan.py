@@ -8,7 +8,8 @@ from ..common import processes
 from ..common.errors import InputError, describe
 from ..common.periodic import Periodic
 from ..common.settings import lease_seconds
-from ..db import Ledger, Scope, attempts, jobs, scans
+from ..db import Ledger, Scope, attempts, scans
+from ..db.rows import JobRow
 from ..storage.outputs import open_output
 from ..tasks import Source
 from .bulk import tuned_for_bulk
@@ -32,7 +33,7 @@ class Scan:
         self.pruned = 0
         """Files and rows."""
 
-    def begin(self, db: Connection, job: jobs.JobRow) -> None:
+    def begin(self, db: Connection, job: JobRow) -> None:
         """In the transaction that records the job."""
         self.job = job
         self._renew(db, job.id)

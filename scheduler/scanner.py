@@ -10,7 +10,8 @@ from sqlalchemy import Connection
 from ..common import processes
 from ..common.errors import InputError
 from ..db import Ledger, jobs, records, runs, scans, writes
-from ..db.records import RecordRow, WriteConflict
+from ..db.records import WriteConflict
+from ..db.rows import RecordOrRun, RecordRow
 from ..db.schema import BAND_SIZE, COUNTED, OPEN, Mode, State
 from ..storage.outputs.output import Writer
 from .diff import Diff, Reading, Window
@@ -130,7 +131,7 @@ class Scanner(Diff):
     def _register(self, db: Connection, name: str, table_id: int | None) -> int:
         root = self.roots[name]
         root.id = scans.open_root(db, root.location)
-        return scans.open_source(db, self.job_id, name, root.id, table_id, self._token).id
+        return scans.open_source(db, self.job_id, name, root.id, table_id, self._token)
 
     def prefix_for(self, reading: Reading, adopted: Sequence[str]) -> str:
         digest = self.fingerprint(reading.name).get("digest")
@@ -272,7 +273,7 @@ class Scanner(Diff):
             return State.PENDING, Mode.ADOPT
         return State.PENDING, Mode.OVERWRITE if settings.overwrite else Mode.COMPUTE
 
-    def redo(self, rows: Sequence[RecordRow], reason: Reason) -> None:
+    def redo(self, rows: Sequence[RecordOrRun], reason: Reason) -> None:
         if rows:
             self.ledger.write(records.reopen, [row.id for row in rows])
             self._on_work()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..common.errors import blames_the_machine
 from ..db import Ledger, shards
 from ..db.records import WriteConflict
-from ..db.shards import InventoryRow, ShardRow
+from ..db.rows import InventoryRow, ShardRow
 from ..storage.digests import checksum
 from ..storage.outputs.inventory import PartInfo, part_checksum, unpack_rows
 from ..storage.outputs.output import Output

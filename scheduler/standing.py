@@ -8,8 +8,8 @@ from sqlalchemy import Connection
 
 from ..common.errors import InputError
 from ..db import Ledger, Scope, attempts, links, progress, standing, writes
-from ..db.jobs import JobRow
 from ..db.progress import Counts
+from ..db.rows import JobRow, JobStatusRow
 from ..db.schema import OPEN, Trouble
 from ..db.scope import WHOLE, selection_of
 from .model_use import ModelUse, model_use
@@ -87,7 +87,7 @@ class _Reader:
         return _as_one(_with_slowest(list(steps.values())))
 
     def _of_job(
-        self, job: JobRow, scope: Scope, before: Sequence[Status], chain: Sequence[JobRow]
+        self, job: JobStatusRow, scope: Scope, before: Sequence[Status], chain: Sequence[JobRow]
     ) -> Status:
         db, has_work = self._db, job.has_work
         counts = Counts(job.total, job.done, job.failed, job.differs)

@@ -8,8 +8,7 @@ from sqlalchemy import Connection
 
 from ..common import processes
 from ..db import workers
-from ..db.sql import AnyRow
-from ..db.workers import WorkerRow
+from ..db.rows import ScanRow, WorkerRow
 
 Phase = Literal[
     "scanning", "running", "waiting", "paused", "stopped", "incomplete", "halted", "cancelled",
@@ -100,5 +99,5 @@ def describe_worker(row: WorkerRow) -> WorkerStatus:
     return WorkerStatus(row.name, row.queues, row.children, row.computed, row.silent_seconds)
 
 
-def is_live_scan(scan: AnyRow) -> bool:
+def is_live_scan(scan: ScanRow) -> bool:
     return not (scan.error or scan.lapsed or processes.died_here(scan.process))

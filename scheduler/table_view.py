@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from ..common.errors import InputError
 from ..db import Ledger, artifacts, jobs, scans, shards, writes
-from ..db.shards import ShardRow
-from ..db.writes import WriteRow
+from ..db.rows import ShardRow, WriteProgressRow
 from ..storage.digests import digest_value
 from ..storage.outputs.inventory import PartInfo
 from ..storage.paths import STAGING_FOLDER, path_problem
@@ -190,7 +189,7 @@ class TableView:
             "Choose another output, or pass --overwrite to replace them."
         )
 
-    def _find_suspects(self, own: Iterable[WriteRow]) -> set[int]:
+    def _find_suspects(self, own: Iterable[WriteProgressRow]) -> set[int]:
         waiting = self._ledger.read(shards.waiting_files, self.own)
         hidden = {f"{STAGING_FOLDER}/{name}" for name in self.root.output.names(STAGING_FOLDER)}
         bereft = {row.shard_id for row in waiting if not (row.is_in_ledger or row.file in hidden)}

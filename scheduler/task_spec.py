@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from ..common.errors import BatchmillError, InputError, WorkerFault, describe
-from ..db.jobs import JobRow
+from ..db.rows import JobRow
 from ..storage.paths import remap
 from ..tasks import Task
 from ..tasks.contract.code import is_code_of

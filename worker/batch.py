@@ -11,8 +11,9 @@ from typing import Any
 
 from ..db.artifacts import Reservation
 from ..db.claims import Claim, Claimed
+from ..db.rows import WaitingFileRow
 from ..db.schema import Mode
-from ..db.shards import Inventory, InventoryRow
+from ..db.shards import Inventory
 from ..db.writes import Written
 from ..storage.outputs.output import Output, Staged, Staging
 from .hooks import StoredRecord, record_of
@@ -44,7 +45,7 @@ class ShardFiles:
     spent: list[str] = field(default_factory=list)
     """Hidden files that are deleted once the rest is published."""
 
-    def spend(self, written: Written, file: InventoryRow) -> None:
+    def spend(self, written: Written, file: WaitingFileRow) -> None:
         written.spent_files.append(file.id)
         self.spent.append(file.file)
 

@@ -11,9 +11,10 @@ from ..common.errors import InputError, JobError
 from ..db import attempts, shards
 from ..db.artifacts import Reservation
 from ..db.records import WriteConflict
+from ..db.rows import WaitingFileRow, WriteRow
 from ..db.schema import BAND_SIZE, Trouble
-from ..db.shards import Inventory, InventoryRow
-from ..db.writes import WriteRow, Written, WrittenTypes
+from ..db.shards import Inventory
+from ..db.writes import Written, WrittenTypes
 from ..scheduler.model_use import Stage
 from ..scheduler.part_store import DamagedParts, PartStore
 from ..scheduler.shard_parts import UNPROVEN, ShardParts
@@ -402,7 +403,7 @@ class _ShardWriter:
             digests.add((row.digest,) for stretch in rows for row in stretch if row.digest)
             return digests
 
-        def is_spent(file: InventoryRow) -> bool:
+        def is_spent(file: WaitingFileRow) -> bool:
             is_obsolete = is_whole and file.job_id == self._job.id
             if is_obsolete != must_stay:
                 return is_obsolete

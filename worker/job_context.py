@@ -14,7 +14,7 @@ from typing import Any
 from ..common.errors import InputError, JobError, WorkerFault, describe
 from ..db import Ledger, Scope, links, progress
 from ..db.claims import Claimant
-from ..db.jobs import JobRow
+from ..db.rows import JobRow
 from ..db.runs import BlockReader
 from ..scheduler.model_use import Stage
 from ..scheduler.part_store import PartStore

@@ -8,8 +8,9 @@ from sqlalchemy import Connection
 from ..common.errors import JobError
 from ..db import artifacts, attempts, scans, shards
 from ..db import records as ledger_records
-from ..db.artifacts import ArtifactRow, Reservation
+from ..db.artifacts import Reservation
 from ..db.attempts import Ending, Report
+from ..db.rows import ArtifactRow
 from ..db.schema import COUNTED, State
 from ..scheduler.freshness import split
 from ..scheduler.model_use import Stage

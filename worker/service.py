@@ -18,6 +18,7 @@ from celery import shared_task, signals
 from ..common.errors import BatchmillError
 from ..common.settings import helper_setting, number
 from ..db import Ledger, Scope, jobs
+from ..db.rows import JobRow
 from ..db.schema import JobState
 from ..scheduler.broker import TURN, Broker
 from ..scheduler.chains.follow import Followers
@@ -78,7 +79,7 @@ class _Parent:
             self._leave_if_idle(self._idle_limit, active)
         self._broker.top_up(self._ledger, active)
 
-    def _leave_if_idle(self, limit: float, active: Sequence[jobs.JobRow]) -> None:
+    def _leave_if_idle(self, limit: float, active: Sequence[JobRow]) -> None:
         if not all(
             each.is_at_rest for each in self._ledger.read(statuses_of, active, with_rates=False)
         ):

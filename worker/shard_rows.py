@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..db import runs, shards
-from ..db.runs import Listed, RunRow
+from ..db.rows import RunRow, WriteRow
+from ..db.runs import Listed
 from ..db.schema import OPEN, Mode, State, Trouble
-from ..db.writes import WriteRow
 from ..scheduler.prune import listed_by_others
 from ..scheduler.shard_parts import ShardParts
 from .job_context import JobContext

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from ..common.errors import BatchmillError, JobError, RetryLater, describe
 from ..db import Scope, jobs, workers
-from ..db.jobs import JobRow
+from ..db.rows import JobRow
 from ..scheduler.recovery import release
 from .attempt import attempt
 from .blame import GpuFault

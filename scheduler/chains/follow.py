@@ -14,8 +14,8 @@ from ...common.errors import InputError, WorkerFault, describe
 from ...common.periodic import Periodic
 from ...common.settings import lease_seconds
 from ...db import Ledger, jobs, links, progress, scans, workers, writes
-from ...db.jobs import JobRow
 from ...db.links import Relieved
+from ...db.rows import JobProgressRow, JobRow
 from ...db.schema import OPEN, JobState
 from ...db.scope import selection_of
 from ..bulk import in_turn
@@ -84,14 +84,14 @@ class _Follower:
         self._token = links.token_of(job_id)
         self._submitted: dict[int, float] = {}
         self._is_relieved = False
-        self._earlier: Sequence[JobRow] = ()
+        self._earlier: Sequence[JobProgressRow] = ()
         self._ledger = team.ledger.guarded(self._require_duty)
 
     def _require_duty(self, db: Connection) -> None:
         links.renew(db, self._job_id, self._holder, lease_seconds())
         self._require_same_chain(db)
 
-    def _require_same_chain(self, db: Connection) -> Sequence[JobRow]:
+    def _require_same_chain(self, db: Connection) -> Sequence[JobProgressRow]:
         """A step that was submitted anew may be changing its records under us."""
         found = jobs.counters(db, self._submitted)
         is_stopped = any(job.id == self._job_id and job.state != JobState.ACTIVE for job in found)
@@ -131,7 +131,7 @@ class _Follower:
     def _follow(self) -> None:
         *earlier, step = steps = recorded_steps(self._ledger, self._job_id, self._team.kind_of)
         self._submitted = {each.job.id: each.job.submitted_at for each in steps if each.job}
-        assert step.job
+        assert step.job and step.job.follow is not None
         spec = spec_of(self._ledger, step.job, step.task, Settings(**step.job.follow))
         # Rows of the first step's own chunks come as they are made. All others must be there.
         streaming = [each for each in step.earlier if each.first is step.first]
@@ -144,7 +144,7 @@ class _Follower:
         is_scanned = not (step.streams and self._ledger.read(scans.unsealed, step.first.number))
         return is_scanned and self._ledger.read(_are_settled, awaited)
 
-    def _poll(self) -> Sequence[JobRow]:
+    def _poll(self) -> Sequence[JobProgressRow]:
         self._team.stopping.wait(_POLL_SECONDS)
         return self._ledger.read(self._require_same_chain)
 

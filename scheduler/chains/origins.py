@@ -12,9 +12,9 @@ from typing import Any
 
 from ...common.errors import InputError
 from ...db import Ledger, chunks, scans
+from ...db.rows import SourceRow
 from ...db.schema import BAND_SIZE
 from ...db.scope import selection_of
-from ...db.sql import AnyRow
 from ...storage.digests import digest_bytes, digest_value
 from ...storage.inputs.columns import ABSENT, Column, cell_in
 from ...storage.inputs.embedded import unpack_files
@@ -109,7 +109,7 @@ class ScannedOrigins(Origins):
         self._repeats: dict[str, set[int]] = collections.defaultdict(set)
         """By source, the positions of the rows that equal an earlier one in all their cells."""
         self._known = [
-            row for row in sorted(ranked, key=lambda row: row.rank) if self._end_of(row) != 0
+            row for row in sorted(ranked, key=lambda row: row.rank or 0) if self._end_of(row) != 0
         ]
         self.require_unchanged()
         extents = ledger.read(chunks.extents, step.job.id)
@@ -144,7 +144,7 @@ class ScannedOrigins(Origins):
             for c in self.chunks
         ]
 
-    def _end_of(self, source: AnyRow) -> int | None:
+    def _end_of(self, source: SourceRow) -> int | None:
         if self.scope.sources is None or source.id in self.scope.sources:
             return None
         return self.scope.cut[1] if self.scope.cut and self.scope.cut[0] == source.id else 0
@@ -211,7 +211,7 @@ class ListedOrigins(Origins):
         return [(entry, self._origin(chunk, entry, given)) for entry in entries]
 
 
-def _as_scanned(source: AnyRow) -> dict[str, Any]:
+def _as_scanned(source: SourceRow) -> dict[str, Any]:
     return source.scanned or {"stamp": source.stamp, "digest": source.digest}
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from ...db import Ledger, chunks, jobs, scans, writes
 from ...db.chunks import Extent
-from ...db.records import RecordRow, WriteConflict
+from ...db.records import WriteConflict
+from ...db.rows import RecordOrRun, RecordRow, SourceRow
 from ...db.runs import BlockReader
 from ...db.schema import State
 from ...storage.digests import stamp_files
@@ -41,7 +42,7 @@ class Held(NamedTuple):
     files: str | None
     stamp: str | None
     outputs: str | None
-    row: RecordRow
+    row: RecordOrRun
     is_done: bool
     shard_id: int | None
     place: _Place
@@ -54,7 +55,7 @@ class Results:
         self._is_read = is_read or not step.task.keeps_rows
         self.has_split = False
         """Whether it was seen to make several rows of one."""
-        self._sources: dict[str, Any] = {}
+        self._sources: dict[str, SourceRow] = {}
         self._extents: dict[int, list[Extent]] = {}
         self._counters: object = None
         self._blocks, self._has_schema = BlockReader(ledger), False
@@ -72,11 +73,13 @@ class Results:
                 self._extents[extent.source_id].append(extent)
             self._sources = {row.name: row for row in self._ledger.read(scans.sources_of, job.id)}
 
-    def _source(self, chunk: Chunk) -> Any:
+    def _source(self, chunk: Chunk) -> SourceRow | None:
         return self._sources.get(chunk.name if self._step.streams else chunk.source)
 
     def location(self, chunk: Chunk) -> str:
-        return self._source(chunk).location
+        source = self._source(chunk)
+        assert source
+        return source.location
 
     def knows(self, chunk: Chunk) -> bool:
         return self._source(chunk) is not None
@@ -98,7 +101,7 @@ class Results:
         # A record that is set aside under --limit may still have the position of another.
         for row in sorted(rows, key=lambda row: row.state != State.UNSELECTED):
             with contextlib.suppress(WriteConflict):
-                listed = self._blocks.members(row) if row.block_id else [_as_listed(row)]
+                listed = self._blocks.members(row) if row.key is None else [_as_listed(row)]
                 alike, version = (
                     (row.outputs, row, row.state == State.DONE, row.shard_id),
                     (row.id, row.changes),

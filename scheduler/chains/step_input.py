@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-from ...db.sql import AnyRow
+from ...db.rows import SourceRow
 from ...tasks import Record
 from ..entries import Entry
 from ..reading import Input
@@ -33,7 +33,7 @@ class StepInput(Input):
         rows = [row for row in self._feed.rows(chunk) if row.passage == Passage.READY]
         return self._step.records(rows, chunk.path)
 
-    def fingerprint(self, name: str, known: AnyRow | None) -> dict[str, str]:
+    def fingerprint(self, name: str, known: SourceRow | None) -> dict[str, str]:
         return {}
 
     def _entries(self, name: str) -> Iterator[Entry]:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ...db import Ledger, jobs, links
-from ...db.jobs import JobRow
+from ...db.rows import JobRow
 from ...db.sql import storable
 from ...storage.inputs.columns import Column
 from ...storage.inputs.datasets import standing_in

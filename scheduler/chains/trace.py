@@ -79,7 +79,7 @@ def _stop(
         state = "blocked" if row.passage == Passage.BLOCKED else "not reached"
         why = f"dropped by {row.why}" if row.passage == Passage.DROPPED else row.why
     if held and held.row.state == State.FAILED:
-        why = redact(held.row.error).partition("\n")[0]
+        why = redact(held.row.error or "").partition("\n")[0]
     worker = held and held.row.worker_id and ledger.read(workers.get, held.row.worker_id)
     root = remap(feed.results[step].location(chunk)) if held else None
     own = (each.layers[-1].cells for each in made if each.passage == Passage.READY)
