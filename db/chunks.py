@@ -5,6 +5,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, case, func, select
 
 from . import runs
+from .records import RECORD_ROWS
 from .rows import RecordOrRun, RecordRow
 from .schema import State, records
 
@@ -39,7 +40,7 @@ def rows_in(db: Connection, extent: Extent) -> list[RecordOrRun]:
     """Its runs, or its single records. Those are found by their ids, which lie close together."""
     found = runs.in_bands(db, extent.source_id, extent.band, extent.band)
     if not found:
-        query = select(records).filter_by(source_id=extent.source_id, band=extent.band)
+        query = RECORD_ROWS.filter_by(source_id=extent.source_id, band=extent.band)
         found = RecordRow.fetch_all(
             db, query.where(records.c.id.between(extent.first_id, extent.last_id))
         )

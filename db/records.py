@@ -8,10 +8,12 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, desc, func, select, tuple_, union_all, update
 from sqlalchemy.exc import IntegrityError
 
+from . import bad_input
 from .rows import RecordRow
 from .schema import COUNTED, AttemptState, Mode, State, attempts, jobs, records
 from .sql import among, insert_rows, now
 
+RECORD_ROWS = select(records, bad_input.COLUMN)
 PAGE_SIZE = 20_000
 FIRST_PAGE = (0, 0)
 _HEAD_START = 0.6
@@ -28,7 +30,7 @@ def last_id(db: Connection) -> int:
 
 
 def by_key(db: Connection, job_id: int, keys: Collection[str]) -> dict[str, RecordRow]:
-    query = select(records).where(records.c.job_id == job_id, among(db, records.c.key, keys))
+    query = RECORD_ROWS.where(records.c.job_id == job_id, among(db, records.c.key, keys))
     return {row.key: row for row in RecordRow.fetch_all(db, query)}
 
 
@@ -41,7 +43,7 @@ def page(
 ) -> Sequence[RecordRow]:
     """Single records in some states, after a (band, id). Short reads keep SQLite's log short."""
     band, id_ = records.c.band, records.c.id
-    query = select(band, id_, *(records.c[name] for name in columns))
+    query = select(band, id_, *(RECORD_ROWS.selected_columns[name] for name in columns))
     query = query.filter_by(job_id=job_id, block_id=None).where(tuple_(band, id_) > after)
     query = query.order_by(band, id_).limit(PAGE_SIZE)
     # A page of each state, in one statement. With IN, all that follow would be read and sorted.

@@ -149,6 +149,8 @@ class _RecordColumns(TypedRow):
     differs: int
     changes: int
     worker_id: str | None
+    is_bad_input: bool
+    """A scan has refused it, and only an edit of the input can mend that."""
 
 
 class RecordRow(_RecordColumns):

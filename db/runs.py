@@ -13,9 +13,10 @@ from isal import isal_zlib
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
 from ..storage.outputs.inventory import pack_rows, unpack_rows
+from . import bad_input
 from . import records as single_records
 from .ledger import Ledger
-from .records import WriteConflict
+from .records import RECORD_ROWS, WriteConflict
 from .rows import RunRow
 from .schema import BAND_SIZE, State, blocks, records, sources
 from .sql import among, insert_rows
@@ -25,6 +26,7 @@ Places = Mapping[int, Collection[int]]
 
 _CACHED_BLOCKS = 4
 _RUNS_PER_PAGE = 256
+_COPIED_ON_SPLIT = [column.key for column in records.c if not column.primary_key]
 
 
 class Listed(NamedTuple):
@@ -41,16 +43,21 @@ class Listed(NamedTuple):
     """In the mode "move": the shard and the digest under which its result lies."""
 
 
-class Fate(NamedTuple):
-    """What the records of a new run have in common."""
+class RunState(NamedTuple):
+    """What the records of a new run have in common, beside their shard."""
 
-    shard_id: int
     state: str
     mode: str
-    digest: str = ""
-    error: str | None = None
-    result: str | None = None
-    differs: int = 0
+    error: str | None
+    """Set if their input is bad, which is the only way for a new run to have failed."""
+    result: str | None
+    differs: int
+
+
+class NewRun(NamedTuple):
+    shard_id: int
+    state: RunState
+    positions: Sequence[int]
 
 
 class NewBlock(NamedTuple):
@@ -106,24 +113,24 @@ def _as_members(positions: Sequence[int]) -> dict[str, Any]:
 
 
 def get(db: Connection, run_id: int) -> RunRow:
-    return RunRow.fetch_one(db, select(records).filter_by(id=run_id))
+    return RunRow.fetch_one(db, RECORD_ROWS.filter_by(id=run_id))
 
 
 def in_bands(db: Connection, source_id: int, first: int, last: int) -> Sequence[RunRow]:
-    query = select(records).join(blocks, blocks.c.id == records.c.block_id)
+    query = RECORD_ROWS.join(blocks, blocks.c.id == records.c.block_id)
     query = query.where(blocks.c.source_id == source_id, blocks.c.band.between(first, last))
     return RunRow.fetch_all(db, query.order_by(records.c.block_id))
 
 
 def of_shard(db: Connection, job_id: int, shard_id: int) -> Sequence[RunRow]:
-    query = select(records).filter_by(shard_id=shard_id, job_id=job_id)
+    query = RECORD_ROWS.filter_by(shard_id=shard_id, job_id=job_id)
     query = query.join(sources, sources.c.id == records.c.source_id)
     in_order = query.order_by(sources.c.rank, *records.c["source_id", "band", "block_id"])
     return RunRow.fetch_all(db, in_order)
 
 
 def of_other_jobs(db: Connection, job_ids: Collection[int], shard_id: int) -> Sequence[RunRow]:
-    query = select(records).filter_by(shard_id=shard_id).where(records.c.job_id.not_in(job_ids))
+    query = RECORD_ROWS.filter_by(shard_id=shard_id).where(records.c.job_id.not_in(job_ids))
     return RunRow.fetch_all(db, query.order_by(records.c.block_id))
 
 
@@ -138,7 +145,7 @@ def of_source(
 
 
 def _of_blocks(db: Connection, ids: Sequence[int], states: Collection[State]) -> Sequence[RunRow]:
-    query = select(records).where(among(db, records.c.block_id, ids), records.c.state.in_(states))
+    query = RECORD_ROWS.where(among(db, records.c.block_id, ids), records.c.state.in_(states))
     return RunRow.fetch_all(db, query.order_by(*records.c["band", "block_id", "id"]))
 
 
@@ -152,15 +159,18 @@ def add(
     job_id: int,
     source_id: int,
     block: NewBlock,
-    runs: Sequence[tuple[Fate, Sequence[int]]],
+    runs: Sequence[NewRun],
 ) -> None:
     place = {"source_id": source_id, "band": block.band}
     row = insert(blocks).values(**place, listing=block.listing, data=block.data)
     block_id = db.scalar(row.returning(blocks.c.id))
     common = {"job_id": job_id, **place, "block_id": block_id, "data": "", "chars": block.chars}
-    rows = [common | fate._asdict() | _as_members(positions) for fate, positions in runs]
+    rows = []
+    for shard_id, state, positions in runs:
+        own = {"shard_id": shard_id, "digest": bad_input.RUN_DIGEST if state.error else ""}
+        rows.append(common | own | state._asdict() | _as_members(positions))
     insert_rows(db, records, list(rows[0]), [list(row.values()) for row in rows])
-    single_records.count(db, job_id, [(f.state, f.differs, len(p)) for f, p in runs])
+    single_records.count(db, job_id, [(row["state"], row["differs"], row["size"]) for row in rows])
 
 
 def split(db: Connection, run: RunRow, groups: Sequence[Sequence[int]]) -> list[int]:
@@ -171,7 +181,7 @@ def split(db: Connection, run: RunRow, groups: Sequence[Sequence[int]]) -> list[
     if not leaving:
         return [run.id]
     db.execute(update(records).filter_by(id=run.id).values(_as_members(staying)))
-    copy = {name: value for name, value in run._asdict().items() if name != "id"}
+    copy = {name: getattr(run, name) for name in _COPIED_ON_SPLIT}
     rows = [copy | _as_members(group) for group in leaving]
     added = insert(records).returning(records.c.id, sort_by_parameter_order=True)
     ids = list(db.scalars(added, rows))
@@ -190,8 +200,8 @@ def isolate(db: Connection, places: Places, states: Collection[State] = tuple(St
             # Free at once, since no other attempt's parts can have the same file name.
             single_records.revoke_attempts(db, {run.attempt})
             change = update(records).filter_by(id=run.id)
-            change = change.values(state=State.PENDING, attempt=None).returning(records)
-            run = RunRow.fetch_one(db, change)
+            change = change.values(state=State.PENDING, attempt=None)
+            run = RunRow.fetch_one(db, change.returning(records, bad_input.COLUMN))
         ids += split(db, run, [inside])
     return ids
 
@@ -200,7 +210,7 @@ def _lock_runs(
     db: Connection, block_ids: Collection[int], states: Collection[State]
 ) -> Sequence[RunRow]:
     """All runs of some blocks in some states, which then cannot split until the commit."""
-    query = select(records).where(among(db, records.c.block_id, block_ids))
+    query = RECORD_ROWS.where(among(db, records.c.block_id, block_ids))
     query = query.where(records.c.state.in_(states)).with_for_update()
     # A PostgreSQL statement that has waited for a claim does not see the runs that it split off.
     locked = []

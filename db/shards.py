@@ -7,6 +7,7 @@ import orjson
 from isal import isal_zlib
 from sqlalchemy import Connection, Select, and_, delete, func, insert, select, update
 
+from ..storage.outputs.inventory import PartInfo, pack_rows, unpack_rows
 from .rows import ShardRow, ShardTypesRow, ShardVersionRow, TableRow, WaitingFileRow
 from .schema import AttemptState, artifacts, attempts, inventories, roots, shards, tables
 from .sql import among, insert_rows, upsert
@@ -167,6 +168,19 @@ def types_in(db: Connection, table_id: int, recipe: str) -> Sequence[ShardTypesR
 
 def set_types(db: Connection, shard_id: int, own: str, written: str) -> None:
     db.execute(update(shards).filter_by(id=shard_id).values(own_types=own, written_types=written))
+
+
+def disown_parts(db: Connection, inventory_id: int, digests: Collection[str]) -> None:
+    """Give some parts a digest that no record has, so that their records are computed again.
+
+    The parts stay listed, because the file still holds them until it is written again.
+    """
+    if packed := stored(db, inventory_id, "parts"):
+        parts = [
+            part._replace(digest=f"disowned {part.digest}") if part.digest in digests else part
+            for part in unpack_rows(PartInfo, packed)
+        ]
+        correct(db, inventory_id, pack_rows(parts))
 
 
 def correct(db: Connection, inventory_id: int, parts: bytes) -> None:

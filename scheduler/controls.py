@@ -11,7 +11,6 @@ from ..db.rows import JobRow, WriteRow
 from ..db.schema import State, Trouble
 from ..storage.outputs import open_output
 from ..storage.paths import remap
-from .entries import REJECTED
 from .paging import pages, runs_of
 from .recovery import recover, take_back
 from .standing import status_of
@@ -20,8 +19,10 @@ from .standing import status_of
 def retry(ledger: Ledger, job_id: int) -> int:
     """Reopen the failed records, but not those that only an edit of the input can mend."""
     reopened, failed_runs = 0, list(runs_of(ledger, job_id, [State.FAILED]))
-    for rows in itertools.chain(pages(ledger, job_id, [State.FAILED], "digest"), [failed_runs]):
-        ids = [row.id for row in rows if not row.digest.startswith(REJECTED)]
+    for rows in itertools.chain(
+        pages(ledger, job_id, [State.FAILED], "is_bad_input"), [failed_runs]
+    ):
+        ids = [row.id for row in rows if not row.is_bad_input]
         reopened += ledger.write(records.reopen, ids)
     troubled = ledger.read(writes.in_trouble, job_id)
     failed = [write.id for write in troubled if write.trouble == Trouble.FAILED]

@@ -16,7 +16,7 @@ from ..db.schema import OPEN, State
 from ..storage.inputs.embedded import Embedded
 from ..storage.paths import to_path
 from ..tasks import Source
-from .entries import REJECTED, Entry, read_files
+from .entries import Entry, read_files
 from .freshness import Finding, Freshness, Reason, Root, split
 from .job_spec import JobSpec
 from .numbering import Origins, prefixes_in
@@ -307,7 +307,7 @@ class Diff(ABC):
         if not unchanged:
             return
         for rows in self.records_and_runs([State.FAILED], unchanged):
-            retriable = [row for row in rows if not row.digest.startswith(REJECTED)]
+            retriable = [row for row in rows if not row.is_bad_input]
             self.redo(retriable, Reason.FAILED_BEFORE)
         for root in set(unchanged.values()):
             ids = [id_ for id_, other in unchanged.items() if other is root]
@@ -357,7 +357,7 @@ class Diff(ABC):
     def records_and_runs(
         self, states: Collection[State], source_ids: Collection[int]
     ) -> Iterator[Sequence[RecordOrRun]]:
-        yield from self.pages_of(states, source_ids, "key", "digest", "error", "size")
+        yield from self.pages_of(states, source_ids, "key", "is_bad_input", "error", "size")
         for source_id in source_ids:
             yield list(runs.of_source(self.ledger, source_id, states))
 

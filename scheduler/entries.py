@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import orjson
 
+from ..db import bad_input
 from ..db.sql import storable, storable_message
 from ..storage.digests import digest_bytes, digest_files, stamp_files
 from ..storage.inputs.embedded import pack_files, unpack_files
@@ -17,8 +18,6 @@ from ..tasks import Record, Source
 Item = TypeVar("Item")
 
 MAX_KEY_BYTES = 1000
-# Starts the digest of a record that cannot be computed. Trying it again would not help.
-REJECTED = "!"
 
 
 @dataclass(slots=True)
@@ -31,6 +30,7 @@ class Entry:
     outputs: str | None
     weight: int
     problem: str | None = None
+    """Why its input is bad, if it is. Such a record fails without being tried."""
     files: str | None = None
     paths: Sequence[Path] = ()
     stamp: str | None = None
@@ -50,7 +50,7 @@ class Entry:
 
     def reject(self, problem: str, source: Source) -> None:
         self.problem = storable_message(f"{self.place(source.name)}: {problem}")
-        self.digest = REJECTED + digest_bytes(self.problem.encode())
+        self.digest = bad_input.digest_for(self.problem)
 
     def place(self, source_name: str) -> str:
         return place(source_name, self.position, self.line, self.files)

@@ -12,7 +12,7 @@ from ..db.rows import RecordOrRun, RecordRow
 from ..db.schema import OPEN, State
 from ..tasks import Record
 from .diff import Diff, Reading, Window
-from .entries import REJECTED, Entry
+from .entries import Entry
 from .freshness import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, split
 from .job_spec import JobSpec
 from .numbering import choose_prefix
@@ -230,7 +230,7 @@ class _Planner(Diff):
             self.redo(rows, Reason.UNFINISHED)
         for rows in self.records_and_runs([State.FAILED], unchanged):
             for row in rows:
-                if row.digest.startswith(REJECTED):
+                if row.is_bad_input:
                     self._plan.bad_input += row.size
                     self._note("bad input", row.error or "")
 

@@ -11,15 +11,11 @@ from ..db import Ledger, artifacts, records, runs, scans, shards, writes
 from ..db.rows import JobRow, RecordOrRun
 from ..db.runs import BlockReader
 from ..db.schema import State
-from ..storage.outputs.inventory import PartInfo, pack_rows, unpack_rows
 from .controls import tell_later_steps
 from .freshness import split
 from .paging import pages, with_members
 from .recovery import recover
 from .standing import status_of
-
-# In place of a part's digest. It is no record's, so the part stays only until it is replaced.
-_DISOWNED = "disowned "
 
 
 def recompute(ledger: Ledger, job: JobRow, matching: str) -> int:
@@ -85,14 +81,8 @@ def _reopen_rows(
     if shard and shard.file_recipe not in (None, job.recipe):
         raise _replaced(job, shard.path)
     for inventory in [*shards.versions(db, shard_id), *shards.waiting_files(db, [shard_id])]:
-        if inventory.recipe == job.recipe and (packed := shards.stored(db, inventory.id, "parts")):
-            parts = [
-                part._replace(digest=f"{_DISOWNED}{part.digest}")
-                if part.digest in digests
-                else part
-                for part in unpack_rows(PartInfo, packed)
-            ]
-            shards.correct(db, inventory.id, pack_rows(parts))
+        if inventory.recipe == job.recipe:
+            shards.disown_parts(db, inventory.id, digests)
     writes.call_for(db, job.id, [shard_id])
     return runs.reopen(db, places)
 

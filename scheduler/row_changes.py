@@ -3,18 +3,18 @@
 import collections
 import itertools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
 from ..common.errors import InputError
 from ..db import Ledger, runs, shards, writes
 from ..db.records import WriteConflict
-from ..db.runs import Fate, NewBlock
+from ..db.runs import NewBlock, NewRun, RunState
 from ..db.schema import BAND_SIZE, COUNTED, Mode, State
 from ..storage.scratch import Scratch
 from . import takeover
-from .entries import REJECTED, in_batch_order
+from .entries import in_batch_order
 from .freshness import Finding
 from .results import differs
 from .row_diff import RowWindow
@@ -23,6 +23,13 @@ from .table_view import Filling, TableView
 
 _LISTED = (*COUNTED, State.UNSELECTED)
 _BLOCK_CHARS = 16 << 20
+Decide = Callable[[Finding], tuple[State, Mode]]
+
+
+class _PlannedBlock(NamedTuple):
+    block: NewBlock
+    runs: list[tuple[int | str, RunState, list[int]]]
+    """Each run's shard, its state and its positions. A shard that is yet to be added is a path."""
 
 
 class RowChanges:
@@ -90,8 +97,8 @@ class RowChanges:
         writes.enrol(db, self._job_id, dict.fromkeys(enrolled), **terms)
         writes.call_for(db, self._job_id, due)
 
-    def apply(self, window: RowWindow, fate_of: Callable[[Finding], tuple[State, Mode]]) -> None:
-        blocks = [_block_of(some, fate_of) for some in _by_block(window.findings)]
+    def apply(self, window: RowWindow, decide: Decide) -> None:
+        blocks = [_block_of(some, decide) for some in _by_block(window.findings)]
         grown = self._ledger.write(self._apply, window, blocks)
         window.table.note_added([shard.shard_id for shard in grown])
         for shard in grown:
@@ -100,7 +107,9 @@ class RowChanges:
     def _has_room(self, shard: Filling) -> bool:
         return len(shard.keys) < self.fills_to
 
-    def _apply(self, db: Connection, window: RowWindow, blocks: list[Any]) -> list[Filling]:
+    def _apply(
+        self, db: Connection, window: RowWindow, blocks: list[_PlannedBlock]
+    ) -> list[Filling]:
         """Gives the shards that are new or have gained ids."""
         table, job_id = window.table, self._job_id
         assert table.root.id
@@ -129,8 +138,8 @@ class RowChanges:
         def id_of(shard: Any) -> int:
             return ids.get(shard) or shard
 
-        for block, fates in blocks:
-            placed = [(Fate(id_of(shard), *rest), order) for (shard, *rest), order in fates]
+        for block, planned in blocks:
+            placed = [NewRun(id_of(shard), state, order) for shard, state, order in planned]
             runs.add(db, job_id, window.source_id, block, placed)
         terms = self._terms(table)
         writes.enrol(db, job_id, checksums, **terms)
@@ -167,22 +176,23 @@ def _by_block(findings: list[Finding]) -> list[list[Finding]]:
     return found
 
 
-def _block_of(
-    findings: list[Finding], fate_of: Callable[[Finding], tuple[State, Mode]]
-) -> tuple[NewBlock, list[tuple[tuple[Any, ...], list[int]]]]:
-    """A block, and the fate and the positions of each of its runs."""
+def _block_of(findings: list[Finding], decide: Decide) -> _PlannedBlock:
+    # Findings that are alike are decided once, since a block has thousands.
     listed, groups = [], collections.defaultdict(list)
     for f in findings:
         e = f.entry
         listed.append((e.position, e.key, e.digest, e.line, e.outputs, e.files, e.stamp, f.origin))
         groups[f.shard, f.reason, f.has_files, f.result, e.selected, e.problem].append(f)
-    by_fate = collections.defaultdict(list)
+    by_run = collections.defaultdict(list)
     for alike in groups.values():
         first = alike[0]
-        state, mode = fate_of(first)
+        state, mode = decide(first)
         error = first.entry.problem if state == State.FAILED else None
-        fate = (state.value, mode.value, REJECTED * bool(error), error, first.result)
-        fate = (first.shard, *fate, int(differs(first.result)))
-        by_fate[fate, first.entry.selected] += [f.entry for f in alike]  # No run straddles a slice.
-    fates = [(key[0], [e.position for e in in_batch_order(own)]) for key, own in by_fate.items()]
-    return NewBlock.of(listed, [finding.entry.data for finding in findings]), fates
+        common = RunState(state.value, mode.value, error, first.result, int(differs(first.result)))
+        # Selected records get runs of their own, since a claim takes or leaves a run as a whole.
+        by_run[first.shard, common, first.entry.selected] += [f.entry for f in alike]
+    planned = [
+        (shard, common, [entry.position for entry in in_batch_order(entries)])
+        for (shard, common, _), entries in by_run.items()
+    ]
+    return _PlannedBlock(NewBlock.of(listed, [finding.entry.data for finding in findings]), planned)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ...db import Ledger, chunks, jobs, scans, writes
+from ...db import Ledger, bad_input, chunks, jobs, scans, writes
 from ...db.chunks import Extent
 from ...db.records import WriteConflict
 from ...db.rows import RecordOrRun, RecordRow, SourceRow
@@ -16,7 +16,7 @@ from ...storage.outputs import open_output
 from ...storage.paths import remap
 from ...tasks.contract.task import Cells
 from ...tasks.rows.results import child_id
-from ..entries import REJECTED, Entry, without_contents
+from ..entries import Entry, without_contents
 from ..freshness import split
 from ..ownership import REPEATS
 from ..part_store import DamagedParts, PartStore, UnlockedPartStore
@@ -46,6 +46,10 @@ class Held(NamedTuple):
     is_done: bool
     shard_id: int | None
     place: _Place
+
+    @property
+    def is_bad_input(self) -> bool:
+        return bad_input.is_marked(self.digest)
 
 
 class Results:
@@ -128,7 +132,7 @@ class Results:
 
         def record_of(entry: Entry) -> Held | None:
             here = at.get(entry.position)
-            if here and here.digest.startswith(REJECTED):
+            if here and here.is_bad_input:
                 return here
             content = (entry.digest, entry.files)
             if not (here and (without_contents(here.digest), here.files) == content):
