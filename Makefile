@@ -17,7 +17,7 @@ test:
 
 QUICK := test_structure.py storage/test_readers.py storage/test_file_kinds.py \
 	storage/test_direct_writes.py worker/test_batch_sizer.py worker/test_turns.py \
-	scheduler/test_staleness.py tasks/test_pixels.py
+	db/test_row_types.py db/test_counters.py scheduler/test_staleness.py tasks/test_pixels.py
 
 check:
 	$(MAKE) -j 2 lint servers

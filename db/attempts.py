@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, func, select, update
 
-from . import artifacts, jobs, runs, writes
-from . import schema as tables
+from . import artifacts, counters, jobs, runs, writes
 from .rows import AttemptRow, UnclosedAttemptRow, WriteRow
-from .schema import AttemptState, Mode, State, attempts, records, roots
+from .schema import AttemptState, Mode, State, attempts, records, roots, workers
 from .scope import Scope
 from .sql import among, now, storable_message
 from .writes import Written
@@ -84,10 +83,7 @@ def commit(db: Connection, token: str, report: Report) -> None:
         writes.finish(db, written)
     writes.call_for(db, attempt.job_id, report.changed_shards)
     _close(db, token, done=report.computed, seconds=report.seconds)
-    if report.computed:
-        for table, id_ in [(tables.jobs, attempt.job_id), (tables.workers, attempt.worker_id)]:
-            change = update(table).filter_by(id=id_)
-            db.execute(change.values(computed=table.c.computed + report.computed))
+    counters.count_computed(db, attempt.job_id, attempt.worker_id, report.computed)
 
 
 def _end_records(
@@ -148,7 +144,6 @@ def unclosed(db: Connection) -> Sequence[UnclosedAttemptRow]:
     columns = attempts.c["token", "job_id", "worker_id", "process", "state", "root_id"]
     query = select(*columns, roots.c.location, (attempts.c.lease_until < now()).label("lapsed"))
     query = query.join(roots, roots.c.id == attempts.c.root_id)
-    workers = tables.workers
     query = query.add_columns(workers.c.process.label("parent"))
     query = query.join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
     states = (AttemptState.LIVE, AttemptState.REVOKED)

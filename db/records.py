@@ -2,15 +2,15 @@
 
 import collections
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, desc, func, select, tuple_, union_all, update
 from sqlalchemy.exc import IntegrityError
 
-from . import bad_input
+from . import bad_input, counters
 from .rows import RecordRow
-from .schema import COUNTED, AttemptState, Mode, State, attempts, jobs, records
+from .schema import AttemptState, Mode, State, attempts, jobs, records
 from .sql import among, insert_rows, now
 
 RECORD_ROWS = select(records, bad_input.COLUMN)
@@ -69,31 +69,22 @@ def outputs_after(
 
 
 def add(db: Connection, job_id: int, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """Insert records, and count them. A trigger counts every later change."""
+    """Insert single records. Without a column "state", they are pending."""
     if not rows:
-        return None
+        return
     try:
         insert_rows(db, records, columns, rows)
     except IntegrityError as error:
         if "unique" not in str(error.orig).lower():
             raise
         raise WriteConflict from error
-    if "state" not in columns:
-        return count(db, job_id, [(State.PENDING, 0, len(rows))])
-    fates = map(operator.itemgetter(*map(columns.index, ["state", "differs"])), rows)
-    return count(db, job_id, [(*fate, size) for fate, size in collections.Counter(fates).items()])
-
-
-def count(db: Connection, job_id: int, added: Iterable[tuple[str, int, int]]) -> None:
-    """Add new records to a job's counters, given as their state, `differs` and number."""
-    counts = collections.Counter(total=0)
-    for state, differs, size in added:
-        counts["total"] += size * (state in COUNTED)
-        if state in (State.DONE, State.FAILED):
-            counts[state] += size
-            counts["differs"] += size * differs * (state == State.DONE)
-    sums = {str(name): jobs.c[name] + count for name, count in counts.items()}
-    db.execute(update(jobs).filter_by(id=job_id).values(sums))
+    if "state" in columns:
+        state_and_differs = operator.itemgetter(columns.index("state"), columns.index("differs"))
+        sizes = collections.Counter(map(state_and_differs, rows))
+        groups = [(state, differs, size) for (state, differs), size in sizes.items()]
+    else:
+        groups = [(State.PENDING, 0, len(rows))]
+    counters.count_inserted(db, job_id, groups)
 
 
 def move(db: Connection, places: Sequence[Mapping[str, Any]]) -> None:

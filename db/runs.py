@@ -13,7 +13,7 @@ from isal import isal_zlib
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
 from ..storage.outputs.inventory import pack_rows, unpack_rows
-from . import bad_input
+from . import bad_input, counters
 from . import records as single_records
 from .ledger import Ledger
 from .records import RECORD_ROWS, WriteConflict
@@ -170,7 +170,9 @@ def add(
         own = {"shard_id": shard_id, "digest": bad_input.RUN_DIGEST if state.error else ""}
         rows.append(common | own | state._asdict() | _as_members(positions))
     insert_rows(db, records, list(rows[0]), [list(row.values()) for row in rows])
-    single_records.count(db, job_id, [(row["state"], row["differs"], row["size"]) for row in rows])
+    counters.count_inserted(
+        db, job_id, [(row["state"], row["differs"], row["size"]) for row in rows]
+    )
 
 
 def split(db: Connection, run: RunRow, groups: Sequence[Sequence[int]]) -> list[int]:
@@ -185,7 +187,7 @@ def split(db: Connection, run: RunRow, groups: Sequence[Sequence[int]]) -> list[
     rows = [copy | _as_members(group) for group in leaving]
     added = insert(records).returning(records.c.id, sort_by_parameter_order=True)
     ids = list(db.scalars(added, rows))
-    single_records.count(db, run.job_id, [(run.state, run.differs, run.size - len(staying))])
+    counters.count_inserted(db, run.job_id, [(run.state, run.differs, run.size - len(staying))])
     return ids if rest else [*ids, run.id]
 
 
@@ -232,7 +234,5 @@ def remove(db: Connection, ids: Collection[int]) -> None:
     """Delete runs, and the blocks that have none left."""
     if not ids:
         return
-    set_state(db, ids, state=State.GONE)  # The trigger takes them off the job's counters.
-    change = delete(records).where(among(db, records.c.id, ids)).returning(records.c.block_id)
-    emptied = among(db, blocks.c.id, set(db.scalars(change)))
+    emptied = among(db, blocks.c.id, counters.delete_records(db, ids))
     db.execute(delete(blocks).where(emptied, ~exists().where(records.c.block_id == blocks.c.id)))

@@ -137,7 +137,7 @@ jobs = Table(
     Column("selection", JSON(none_as_null=True)),  # Of its last scan, unless that took all.
     Column("created_at", Double, nullable=False),
     Column("submitted_at", Double, nullable=False),
-    *map(_counter, ["total", "done", "failed", "differs"]),  # Of its records.
+    *map(_counter, ["total", "done", "failed", "differs"]),  # See counters.py.
     *map(_counter, ["computed", "alarms", "pruned"]),
     _one_of("state", JobState),
     UniqueConstraint("command", "recipe"),

@@ -9,7 +9,7 @@ from toy_tasks import Shout, ShoutTable
 
 from batchmill import api
 from batchmill.cli.report import render
-from batchmill.db import jobs, rows, scans, shards, writes
+from batchmill.db import jobs, records, rows, scans, shards, writes
 from batchmill.db.rows import TypedRow
 
 KINDS = {
@@ -53,6 +53,8 @@ def use_every_row_type(mill):
         (jobs.counters, [1]),
         (scans.numberings_in, 1),
         (shards.types_in, 1, ""),
+        (shards.versions, 1),
+        (records.by_key, 1, ["r0"]),
         (writes.held_by, 1, ""),
         (writes.in_trouble, 1),
     ]:
