@@ -16,8 +16,8 @@ from ..scheduler import audit, controls, results
 from ..scheduler.chains.steps import recorded_steps
 from ..scheduler.chains.trace import Stop, trace
 from ..scheduler.recompute import recompute
-from ..scheduler.standing import status_of
 from ..scheduler.status import Status
+from ..scheduler.status_reader import status_of
 from ..scheduler.task_spec import TaskSpec
 from ..tasks import Task
 from .local import LocalWorker, task_of
@@ -240,7 +240,7 @@ class Job:
     @contextlib.contextmanager
     def worked_on_by(self, worker: LocalWorker) -> Iterator[None]:
         self.count_computed, self._counts_anew = lambda _: worker.computed(), True
-        with worker.on_duty():
+        with worker.running():
             self.own_workers = worker.ids
             try:
                 yield

@@ -13,7 +13,7 @@ from ..db.rows import JobRow
 from ..db.scope import WHOLE, selection_of
 from ..scheduler.chains.follow import Followers
 from ..scheduler.job_spec import submitter
-from ..scheduler.recovery import release
+from ..scheduler.recovery import end_back_off
 from ..scheduler.status import own_queue
 from ..tasks import Task
 from ..tasks.registry import find_task, load_task
@@ -53,24 +53,24 @@ class LocalWorker:
             calls_at_once = job.concurrency or getattr(kind, "default_concurrency", 1) > 1
             groups[job.id if calls_at_once else kind.queue].append(job)
         self._ledger, self._is_chain = ledger, len(kinds) > 1
-        self._crews: list[_Crew] = []
+        self._workers: list[_QueueWorker] = []
         for queue, own in groups.items():
             # A child that makes its own calls at once is enough for its job.
             usual = default_concurrency([queue]) if isinstance(queue, str) else 1
             count = usual if children is None else children
-            self._crews.append(_Crew(ledger, own, kinds, count, helpers, debug))
-        self.ids = [crew.id for crew in self._crews]
+            self._workers.append(_QueueWorker(ledger, own, kinds, count, helpers, debug))
+        self.ids = [worker.id for worker in self._workers]
 
     @contextlib.contextmanager
-    def on_duty(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as duties:
-            for crew in self._crews:
-                duties.enter_context(crew.on_duty())
+            for worker in self._workers:
+                duties.enter_context(worker.running())
             yield
 
     def work_on(self, scope: Scope) -> None:
-        for crew in self._crews:
-            crew.work_on({job.id: self._scope_of(job, scope) for job in crew.jobs})
+        for worker in self._workers:
+            worker.work_on({job.id: self._scope_of(job, scope) for job in worker.jobs})
 
     def _scope_of(self, job: JobRow, scope: Scope) -> Scope:
         """A selection is of a chain's input. Later steps do all that comes to them."""
@@ -80,11 +80,11 @@ class LocalWorker:
 
     def step(self, scope: Scope) -> None:
         """Without children, take a turn in this process."""
-        for crew in self._crews:
-            crew.step({job.id: self._scope_of(job, scope) for job in crew.jobs})
+        for worker in self._workers:
+            worker.step({job.id: self._scope_of(job, scope) for job in worker.jobs})
 
     def raise_own_fault(self) -> None:
-        for job in (job for crew in self._crews for job in crew.jobs):
+        for job in (job for worker in self._workers for job in worker.jobs):
             for fault in self._ledger.read(workers.faults_of, job.id):
                 if fault.worker_id in self.ids:
                     raise WorkerFault(
@@ -97,7 +97,7 @@ class LocalWorker:
         return sum(row.computed for row in rows if row)
 
 
-class _Crew:
+class _QueueWorker:
     """One worker: a supervisor, its children, and the followers of its jobs."""
 
     def __init__(
@@ -128,7 +128,7 @@ class _Crew:
         )
 
     @contextlib.contextmanager
-    def on_duty(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         with self._supervisor:
             try:
                 yield
@@ -156,9 +156,9 @@ class _Crew:
 
     def _upkeep(self) -> None:
         for job in self.jobs:
-            release(self._ledger, job.id)
+            end_back_off(self._ledger, job.id)
         later = (self._ledger.read(jobs.get, job.id) for job in self.jobs if job.follow is not None)
-        self._followers.attend(filter(None, later))
+        self._followers.start_for(filter(None, later))
         if self._pool and self._scopes:
             self._pool.fill(self._supervisor, self._scopes)
 

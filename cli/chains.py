@@ -19,7 +19,7 @@ def graph_lines(steps: Sequence[Status], *, with_places: bool = False) -> list[s
         [
             f"{lanes} {s.job}",
             *(s.task, s.state_in_words, f"{s.done:,}", f"{s.total:,}", f"{s.failed:,}"),
-            *(pace(s), duration(s.seconds_left), "slowest" * s.is_slowest),
+            *(busy_rate(s), duration(s.seconds_left), "slowest" * s.is_slowest),
             *(places_of(s) if with_places else ()),
         ]
         for s, lanes in zip(steps, drawn(steps), strict=True)
@@ -36,7 +36,7 @@ def places_of(status: Status) -> tuple[str, str]:
     return inputs, place(status.output or "-")
 
 
-def pace(step: Status) -> str:
+def busy_rate(step: Status) -> str:
     """While it had work. A step that waits for rows would else look as slow as the one before."""
     return rate(1 / step.seconds_per_record) if step.seconds_per_record else "-"
 

@@ -8,8 +8,8 @@ from typing import Any
 from .. import api
 from ..api.job import open_ledger
 from ..db import jobs
-from ..scheduler.standing import statuses_of
 from ..scheduler.status import WorkerStatus, describe_worker, live_workers
+from ..scheduler.status_reader import statuses_of
 from .summary import status_lines
 from .terminal import inert, say, say_json
 

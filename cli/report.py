@@ -16,7 +16,7 @@ from ..db import progress
 from ..db.rows import ClosedAttemptRow, JobRow
 from ..scheduler.results import by_cause
 from ..tasks.models.pins import revision_of
-from .chains import drawn, pace
+from .chains import busy_rate, drawn
 from .summary import model_line
 from .terminal import duration, inert, rate
 
@@ -58,7 +58,7 @@ def render(job: Job) -> str:
     status, results = job.status(), job.results()
     return environment.get_template("report.html").render(
         status=status,
-        graph=zip(status.steps, drawn(status.steps), map(pace, status.steps), strict=True),
+        graph=zip(status.steps, drawn(status.steps), map(busy_rate, status.steps), strict=True),
         model_line=model_line(status),
         throughput=_throughput(history),
         moments=_moments(row, history),

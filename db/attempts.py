@@ -54,14 +54,16 @@ class Revoked(Exception):
     """The attempt no longer holds its records."""
 
 
-def take_shards(
+def acquire_shards(
     db: Connection, job_id: int, token: str, shard_ids: Collection[int], scope: Scope
 ) -> list[WriteRow]:
     """Lock those of the shards that a batch completes, so that it can write them itself."""
     attempt = _lock(db, token)
     if not attempt or attempt.state != AttemptState.LIVE:
         raise Revoked
-    return writes.take(db, job_id, token, writes.completed_by(db, job_id, token, shard_ids, scope))
+    return writes.acquire(
+        db, job_id, token, writes.completed_by(db, job_id, token, shard_ids, scope)
+    )
 
 
 def fence(db: Connection, token: str, paths: Collection[str]) -> None:
@@ -81,7 +83,7 @@ def commit(db: Connection, token: str, report: Report) -> None:
     _end_records(db, attempt, report.endings)
     for written in report.written:
         writes.finish(db, written)
-    writes.call_for(db, attempt.job_id, report.changed_shards)
+    writes.request(db, attempt.job_id, report.changed_shards)
     _close(db, token, done=report.computed, seconds=report.seconds)
     counters.count_computed(db, attempt.job_id, attempt.worker_id, report.computed)
 
@@ -172,7 +174,7 @@ def free(db: Connection, token: str, death: Death | None = None) -> None:
         return
     artifacts.distrust(db, attempt.root_id, attempt.reserved or [], written_by=token)
     if death and attempt.record_ids:
-        _suspect(db, attempt, death)
+        _narrow_down_crash(db, attempt, death)
     elif death and death.cause:
         for write in writes.held_by(db, attempt.job_id, token):
             writes.charge(db, write, death.cause)
@@ -180,7 +182,7 @@ def free(db: Connection, token: str, death: Death | None = None) -> None:
     _close(db, token)
 
 
-def _suspect(db: Connection, attempt: AttemptRow, death: Death) -> None:
+def _narrow_down_crash(db: Connection, attempt: AttemptRow, death: Death) -> None:
     """Split the batch of a dead child. Only a record that was alone is charged."""
     ids = attempt.record_ids
     own = (among(db, records.c.id, ids), records.c.attempt == attempt.token)
@@ -210,7 +212,7 @@ def _lock(db: Connection, token: str) -> AttemptRow | None:
 
 
 def _close(db: Connection, token: str, **values: Any) -> None:
-    writes.unlock(db, token)
+    writes.release(db, token)
     change = update(attempts).filter_by(token=token).values(values)
     db.execute(
         change.values(state=AttemptState.CLOSED, closed_at=now(), record_ids=[], reserved=[])

@@ -1,4 +1,4 @@
-"""A job's records a band of a source at a time, as later steps read them."""
+"""A job's records a segment of a source at a time, as later steps read them."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _ENDED = (State.DONE, State.FAILED)
 
 class Extent(NamedTuple):
     source_id: int
-    band: int
+    segment: int
     first_id: int
     last_id: int
     tally: tuple[int, ...]
@@ -23,8 +23,8 @@ class Extent(NamedTuple):
 
 
 def extents(db: Connection, job_id: int) -> list[Extent]:
-    """Of each band. This walks the job's rows: one for each run, or each single record."""
-    state, size, place = records.c.state, records.c.size, records.c["source_id", "band"]
+    """Of each segment. This walks the job's rows: one for each run, or each single record."""
+    state, size, place = records.c.state, records.c.size, records.c["source_id", "segment"]
     id_, changes = (case((state.in_(_ENDED), c), else_=0) for c in records.c["id", "changes"])
     ended = (case((state == each, size), else_=0) for each in _ENDED)
     tally = (func.max(id_), *map(func.sum, [size, id_, changes, *ended]))
@@ -38,9 +38,9 @@ def extents(db: Connection, job_id: int) -> list[Extent]:
 
 def rows_in(db: Connection, extent: Extent) -> list[RecordOrRun]:
     """Its runs, or its single records. Those are found by their ids, which lie close together."""
-    found = runs.in_bands(db, extent.source_id, extent.band, extent.band)
+    found = runs.in_segments(db, extent.source_id, extent.segment, extent.segment)
     if not found:
-        query = RECORD_ROWS.filter_by(source_id=extent.source_id, band=extent.band)
+        query = RECORD_ROWS.filter_by(source_id=extent.source_id, segment=extent.segment)
         found = RecordRow.fetch_all(
             db, query.where(records.c.id.between(extent.first_id, extent.last_id))
         )

@@ -23,7 +23,7 @@ from .scope import Scope
 from .sql import among, now
 
 _SPARE_RUNS = 16
-_STRETCH = 1.25
+_MAX_OVERSHOOT = 1.25
 
 
 class Claimed(NamedTuple):
@@ -42,7 +42,7 @@ class Claimed(NamedTuple):
     source_id: int
     shard_id: int | None
     block_id: int | None
-    band: int
+    segment: int
     members: bytes | None
     size: int
     chars: int | None
@@ -71,7 +71,7 @@ class Claim(NamedTuple):
     writes: Sequence[WriteRow]
 
 
-class Wish(NamedTuple):
+class BatchLimits(NamedTuple):
     """How large a batch should be: in records, and in characters of their data."""
 
     size: int
@@ -82,7 +82,7 @@ class Wish(NamedTuple):
 
 
 def claim(
-    db: Connection, job_id: int, scope: Scope, wish: Wish, token: str, claimant: Claimant
+    db: Connection, job_id: int, scope: Scope, limits: BatchLimits, token: str, claimant: Claimant
 ) -> Claim | None:
     if earlier := AttemptRow.fetch_first(db, select(attempts).filter_by(token=token)):
         # Its commit landed, but we were told otherwise.
@@ -95,12 +95,12 @@ def claim(
     if not job or job.state != JobState.ACTIVE or job.is_deferred:
         return None
     rows: list[Claimed] = []
-    if held := writes.take(db, job_id, token, writes.due(db, job_id, scope, 1)):
+    if held := writes.acquire(db, job_id, token, writes.due(db, job_id, scope, 1)):
         root_id = held[0].root_id
     else:
         if job.batch_ceiling:
-            wish = wish._replace(size=min(wish.size, job.batch_ceiling), is_exact=True)
-        if not (rows := _next_batch(db, job_id, scope, wish)):
+            limits = limits._replace(size=min(limits.size, job.batch_ceiling), is_exact=True)
+        if not (rows := _next_batch(db, job_id, scope, limits)):
             return None
         root_id = _root_ids(db, rows[:1])[rows[0].source_id]
         change = update(records).where(among(db, records.c.id, [row.id for row in rows]))
@@ -130,16 +130,16 @@ def _claim_of(
     return Claim(token, root_id, location, bool(rows and rows[0].max_batch), rows, held)
 
 
-def _next_batch(db: Connection, job_id: int, scope: Scope, wish: Wish) -> list[Claimed]:
+def _next_batch(db: Connection, job_id: int, scope: Scope, limits: BatchLimits) -> list[Claimed]:
     def pending(limit: int) -> list[Claimed]:
         return _rows(db, *scope.conditions(db), limit=limit, job_id=job_id, state=State.PENDING)
 
     first = next(iter(pending(1)), None)
-    if first is None or (first.max_batch and not wish.is_alone):
+    if first is None or (first.max_batch and not limits.is_alone):
         return []
-    size = min(wish.size, first.max_batch or wish.size)
+    size = min(limits.size, first.max_batch or limits.size)
     # Moving a row reads the whole of its old shard, and a batch with a whole shard writes it once.
-    is_near = not wish.is_exact and first.size <= _STRETCH * size
+    is_near = not limits.is_exact and first.size <= _MAX_OVERSHOOT * size
     if (is_near or first.mode == Mode.MOVE) and not first.max_batch:
         size = max(size, first.size)
     rows = pending(min(size, size // first.size + _SPARE_RUNS)) if size > first.size else [first]
@@ -150,7 +150,7 @@ def _next_batch(db: Connection, job_id: int, scope: Scope, wish: Wish) -> list[C
         if (row.mode, row.max_batch) == (first.mode, first.max_batch)
         and root_ids[row.source_id] == root_ids[first.source_id]
     ]
-    return _fill(db, alike, size, None if first.mode == Mode.MOVE else wish.chars)
+    return _fill(db, alike, size, None if first.mode == Mode.MOVE else limits.chars)
 
 
 def _fill(db: Connection, rows: list[Claimed], size: int, chars: int | None) -> list[Claimed]:
@@ -174,7 +174,7 @@ def _rows(
     db: Connection, *conditions: Any, limit: int | None = None, **equal: Any
 ) -> list[Claimed]:
     query = select(*_CLAIMED).filter_by(**equal).where(*conditions)
-    query = query.order_by(records.c.band, records.c.id).with_for_update(skip_locked=True)
+    query = query.order_by(records.c.segment, records.c.id).with_for_update(skip_locked=True)
     return list(map(Claimed._make, db.execute(query.limit(limit))))
 
 

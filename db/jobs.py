@@ -32,7 +32,7 @@ def get(db: Connection, job_id: int) -> JobRow | None:
     return JobRow.fetch_first(db, select(jobs).where(jobs.c.id == job_id))
 
 
-def counters(db: Connection, job_ids: Collection[int]) -> Sequence[JobProgressRow]:
+def progress_of(db: Connection, job_ids: Collection[int]) -> Sequence[JobProgressRow]:
     columns = jobs.c["id", "state", "submitted_at", "selection", "total", "done", "failed"]
     query = select(*columns, jobs.c.computed).where(among(db, jobs.c.id, job_ids))
     return JobProgressRow.fetch_all(db, query.order_by(jobs.c.id))

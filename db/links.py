@@ -18,7 +18,7 @@ from .sql import now, upsert
 _UNHELD = {"process": "", "selection": "", "lease_until": 0}
 
 
-class Relieved(Exception):
+class LeaseLost(Exception):
     """Another process now follows for the job, or the job was submitted anew."""
 
 
@@ -33,7 +33,7 @@ def link(
     rows = [{"place": place, "upstream_id": id_} for place, id_ in enumerate(upstream_ids)]
     db.execute(insert(links).values(job_id=job_id), rows)
     set_settings(db, job_id, settings)
-    fall_behind(db, job_id)
+    request_scan(db, job_id)
 
 
 def set_settings(db: Connection, job_id: int, settings: Mapping[str, Any]) -> None:
@@ -75,7 +75,7 @@ def descendants(db: Connection, job_id: int) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def fall_behind(db: Connection, job_id: int) -> None:
+def request_scan(db: Connection, job_id: int) -> None:
     """Have the steps before it looked at anew. Whoever follows now is relieved."""
     values = {**_UNHELD, "error": None}
     row = upsert(db, scans).values(token=token_of(job_id), job_id=job_id, **values)
@@ -86,7 +86,7 @@ def owed_scan(db: Connection, job_id: int) -> ScanRow | None:
     return ScanRow.fetch_first(db, SCAN_ROWS.filter_by(token=token_of(job_id)))
 
 
-def take(db: Connection, scan: ScanRow, holder: str, process: str, lease: float) -> bool:
+def acquire(db: Connection, scan: ScanRow, holder: str, process: str, lease: float) -> bool:
     """False if another has taken the scan since it was read."""
     change = update(scans).filter_by(token=scan.token, selection=scan.selection, error=None)
     values = {"selection": holder, "process": process, "lease_until": now() + lease}
@@ -94,11 +94,11 @@ def take(db: Connection, scan: ScanRow, holder: str, process: str, lease: float)
 
 
 def renew(db: Connection, job_id: int, holder: str, lease: float) -> None:
-    """Raises Relieved unless the scan is the holder's. It stays so until the transaction ends."""
+    """Raises LeaseLost unless the scan is the holder's. It stays so until the transaction ends."""
     change = update(scans).filter_by(token=token_of(job_id), selection=holder, error=None)
     if not db.execute(change.values(lease_until=now() + lease)).rowcount:
-        raise Relieved
+        raise LeaseLost
 
 
-def let_go(db: Connection, job_id: int, holder: str) -> None:
+def release(db: Connection, job_id: int, holder: str) -> None:
     db.execute(update(scans).filter_by(token=token_of(job_id), selection=holder).values(_UNHELD))

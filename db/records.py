@@ -41,23 +41,23 @@ def page(
     after: tuple[int, int],
     columns: Sequence[str],
 ) -> Sequence[RecordRow]:
-    """Single records in some states, after a (band, id). Short reads keep SQLite's log short."""
-    band, id_ = records.c.band, records.c.id
-    query = select(band, id_, *(RECORD_ROWS.selected_columns[name] for name in columns))
-    query = query.filter_by(job_id=job_id, block_id=None).where(tuple_(band, id_) > after)
-    query = query.order_by(band, id_).limit(PAGE_SIZE)
+    """Single records in some states, after a (segment, id). Short reads keep SQLite's log short."""
+    segment, id_ = records.c.segment, records.c.id
+    query = select(segment, id_, *(RECORD_ROWS.selected_columns[name] for name in columns))
+    query = query.filter_by(job_id=job_id, block_id=None).where(tuple_(segment, id_) > after)
+    query = query.order_by(segment, id_).limit(PAGE_SIZE)
     # A page of each state, in one statement. With IN, all that follow would be read and sorted.
     merged = union_all(*(select(query.filter_by(state=state).subquery()) for state in states))
-    return RecordRow.fetch_all(db, merged.order_by("band", "id").limit(PAGE_SIZE))
+    return RecordRow.fetch_all(db, merged.order_by("segment", "id").limit(PAGE_SIZE))
 
 
 def outputs_after(
     db: Connection, job_id: int, source_ids: Collection[int], after: tuple[int, int]
 ) -> tuple[str | None, tuple[int, int]] | None:
     """The outputs of a page of done records as one text, and where the page ends."""
-    place = tuple_(records.c.band, records.c.id)
+    place = tuple_(records.c.segment, records.c.id)
     done = (records.c.job_id == job_id, records.c.state == State.DONE, place > after)
-    places = select(records.c.band, records.c.id).where(*done)
+    places = select(records.c.segment, records.c.id).where(*done)
     last = db.execute(places.order_by(*place.clauses).offset(PAGE_SIZE - 1).limit(1)).first()
     last = last or db.execute(places.order_by(*map(desc, place.clauses)).limit(1)).first()
     if last is None:
@@ -65,7 +65,10 @@ def outputs_after(
     query = select(func.aggregate_strings(records.c.outputs, "\n")).where(
         *done, place <= tuple(last)
     )
-    return db.scalar(query.where(among(db, records.c.source_id, source_ids))), (last.band, last.id)
+    return db.scalar(query.where(among(db, records.c.source_id, source_ids))), (
+        last.segment,
+        last.id,
+    )
 
 
 def add(db: Connection, job_id: int, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

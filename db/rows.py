@@ -126,7 +126,7 @@ class _RecordColumns(TypedRow):
     job_id: int
     source_id: int
     position: int
-    band: int
+    segment: int
     line: int | None
     data: str
     files: str | None

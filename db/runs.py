@@ -18,7 +18,7 @@ from . import records as single_records
 from .ledger import Ledger
 from .records import RECORD_ROWS, WriteConflict
 from .rows import RunRow
-from .schema import BAND_SIZE, State, blocks, records, sources
+from .schema import SEGMENT_SIZE, State, blocks, records, sources
 from .sql import among, insert_rows
 
 Places = Mapping[int, Collection[int]]
@@ -61,7 +61,7 @@ class NewRun(NamedTuple):
 
 
 class NewBlock(NamedTuple):
-    band: int
+    segment: int
     listing: bytes
     data: bytes
     chars: int
@@ -70,7 +70,7 @@ class NewBlock(NamedTuple):
     def of(cls, listed: Sequence[Sequence[Any]], data: Sequence[str]) -> "NewBlock":
         text = "\n".join(data).encode()  # JSON has no line breaks of its own.
         packed = pack_rows(listed), isal_zlib.compress(text, 1)
-        return cls(listed[0][0] // BAND_SIZE, *packed, len(text) // len(data))
+        return cls(listed[0][0] // SEGMENT_SIZE, *packed, len(text) // len(data))
 
 
 class BlockReader:
@@ -103,12 +103,12 @@ class BlockReader:
 
 
 def positions_of(run: Any) -> list[int]:
-    first = run.band * BAND_SIZE
+    first = run.segment * SEGMENT_SIZE
     return [first + offset for offset in array.array("H", run.members)]
 
 
 def _as_members(positions: Sequence[int]) -> dict[str, Any]:
-    members = array.array("H", [position % BAND_SIZE for position in positions]).tobytes()
+    members = array.array("H", [position % SEGMENT_SIZE for position in positions]).tobytes()
     return {"members": members, "size": len(positions), "position": min(positions)}
 
 
@@ -116,16 +116,16 @@ def get(db: Connection, run_id: int) -> RunRow:
     return RunRow.fetch_one(db, RECORD_ROWS.filter_by(id=run_id))
 
 
-def in_bands(db: Connection, source_id: int, first: int, last: int) -> Sequence[RunRow]:
+def in_segments(db: Connection, source_id: int, first: int, last: int) -> Sequence[RunRow]:
     query = RECORD_ROWS.join(blocks, blocks.c.id == records.c.block_id)
-    query = query.where(blocks.c.source_id == source_id, blocks.c.band.between(first, last))
+    query = query.where(blocks.c.source_id == source_id, blocks.c.segment.between(first, last))
     return RunRow.fetch_all(db, query.order_by(records.c.block_id))
 
 
 def of_shard(db: Connection, job_id: int, shard_id: int) -> Sequence[RunRow]:
     query = RECORD_ROWS.filter_by(shard_id=shard_id, job_id=job_id)
     query = query.join(sources, sources.c.id == records.c.source_id)
-    in_order = query.order_by(sources.c.rank, *records.c["source_id", "band", "block_id"])
+    in_order = query.order_by(sources.c.rank, *records.c["source_id", "segment", "block_id"])
     return RunRow.fetch_all(db, in_order)
 
 
@@ -135,23 +135,25 @@ def of_other_jobs(db: Connection, job_ids: Collection[int], shard_id: int) -> Se
 
 
 def of_source(
-    ledger: Ledger, source_id: int, states: Collection[State], first_band: int = 0
+    ledger: Ledger, source_id: int, states: Collection[State], first_segment: int = 0
 ) -> Iterator[RunRow]:
     """Block by block, in short reads."""
-    own = select(blocks.c.id).filter_by(source_id=source_id).where(blocks.c.band >= first_band)
-    ids = ledger.read(lambda db: db.scalars(own.order_by(blocks.c.band, blocks.c.id)).all())
+    own = (
+        select(blocks.c.id).filter_by(source_id=source_id).where(blocks.c.segment >= first_segment)
+    )
+    ids = ledger.read(lambda db: db.scalars(own.order_by(blocks.c.segment, blocks.c.id)).all())
     for first in range(0, len(ids), _RUNS_PER_PAGE):
         yield from ledger.read(_of_blocks, ids[first : first + _RUNS_PER_PAGE], states)
 
 
 def _of_blocks(db: Connection, ids: Sequence[int], states: Collection[State]) -> Sequence[RunRow]:
     query = RECORD_ROWS.where(among(db, records.c.block_id, ids), records.c.state.in_(states))
-    return RunRow.fetch_all(db, query.order_by(*records.c["band", "block_id", "id"]))
+    return RunRow.fetch_all(db, query.order_by(*records.c["segment", "block_id", "id"]))
 
 
 def block_ids(db: Connection, source_id: int, first: int, last: int) -> set[int]:
     query = select(blocks.c.id).filter_by(source_id=source_id)
-    return set(db.scalars(query.where(blocks.c.band.between(first, last))))
+    return set(db.scalars(query.where(blocks.c.segment.between(first, last))))
 
 
 def add(
@@ -161,7 +163,7 @@ def add(
     block: NewBlock,
     runs: Sequence[NewRun],
 ) -> None:
-    place = {"source_id": source_id, "band": block.band}
+    place = {"source_id": source_id, "segment": block.segment}
     row = insert(blocks).values(**place, listing=block.listing, data=block.data)
     block_id = db.scalar(row.returning(blocks.c.id))
     common = {"job_id": job_id, **place, "block_id": block_id, "data": "", "chars": block.chars}

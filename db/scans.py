@@ -12,7 +12,7 @@ from .sql import among, now, storable_message, upsert
 SCAN_ROWS = select(scans, (scans.c.lease_until < now()).label("lapsed"))
 
 
-def hold(db: Connection, token: str, lease: float, **fields: Any) -> None:
+def renew(db: Connection, token: str, lease: float, **fields: Any) -> None:
     """Begin a scan, or renew its lease."""
     until = {"lease_until": now() + lease}
     row = upsert(db, scans).values(token=token, **until, **fields)

@@ -20,9 +20,10 @@ from sqlalchemy import (
     text,
 )
 
-# Records are indexed by band, not position, so that a slice is found quickly while the records
-# within a band keep the order in which they batch best.
-BAND_SIZE = 8192
+# A segment is this many positions of a source. Records are indexed by segment, not by position,
+# so that a slice is found quickly while each segment keeps the order in which it batches best.
+# In the database, the column `segment` is named "band".
+SEGMENT_SIZE = 8192
 
 
 class JobState(StrEnum):
@@ -183,16 +184,16 @@ sources = Table(
     UniqueConstraint("job_id", "name"),
 )
 
-# The content of records that go into a table or shards: up to a band of them, compressed.
+# The content of records that go into a table or shards: up to a segment of them, compressed.
 blocks = Table(
     "blocks",
     metadata,
     Column("id", _Id, primary_key=True),
     Column("source_id", Integer, nullable=False),
-    Column("band", Integer, nullable=False),
+    Column("band", Integer, nullable=False, key="segment"),
     Column("listing", LargeBinary, nullable=False),
     Column("data", LargeBinary, nullable=False),
-    Index("blocks_by_place", "source_id", "band"),
+    Index("blocks_by_place", "source_id", "segment"),
     sqlite_autoincrement=True,
 )
 
@@ -205,7 +206,7 @@ records = Table(
     Column("key", Text),
     Column("source_id", Integer, nullable=False),
     Column("position", BigInteger, nullable=False),  # Of a run, the lowest.
-    Column("band", Integer, nullable=False),
+    Column("band", Integer, nullable=False, key="segment"),
     Column("line", BigInteger),
     Column("data", Text, nullable=False),  # JSON
     Column("files", Text),  # JSON
@@ -216,7 +217,7 @@ records = Table(
     Column("origin", Text),  # The file that holds its result, in the mode "move".
     Column("block_id", _Id),
     Column("shard_id", Integer),
-    Column("members", LargeBinary),  # A run's positions within its band, in batch order.
+    Column("members", LargeBinary),  # A run's positions within its segment, in batch order.
     Column("size", Integer, nullable=False, server_default="1"),
     Column("chars", Integer),  # The mean length of a run's data.
     Column("state", Text, nullable=False, server_default=State.PENDING),
@@ -237,7 +238,7 @@ records = Table(
     CheckConstraint("state <> 'failed' OR error IS NOT NULL"),
     CheckConstraint("(key IS NULL) = (block_id IS NOT NULL)"),
     UniqueConstraint("job_id", "key"),
-    Index("records_by_state", "job_id", "state", "band", "id"),
+    Index("records_by_state", "job_id", "state", "segment", "id"),
     _partial_index("runs_by_block", "block_id", where="block_id IS NOT NULL"),
     _partial_index("runs_by_shard", "shard_id", "job_id", "state", where="shard_id IS NOT NULL"),
     _partial_index("records_with_result", "job_id", "differs", where="result IS NOT NULL"),
@@ -313,7 +314,7 @@ shards = Table(
     sqlite_autoincrement=True,
 )
 
-# What a file of waiting parts holds, or a stretch of one version of a shard.
+# What a file of waiting parts holds, or a segment of one version of a shard.
 inventories = Table(
     "inventories",
     metadata,

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, and_, or_, select
 
-from .schema import BAND_SIZE, jobs, records
+from .schema import SEGMENT_SIZE, jobs, records
 from .sql import among
 
 
@@ -24,11 +24,11 @@ class Scope:
 
     def conditions(self, db: Connection) -> list[Any]:
         """What the selected records meet. A scan splits the runs that straddle its selection."""
-        found = [records.c.band >= self.start // BAND_SIZE]
+        found = [records.c.segment >= self.start // SEGMENT_SIZE]
         if self.start:
             found.append(records.c.position >= self.start)
         if self.end is not None:
-            found += [records.c.band <= self.end // BAND_SIZE, records.c.position < self.end]
+            found += [records.c.segment <= self.end // SEGMENT_SIZE, records.c.position < self.end]
         if self.sources is not None:
             source, position = self.cut or (0, 0)
             in_cut = and_(records.c.source_id == source, records.c.position < position)

@@ -69,7 +69,7 @@ def of_table(db: Connection, table_id: int, after: int = 0) -> Sequence[ShardRow
     return ShardRow.fetch_all(db, query.order_by(shards.c.id))
 
 
-class Census(NamedTuple):
+class ShardCounts(NamedTuple):
     """Of a table's shards. It changes whenever an id gets a home, or loses it."""
 
     size: int
@@ -77,10 +77,10 @@ class Census(NamedTuple):
     extensions: int
 
 
-def census(db: Connection, table_id: int) -> Census:
+def counts(db: Connection, table_id: int) -> ShardCounts:
     query = select(func.count(), func.max(shards.c.id), func.sum(shards.c.extended))
     size, last_id, extensions = db.execute(query.filter_by(table_id=table_id)).one()
-    return Census(size, last_id or 0, int(extensions or 0))
+    return ShardCounts(size, last_id or 0, int(extensions or 0))
 
 
 def extended(db: Connection, table_id: int) -> dict[int, int]:

@@ -71,7 +71,7 @@ def insert_rows(
     db: Connection, table: Table, columns: Sequence[str], rows: Iterable[Sequence[Any]]
 ) -> None:
     """Insert many rows by the driver's fastest way."""
-    names = ", ".join(f'"{name}"' for name in columns)
+    names = ", ".join(f'"{table.c[name].name}"' for name in columns)
     failure = db.dialect.loaded_dbapi.Error
     cursor: Any = db.connection.cursor()
     try:

@@ -85,7 +85,9 @@ def shards_of_others(db: Connection, job_id: int, shard_ids: Collection[int]) ->
     return set(db.scalars(query.where(writes.c.job_id != job_id)))
 
 
-def enrol(db: Connection, job_id: int, checksums: Mapping[int, str | None], **values: Any) -> None:
+def register(
+    db: Connection, job_id: int, checksums: Mapping[int, str | None], **values: Any
+) -> None:
     """Note that a job has records in some shards, and how it first found their files."""
     if checksums:
         row = upsert(db, writes)
@@ -100,14 +102,14 @@ def drop(db: Connection, job_id: int, shard_ids: Collection[int]) -> None:
     db.execute(change.where(~_has_run()))
 
 
-def call_for(db: Connection, job_id: int, shard_ids: Collection[int], **values: Any) -> None:
+def request(db: Connection, job_id: int, shard_ids: Collection[int], **values: Any) -> None:
     if shard_ids:
         change = update(writes).filter_by(job_id=job_id)
         change = change.where(among(db, writes.c.shard_id, shard_ids))
         db.execute(change.values(changes=writes.c.changes + 1, tries=0, **values))
 
 
-def interrupt(db: Connection, job_id: int, shard_ids: Collection[int]) -> None:
+def revoke_writers(db: Connection, job_id: int, shard_ids: Collection[int]) -> None:
     """End this job's writes in progress, whose records a scan is about to change."""
     query = select(attempts.c.token).join(shards, shards.c.writer == attempts.c.token)
     query = query.where(among(db, shards.c.id, shard_ids), attempts.c.job_id == job_id)
@@ -171,7 +173,7 @@ def _has_run(*conditions: Any) -> Any:
     return exists().where(*own, *conditions)
 
 
-def take(db: Connection, job_id: int, token: str, shard_ids: Collection[int]) -> list[WriteRow]:
+def acquire(db: Connection, job_id: int, token: str, shard_ids: Collection[int]) -> list[WriteRow]:
     """Lock those of the shards that no other attempt is writing."""
     if not shard_ids:
         return []
@@ -186,7 +188,7 @@ def held_by(db: Connection, job_id: int, token: str) -> list[WriteRow]:
     return list(WriteRow.fetch_all(db, _described(job_id).where(shards.c.writer == token)))
 
 
-def unlock(db: Connection, token: str) -> None:
+def release(db: Connection, token: str) -> None:
     db.execute(update(shards).filter_by(writer=token).values(writer=None))
 
 
@@ -230,8 +232,8 @@ def _align_types(db: Connection, write: WriteRow, types: WrittenTypes) -> None:
     unfit = [write.id] if wanted != types.written and beside != set(types.beside) else []
     if before is None or before.own_types != types.own:
         unfit += [shard.id for shard in others.values() if shard.written_types != wanted]
-    enrol(db, write.job_id, dict.fromkeys(unfit), schema=write.schema)
-    call_for(db, write.job_id, unfit, must_rewrite=True)
+    register(db, write.job_id, dict.fromkeys(unfit), schema=write.schema)
+    request(db, write.job_id, unfit, must_rewrite=True)
 
 
 def charge(db: Connection, write: WriteRow, error: str) -> None:

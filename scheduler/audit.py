@@ -18,7 +18,7 @@ from ..storage.outputs import open_output
 from ..storage.paths import remap
 from ..tasks import Task
 from ..tasks.models.pins import revision_of
-from .freshness import split
+from .freshness import output_paths
 from .paging import pages, runs_of, with_members
 from .row_audit import REPLACED, Damage, TableAudit
 
@@ -86,7 +86,7 @@ def _items(
                 ((row, key, digest), path)
                 for row, key, digest in listed
                 if row.source_id in own
-                for path in split(row.outputs) or [shard_paths.get(row.shard_id or 0)]
+                for path in output_paths(row.outputs) or [shard_paths.get(row.shard_id or 0)]
             ]
             known = ledger.read(artifacts.at, root_id, {path for _, path in pairs if path})
             yield [

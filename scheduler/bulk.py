@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-_turn, _counting = threading.Lock(), threading.Lock()
+_exclusive, _counting = threading.Lock(), threading.Lock()
 _usual: list[tuple[tuple[int, ...], float]] = []
 """One entry for each thread that is at such work."""
 
@@ -29,8 +29,8 @@ def tuned_for_bulk() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def in_turn() -> Iterator[None]:
+def exclusive_bulk_work() -> Iterator[None]:
     """One thread at a time. Else each would hold the ledger's lock while it waits for the GIL."""
-    with _turn, tuned_for_bulk():
+    with _exclusive, tuned_for_bulk():
         yield
     time.sleep(0.001)  # The lock is not fair.

@@ -13,7 +13,7 @@ from ..storage.outputs import open_output
 from ..storage.paths import remap
 from .paging import pages, runs_of
 from .recovery import recover, take_back
-from .standing import status_of
+from .status_reader import status_of
 
 
 def retry(ledger: Ledger, job_id: int) -> int:
@@ -26,7 +26,7 @@ def retry(ledger: Ledger, job_id: int) -> int:
         reopened += ledger.write(records.reopen, ids)
     troubled = ledger.read(writes.in_trouble, job_id)
     failed = [write.id for write in troubled if write.trouble == Trouble.FAILED]
-    ledger.write(writes.call_for, job_id, failed)
+    ledger.write(writes.request, job_id, failed)
     if reopened:
         tell_later_steps(ledger, job_id)
     return reopened + len(failed)
@@ -37,7 +37,7 @@ def tell_later_steps(ledger: Ledger, job_id: int) -> None:
 
     def tell(db: Connection) -> None:
         for id_ in links.descendants(db, job_id):
-            links.fall_behind(db, id_)
+            links.request_scan(db, id_)
 
     ledger.write(tell)
 
@@ -56,7 +56,7 @@ def resume(db: Connection, job_id: int) -> None:
     for id_ in links.chain_of(db, job_id):
         jobs.resume(db, id_)
         if (scan := links.owed_scan(db, id_)) and scan.error:
-            links.fall_behind(db, id_)
+            links.request_scan(db, id_)
 
 
 def cancel(ledger: Ledger, job_id: int) -> None:

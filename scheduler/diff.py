@@ -17,15 +17,15 @@ from ..storage.inputs.embedded import Embedded
 from ..storage.paths import to_path
 from ..tasks import Source
 from .entries import Entry, read_files
-from .freshness import Finding, Freshness, Reason, Root, split
+from .freshness import Finding, Freshness, Reason, Root, output_paths
 from .job_spec import JobSpec
-from .numbering import Origins, prefixes_in
-from .ownership import Contest, Ownership
+from .numbering import EarlierResults, prefixes_in
+from .ownership import KeyResolution, Ownership
 from .paging import pages, with_members
 from .prune import Pruning
 from .reading import Input, stamp_of
 from .row_diff import RowDiff, RowWindow
-from .standing import is_at_work
+from .status_reader import is_at_work
 from .table_view import TableView, refuse_files_among_shards
 
 _writer = ThreadPoolExecutor(1, "scan")
@@ -40,7 +40,7 @@ class Reading:
     root: Root
     table: TableView | None
     id: int
-    origins: Origins | None
+    earlier_results: EarlierResults | None
     prefix: str | None = None
     """Of its numbered rows, once it has shown one."""
     repeats: int = 0
@@ -48,9 +48,9 @@ class Reading:
     """Whether its records also depend on other files, so that it must be read each time."""
     fingerprint: dict[str, str] = field(default_factory=dict)
 
-    def note(self, contest: Contest) -> None:
-        self.depends_on_more |= contest.crosses_sources
-        self.repeats += contest.repeats
+    def note(self, resolution: KeyResolution) -> None:
+        self.depends_on_more |= resolution.crosses_sources
+        self.repeats += resolution.repeats
 
 
 @dataclass
@@ -115,7 +115,7 @@ class Diff(ABC):
         """Act on finished records, or runs, of unchanged sources that must be done again."""
 
     @abstractmethod
-    def leave(self, rows: Sequence[RecordRow], state: State) -> None:
+    def on_departed(self, rows: Sequence[RecordRow], state: State) -> None:
         """Act on single records that are no longer where they were."""
 
     def reads_files(self, root: Root) -> bool:
@@ -186,7 +186,7 @@ class Diff(ABC):
             return False
         # Only a reading splits the runs that straddle a selection.
         if table and (
-            table.suspects or table.id != known.table_id or not self.settings.selects_all
+            table.shards_to_check or table.id != known.table_id or not self.settings.selects_all
         ):
             return False
         return bool(known.digest) and known.digest == fingerprint.get("digest")
@@ -194,8 +194,8 @@ class Diff(ABC):
     def _begin_reading(self, name: str, table: TableView | None) -> Reading:
         source, source_id = self.sources[name], self.open_source(name, table)
         may_move = source.numbered and name in self.known
-        origins = Origins(self.ledger, self.job_id, source_id) if may_move else None
-        reading = Reading(name, source, self.roots[name], table, source_id, origins)
+        earlier_results = EarlierResults(self.ledger, self.job_id, source_id) if may_move else None
+        reading = Reading(name, source, self.roots[name], table, source_id, earlier_results)
         self.source_names[source_id] = name
         self.readings.append(reading)
         return reading
@@ -203,7 +203,7 @@ class Diff(ABC):
     def _take_window(self, entries: list[Entry], reading: Reading) -> None:
         reading.depends_on_more |= any(map(_has_files_of_its_own, entries))
         if reading.source.numbered:
-            self._set_apart(entries, reading)
+            self._prefix_numbered_rows(entries, reading)
         if reading.table:
             self.look_at_rows(entries, reading, reading.table)
         else:
@@ -218,26 +218,26 @@ class Diff(ABC):
             self._cut = (reading.id, self.input.cut[1])
         return reading
 
-    def _set_apart(self, entries: list[Entry], reading: Reading) -> None:
+    def _prefix_numbered_rows(self, entries: list[Entry], reading: Reading) -> None:
         if numbered := [entry for entry in entries if entry.is_numbered]:
             if reading.prefix is None:
                 table = reading.table if self.settings.adopt else None
                 adopted = prefixes_in(table, reading.name, numbered) if table else ()
                 reading.prefix = self.prefix_for(reading, adopted)
             for entry in numbered if reading.prefix else ():
-                entry.put_in_front(reading.prefix)
+                entry.add_prefix(reading.prefix)
 
     def look_at_rows(self, entries: list[Entry], reading: Reading, table: TableView) -> None:
-        reading.note(contest := self.row_diff.settle_keys(entries, reading.source, reading.id))
-        taken = contest.owners
-        if contest.losers:
-            taken = sorted(taken + contest.losers, key=lambda entry: entry.position)
+        reading.note(resolution := self.row_diff.resolve_keys(entries, reading.source, reading.id))
+        taken = resolution.owners
+        if resolution.conflicts:
+            taken = sorted(taken + resolution.conflicts, key=lambda entry: entry.position)
         if self.reads_files(reading.root):
             self.row_diff.read_files(taken, reading.source)
         while True:
             window = self.row_diff.compare(entries, taken, reading.source, reading.id, table)
-            if reading.origins:
-                reading.origins.find(window.findings)
+            if reading.earlier_results:
+                reading.earlier_results.find(window.findings)
             with contextlib.suppress(WriteConflict):
                 return self.act_on_rows(window)
             table.refresh()
@@ -245,9 +245,11 @@ class Diff(ABC):
     def _look_at(self, entries: list[Entry], reading: Reading) -> None:
         while True:
             rows = self._rows(entries)
-            contest = self._ownership.settle(entries, rows, reading.source, reading.id)
-            rows |= self._rows(contest.losers)
-            taken = contest.owners + list({loser.key: loser for loser in contest.losers}.values())
+            resolution = self._ownership.resolve_keys(entries, rows, reading.source, reading.id)
+            rows |= self._rows(resolution.conflicts)
+            taken = resolution.owners + list(
+                {conflict.key: conflict for conflict in resolution.conflicts}.values()
+            )
             if self.reads_files(reading.root):
                 self._read_files([entry for entry in taken if entry.paths], rows, reading.source)
             if not rows and self.freshness.all_new(reading.root):
@@ -255,12 +257,12 @@ class Diff(ABC):
                 new = [entry for entry in taken if not entry.problem] if findings else taken
             else:
                 new, findings = [], self.freshness.examine(taken, rows, reading.root)
-            if reading.origins:
-                reading.origins.find(findings)
+            if reading.earlier_results:
+                reading.earlier_results.find(findings)
             write = self.changes_for(Window(reading, new, findings))
             if self._catch_up(reading):
                 continue
-            if write and not (self._expects_rows or findings or contest.repeats):
+            if write and not (self._expects_rows or findings or resolution.repeats):
                 # Nothing was read from the ledger, so the next window need not wait for this one.
                 self._behind = (_writer.submit(write), entries)
                 return
@@ -269,7 +271,7 @@ class Diff(ABC):
         for finding in findings:
             if finding.row and finding.row.id <= self._last_old_id:
                 self._seen[finding.row.id] = 1
-        reading.note(contest)
+        reading.note(resolution)
 
     def _catch_up(self, reading: Reading) -> bool:
         """Wait for the window that is being written. True if it had to be looked at again."""
@@ -314,7 +316,7 @@ class Diff(ABC):
             after = FIRST_PAGE
             while summary := self.ledger.read(records.outputs_after, self.job_id, ids, after):
                 outputs, last = summary
-                absent = root.listing.absent(split(outputs))
+                absent = root.listing.absent(output_paths(outputs))
                 if missing := set(absent) - root.output.holding(absent):
                     self._redo_missing(missing, ids, after, last)
                 after = last
@@ -331,14 +333,15 @@ class Diff(ABC):
                 r for r in runs.of_source(self.ledger, source_id, [State.DONE]) if r.outputs
             ]
             self.redo(
-                [r for r in with_files if missing & {*split(r.outputs)}], Reason.OUTPUT_MISSING
+                [r for r in with_files if missing & {*output_paths(r.outputs)}],
+                Reason.OUTPUT_MISSING,
             )
         for rows in self.pages_of([State.DONE], source_ids, "key", "outputs", after=after):
             self.redo(
-                [row for row in rows if not missing.isdisjoint(split(row.outputs))],
+                [row for row in rows if not missing.isdisjoint(output_paths(row.outputs))],
                 Reason.OUTPUT_MISSING,
             )
-            if rows and (rows[-1].band, rows[-1].id) >= last:
+            if rows and (rows[-1].segment, rows[-1].id) >= last:
                 return
 
     def pages_of(
@@ -361,7 +364,7 @@ class Diff(ABC):
         for source_id in source_ids:
             yield list(runs.of_source(self.ledger, source_id, states))
 
-    def find_leavers(self) -> None:
+    def find_departed(self) -> None:
         """Find the single records that were not met. Under a selection they may only have moved."""
         if not self.known:
             return
@@ -374,7 +377,7 @@ class Diff(ABC):
             unmet = [row for row in rows if row.source_id in fates and self._has_left(row, fates)]
             for fate in (State.GONE, State.UNSELECTED):
                 if leavers := [row for row in unmet if fates[row.source_id] == fate != row.state]:
-                    self.leave(leavers, fate)
+                    self.on_departed(leavers, fate)
 
     def _has_left(self, row: RecordRow, fates: dict[int, State]) -> bool:
         if self.was_seen(row.id):

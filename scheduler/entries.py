@@ -41,7 +41,7 @@ class Entry:
     def declared(self) -> int | None:
         return self.outputs.count("\n") + 1 if self.outputs else None
 
-    def put_in_front(self, prefix: str) -> None:
+    def add_prefix(self, prefix: str) -> None:
         """Of the key and the outputs of a numbered row."""
         self.key = prefix + self.key
         self.outputs = self.outputs and prefix + self.outputs.replace("\n", f"\n{prefix}")

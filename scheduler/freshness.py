@@ -118,17 +118,22 @@ class Freshness:
         present: set[str],
         known: Mapping[str, ArtifactRow],
     ) -> Finding:
-        witness = row if _did(row, entry) else None
-        if not witness and sibling and sibling.recipe == self._recipe and _did(sibling.row, entry):
-            witness = sibling.row
-        expected = witness.outputs if witness else entry.outputs
-        if witness or expected:
-            made = [known.get(path) if path in present else None for path in split(expected)]
+        done_row = row if _is_done_for(row, entry) else None
+        if (
+            not done_row
+            and sibling
+            and sibling.recipe == self._recipe
+            and _is_done_for(sibling.row, entry)
+        ):
+            done_row = sibling.row
+        expected = done_row.outputs if done_row else entry.outputs
+        if done_row or expected:
+            made = [known.get(path) if path in present else None for path in output_paths(expected)]
             if all(artifact and self._is_from(artifact, entry) for artifact in made):
-                result = next(row.result for row in (witness, *made) if row)
+                result = next(row.result for row in (done_row, *made) if row)
                 return Finding(entry, row, None, expected, bool(made), result)
 
-        files = [known.get(path) for path in split(outputs) if path in present]
+        files = [known.get(path) for path in output_paths(outputs) if path in present]
         ours = [artifact for artifact in files if artifact]
         others = [artifact.recipe for artifact in ours if artifact.recipe != self._recipe]
         if others:
@@ -138,7 +143,7 @@ class Freshness:
             reason = Reason.UNKNOWN_FILE
         elif any(artifact.digest != entry.digest for artifact in ours):
             reason = Reason.INPUT_CHANGED
-        elif witness or (not row and any(path in known for path in split(outputs))):
+        elif done_row or (not row and any(path in known for path in output_paths(outputs))):
             reason = Reason.OUTPUT_MISSING
         else:
             reason = _by_history(entry, row)
@@ -178,11 +183,11 @@ def needs_consent(finding: Finding) -> bool:
     return finding.reason in NEEDING_CONSENT
 
 
-def split(outputs: str | None) -> list[str]:
+def output_paths(outputs: str | None) -> list[str]:
     return outputs.split("\n") if outputs else []
 
 
-def _did(row: RecordRow | None, entry: Entry) -> bool:
+def _is_done_for(row: RecordRow | None, entry: Entry) -> bool:
     return row is not None and row.state == State.DONE and row.digest == entry.digest
 
 
@@ -190,7 +195,11 @@ def _outputs(entry: Entry, row: RecordRow | None, sibling: _Sibling | None) -> s
     before = row.outputs if row else None
     if not sibling and before in (None, entry.outputs):
         return entry.outputs
-    paths = split(entry.outputs) + split(before) + split(sibling.row.outputs if sibling else None)
+    paths = (
+        output_paths(entry.outputs)
+        + output_paths(before)
+        + output_paths(sibling.row.outputs if sibling else None)
+    )
     return "\n".join(dict.fromkeys(paths)) or None
 
 

@@ -36,7 +36,7 @@ def prefixes_in(table: TableView, name: str, entries: Sequence[Entry]) -> list[s
     for prefix in prefixes_for(name):
         named = [dataclasses.replace(entry) for entry in entries[:_ROWS_COMPARED]]
         for entry in named:
-            entry.put_in_front(prefix)
+            entry.add_prefix(prefix)
         for shard_id in set(table.homes_of([entry.key for entry in named]).values()):
             table.contents_of(shard_id)
         counts[prefix] = len(table.parts([entry.digest for entry in named]))
@@ -91,7 +91,7 @@ def _has_digest(file: Path, digest: str | None) -> bool:
     return file.is_file() and checksum(file).digest == digest
 
 
-class Origins:
+class EarlierResults:
     """Where the results of a source's rows lie, by the rows' content, from before its scan."""
 
     def __init__(self, ledger: Ledger, job_id: int, source_id: int) -> None:

@@ -16,9 +16,9 @@ REPEATS = "repeats of a record"
 
 
 @dataclass
-class Contest:
+class KeyResolution:
     owners: list[Entry]
-    losers: list[Entry] = field(default_factory=list)
+    conflicts: list[Entry] = field(default_factory=list)
     """Each under a key of its own, so that it can fail alone."""
     repeats: int = 0
     crosses_sources: bool = False
@@ -36,13 +36,13 @@ class Ownership:
         self._was_seen = was_seen
         self._contents: dict[str, np.ndarray] = {}
 
-    def settle(
+    def resolve_keys(
         self, entries: list[Entry], rows: Mapping[str, RecordRow], source: Source, source_id: int
-    ) -> Contest:
+    ) -> KeyResolution:
         claims = collections.Counter([entry.key for entry in entries])
         if not rows and len(claims) == len(entries):
-            return Contest(entries)
-        contest, firsts = Contest([]), {}
+            return KeyResolution(entries)
+        resolution, firsts = KeyResolution([]), {}
         for entry in entries:
             row = rows.get(entry.key)
             if owner := firsts.get(entry.key):
@@ -50,22 +50,22 @@ class Ownership:
             elif row and self._keeps_key(row, entry, source_id, claims[entry.key] > 1):
                 name = self._source_names.get(row.source_id, "the input")
                 owner, where = row, place(name, row.position, row.line, row.files)
-                contest.crosses_sources |= row.source_id != source_id
+                resolution.crosses_sources |= row.source_id != source_id
             else:
                 firsts[entry.key] = entry
                 continue
             if (owner.data, owner.files) == (entry.data, entry.files):
-                contest.repeats += 1
+                resolution.repeats += 1
             else:
-                contest.losers.append(loser_of(entry, where, source))
-        contest.owners = list(firsts.values())
-        return contest
+                resolution.conflicts.append(as_key_conflict(entry, where, source))
+        resolution.owners = list(firsts.values())
+        return resolution
 
-    def _keeps_key(self, row: RecordRow, entry: Entry, source_id: int, contested: bool) -> bool:
+    def _keeps_key(self, row: RecordRow, entry: Entry, source_id: int, is_duplicated: bool) -> bool:
         """Whether a row stands for another record than this entry, which is still there."""
         same_source = row.source_id == source_id
         same_content = (row.data, row.files) == (entry.data, entry.files)
-        if same_source and row.position == entry.position and (same_content or not contested):
+        if same_source and row.position == entry.position and (same_content or not is_duplicated):
             return False
         if self._was_seen(row.id):
             return True
@@ -91,10 +91,10 @@ class Ownership:
         return self._contents[source.name]
 
 
-def loser_of(entry: Entry, owners_place: str, source: Source) -> Entry:
+def as_key_conflict(entry: Entry, owners_place: str, source: Source) -> Entry:
     here = entry.place(source.name)
     short = here.rpartition("/")[2][-200:]
-    loser = Entry(
+    conflict = Entry(
         f"{entry.key} ({short}, {digest_bytes(here.encode())[:4]})",
         entry.position,
         entry.line,
@@ -103,6 +103,6 @@ def loser_of(entry: Entry, owners_place: str, source: Source) -> Entry:
         None,
         0,
     )
-    loser.files, loser.selected = entry.files, entry.selected
-    loser.reject(f'its key "{entry.key}" is taken by {owners_place}. {source.on_clash}', source)
-    return loser
+    conflict.files, conflict.selected = entry.files, entry.selected
+    conflict.reject(f'its key "{entry.key}" is taken by {owners_place}. {source.on_clash}', source)
+    return conflict

@@ -20,7 +20,7 @@ def pages(
     """The single records. One that moves among the `states` meanwhile is met exactly once."""
     while rows := ledger.read(records.page, job_id, states, after, columns):
         yield rows
-        after = (rows[-1].band, rows[-1].id)
+        after = (rows[-1].segment, rows[-1].id)
 
 
 def runs_of(ledger: Ledger, job_id: int, states: Collection[State]) -> Iterator[RunRow]:

@@ -13,7 +13,7 @@ from ..db.schema import OPEN, State
 from ..tasks import Record
 from .diff import Diff, Reading, Window
 from .entries import Entry
-from .freshness import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, split
+from .freshness import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, output_paths
 from .job_spec import JobSpec
 from .numbering import choose_prefix
 from .paging import with_members
@@ -68,7 +68,7 @@ def make_plan(ledger: Ledger, spec: JobSpec, input_: Input | None = None) -> Pla
     unchanged = planner.read_sources()
     planner.check_unchanged(unchanged)
     planner.count_unchanged(unchanged)
-    planner.find_leavers()
+    planner.find_departed()
     return planner.conclude()
 
 
@@ -105,7 +105,7 @@ class _Planner(Diff):
         self._has_unadoptable |= bool(table.strays)
         if table.is_whole and (self._thorough or table.may_conflict):
             table.refuse_rivals(table.shards)
-            self._weigh_conflict(
+            self._count_conflict(
                 table, table.only_shard, table.contents_of(table.only_shard).conflict
             )
         return table
@@ -131,7 +131,7 @@ class _Planner(Diff):
     def changes_for(self, window: Window) -> None:
         self._looked_at += len(window.new) + len(window.findings)
         for finding in window.findings:
-            self._weigh(finding, window.reading.root)
+            self._assess(finding, window.reading.root)
         for entry in window.new if self._thorough else ():
             self._count(entry, Reason.NEW)
 
@@ -147,11 +147,11 @@ class _Planner(Diff):
             self._count_row(Finding(entry, None, reason, None), table)
         for finding in window.findings:
             if finding.entry.selected and not table.is_whole and type(finding.shard) is int:
-                self._weigh_conflict(table, finding.shard, finding.reason)
+                self._count_conflict(table, finding.shard, finding.reason)
             if self._thorough:
                 self._count_row(finding, table)
 
-    def _weigh_conflict(
+    def _count_conflict(
         self, table: TableView, shard_id: int | None, reason: Reason | None
     ) -> None:
         own = table.own.get(shard_id or 0)
@@ -174,7 +174,7 @@ class _Planner(Diff):
             self._note("bad input", entry.problem)
         return bool(entry.problem)
 
-    def _weigh(self, finding: Finding, root: Root) -> None:
+    def _assess(self, finding: Finding, root: Root) -> None:
         entry, reason = finding.entry, finding.reason
         if self._is_bad(entry):
             return
@@ -192,7 +192,7 @@ class _Planner(Diff):
             self._plan.renumbered += reason is not None
             return
         self._count_key(entry.key, reason)
-        self._plan.files += has_files and (len(split(entry.outputs)) or 1)
+        self._plan.files += has_files and (len(output_paths(entry.outputs)) or 1)
         if len(self._sizes) < _SIZE_SAMPLES or self._plan.to_run % 997 == 0:
             record = Record(
                 entry.key, orjson.loads(entry.data), weight=entry.weight, files=entry.paths
@@ -234,10 +234,12 @@ class _Planner(Diff):
                     self._plan.bad_input += row.size
                     self._note("bad input", row.error or "")
 
-    def leave(self, rows: Sequence[RecordRow], state: State) -> None:
+    def on_departed(self, rows: Sequence[RecordRow], state: State) -> None:
         for source_id in {row.source_id for row in rows} if state == State.GONE else ():
             root, own = self.root_of(source_id), [row for row in rows if row.source_id == source_id]
-            for path in root.listing.present([path for row in own for path in split(row.outputs)]):
+            for path in root.listing.present(
+                [path for row in own for path in output_paths(row.outputs)]
+            ):
                 self._plan.left_the_input += 1
                 self._note("left the input", path)
             for artifact in self.pruning.files(root, own) if self.settings.prune else ():
@@ -247,7 +249,7 @@ class _Planner(Diff):
         self._plan.to_prune += 1
         self._note("to prune", name)
 
-    def _count_leaving_rows(self) -> None:
+    def _count_departed_rows(self) -> None:
         tables = {table.id: table for table in self.tables.values() if not table.is_whole}
         for name, source in self.known.items():
             if source.table_id is None or not (table := tables.get(source.table_id)):
@@ -275,8 +277,8 @@ class _Planner(Diff):
     def conclude(self) -> Plan:
         plan = self._plan
         for rows in self.departed_records():
-            self.leave(rows, State.GONE)
-        self._count_leaving_rows()
+            self.on_departed(rows, State.GONE)
+        self._count_departed_rows()
         self._count_missing_tables()
         plan.files += len(self._written)
         roots = list(self.roots.values())
@@ -327,10 +329,10 @@ class _Planner(Diff):
 
 def _is_in_the_way(finding: Finding, root: Root) -> bool:
     """An empty folder is not. One with anything in it is never ours to replace."""
-    for path in (root.output.root / path for path in split(finding.outputs)):
+    for path in (root.output.root / path for path in output_paths(finding.outputs)):
         if path.is_dir() and any(path.iterdir()):
             raise InputError(
                 f"{path} is a folder that batchmill did not make, so it will not replace it. "
                 "Choose another output."
             )
-    return any((root.output.root / path).is_file() for path in split(finding.outputs))
+    return any((root.output.root / path).is_file() for path in output_paths(finding.outputs))

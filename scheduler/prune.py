@@ -12,7 +12,7 @@ from ..db.rows import ArtifactRow, RecordRow, RunRow
 from ..db.runs import Listed
 from ..db.schema import COUNTED, Mode, State
 from ..storage.digests import checksum
-from .freshness import Root, split
+from .freshness import Root, output_paths
 from .paging import with_members
 from .table_view import TableView
 
@@ -41,11 +41,11 @@ class Pruning:
     def drop_rows(self, db: Connection, run: RunRow, members: Sequence[Listed], scan: str) -> None:
         places = {run.block_id: [member.position for member in members]}
         runs.set_state(db, runs.isolate(db, places, [State.GONE]), mode=Mode.PRUNE)
-        writes.call_for(db, self._job_id, [run.shard_id], scan=scan)
+        writes.request(db, self._job_id, [run.shard_id], scan=scan)
 
     def files(self, root: Root, departed: Sequence[RecordRow]) -> list[ArtifactRow]:
         """Those that the records made, that are unchanged, and that no other job counts on."""
-        owners = {path: row for row in departed for path in split(row.outputs)}
+        owners = {path: row for row in departed for path in output_paths(row.outputs)}
         known = self._ledger.read(artifacts.at, root.id or 0, root.listing.present(list(owners)))
         ours = [
             artifact
@@ -63,7 +63,7 @@ class Pruning:
         for job_id in scans.jobs_in_root(db, root.id or 0) - same - {self._job_id} if files else ():
             for key, row in records.by_key(db, job_id, keys).items():
                 if row.state in COUNTED:
-                    claimed[key].update(split(row.outputs))
+                    claimed[key].update(output_paths(row.outputs))
         return [file for file in files if file.path not in claimed[file.key]]
 
     def delete_files(self, root: Root, files: Sequence[ArtifactRow]) -> int:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from ..common.errors import BatchmillError, InputError, describe
 from ..db.rows import SourceRow
-from ..db.schema import BAND_SIZE
+from ..db.schema import SEGMENT_SIZE
 from ..db.sql import storable
 from ..storage.digests import checksum, digest_files, digest_value, stamp_files
 from ..storage.inputs.remarks import collecting
@@ -20,7 +20,7 @@ from ..tasks import Record, Skipped, Source, Task
 from .entries import Entry, entry_of
 from .settings import Settings
 
-WINDOW_SIZE = BAND_SIZE
+WINDOW_SIZE = SEGMENT_SIZE
 _FIRST_FILES = 256
 
 

@@ -12,10 +12,10 @@ from ..db.rows import JobRow, RecordOrRun
 from ..db.runs import BlockReader
 from ..db.schema import State
 from .controls import tell_later_steps
-from .freshness import split
+from .freshness import output_paths
 from .paging import pages, with_members
 from .recovery import recover
-from .standing import status_of
+from .status_reader import status_of
 
 
 def recompute(ledger: Ledger, job: JobRow, matching: str) -> int:
@@ -60,7 +60,9 @@ def _distrust_files(
     db: Connection, job: JobRow, rows: Sequence[RecordOrRun], roots: dict[int, int]
 ) -> None:
     for source_id in {row.source_id for row in rows}:
-        paths = [path for row in rows if row.source_id == source_id for path in split(row.outputs)]
+        paths = [
+            path for row in rows if row.source_id == source_id for path in output_paths(row.outputs)
+        ]
         known = artifacts.at(db, roots[source_id], paths)
         if other := next((path for path, row in known.items() if row.recipe != job.recipe), None):
             raise _replaced(job, other)
@@ -83,7 +85,7 @@ def _reopen_rows(
     for inventory in [*shards.versions(db, shard_id), *shards.waiting_files(db, [shard_id])]:
         if inventory.recipe == job.recipe:
             shards.disown_parts(db, inventory.id, digests)
-    writes.call_for(db, job.id, [shard_id])
+    writes.request(db, job.id, [shard_id])
     return runs.reopen(db, places)
 
 

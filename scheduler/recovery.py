@@ -48,7 +48,7 @@ def withdraw(location: str, token: str) -> bool:
     return False
 
 
-def release(ledger: Ledger, job_id: int) -> None:
+def end_back_off(ledger: Ledger, job_id: int) -> None:
     """Make pending what has waited long enough."""
     if ledger.read(progress.has, job_id, State.WAITING):
         ledger.write(records.end_back_off, job_id)

@@ -181,8 +181,8 @@ class TableAudit:
         if sound is not None and shard_parts.is_intact and shard_parts.version:
             shards.correct(db, shard_parts.version.id, pack_rows(list(sound.values())))
         artifacts.distrust(db, shard.root_id, [shard.path])
-        writes.enrol(db, job_id, {shard.id: None}, must_rewrite=True)
-        writes.call_for(db, job_id, [shard.id])
+        writes.register(db, job_id, {shard.id: None}, must_rewrite=True)
+        writes.request(db, job_id, [shard.id])
         return runs.reopen(db, lost)
 
 

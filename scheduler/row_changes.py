@@ -11,7 +11,7 @@ from ..common.errors import InputError
 from ..db import Ledger, runs, shards, writes
 from ..db.records import WriteConflict
 from ..db.runs import NewBlock, NewRun, RunState
-from ..db.schema import BAND_SIZE, COUNTED, Mode, State
+from ..db.schema import COUNTED, SEGMENT_SIZE, Mode, State
 from ..storage.scratch import Scratch
 from . import takeover
 from .entries import in_batch_order
@@ -38,10 +38,10 @@ class RowChanges:
         self.fills_to = 0
         """A new shard with fewer ids than this takes those of the next windows too."""
 
-    def _terms(self, table: TableView) -> dict[str, Any]:
-        terms = {"scan": self._token, "schema": table.schema_digest}
+    def _write_values(self, table: TableView) -> dict[str, Any]:
+        values = {"scan": self._token, "schema": table.schema_digest}
         has_consent = self._settings.overwrite or self._settings.adopt
-        return terms | ({"may_overwrite": True} if has_consent else {})
+        return values | ({"may_overwrite": True} if has_consent else {})
 
     def set_up(
         self, table: TableView, register_source: Callable[[Connection, int], object]
@@ -64,8 +64,8 @@ class RowChanges:
                 dict(shard_ids),
                 [],
             )
-            as_found = (table.row.schema if table.row else None, table.census)
-            if (row.schema, shards.census(db, row.id)) != as_found:
+            as_found = (table.row.schema if table.row else None, table.shard_counts)
+            if (row.schema, shards.counts(db, row.id)) != as_found:
                 raise WriteConflict
             register_source(db, row.id)  # From here on, other jobs take this one for a rival.
             if table.is_whole and not ids:
@@ -79,23 +79,23 @@ class RowChanges:
                 rewritten = [s.id for s in shards.of_table(db, row.id) if s.file_recipe is not None]
             if table.schema:
                 shards.set_schema(db, row.id, table.schema)
-            writes.enrol(db, self._job_id, dict.fromkeys(rewritten), **self._terms(table))
-            writes.call_for(db, self._job_id, rewritten, must_rewrite=True)
+            writes.register(db, self._job_id, dict.fromkeys(rewritten), **self._write_values(table))
+            writes.request(db, self._job_id, rewritten, must_rewrite=True)
 
         self._ledger.write(set_up)
 
     def begin(self, db: Connection, table: TableView, inputs: Mapping[str, str] | None) -> None:
         """Call for the writes that are due whatever the records turn out to be."""
-        due = table.suspects | {write.id for write in table.own.values() if write.trouble}
-        terms = self._terms(table)
+        due = table.shards_to_check | {write.id for write in table.own.values() if write.trouble}
+        values = self._write_values(table)
         if table.is_whole:
             (shard_id,) = table.shards
             own = table.own.get(shard_id)
             due |= {shard_id} if own is None or own.inputs != inputs else set()
-            terms |= {"inputs": inputs, "may_preview": bool(self._settings.limit)}
-        enrolled = table.shards if table.is_whole else due
-        writes.enrol(db, self._job_id, dict.fromkeys(enrolled), **terms)
-        writes.call_for(db, self._job_id, due)
+            values |= {"inputs": inputs, "may_preview": bool(self._settings.limit)}
+        registered = table.shards if table.is_whole else due
+        writes.register(db, self._job_id, dict.fromkeys(registered), **values)
+        writes.request(db, self._job_id, due)
 
     def apply(self, window: RowWindow, decide: Decide) -> None:
         blocks = [_block_of(some, decide) for some in _by_block(window.findings)]
@@ -114,19 +114,19 @@ class RowChanges:
         table, job_id = window.table, self._job_id
         assert table.root.id
         shards.lock_table(db, table.root.id, table.name)
-        census = shards.census(db, table.id)
-        if census.size < table.census.size:
+        counts = shards.counts(db, table.id)
+        if counts.size < table.shard_counts.size:
             raise InputError("A job on the same output was forgotten during the scan.")
-        if (window.new_shards or window.extended) and census != table.census:
+        if (window.new_shards or window.extended) and counts != table.shard_counts:
             raise WriteConflict
-        if runs.block_ids(db, window.source_id, *window.bands) != window.block_ids:
+        if runs.block_ids(db, window.source_id, *window.segments) != window.block_ids:
             raise WriteConflict
         # A row that was found current may be on its way out of a shard that is being written.
         checksums = {id_: table.contents_of(id_).checksum for id_ in window.shard_ids}
         unwritten = window.unwritten | shards.lock_changed(db, checksums)
         if table.is_whole and (window.findings or window.replaced):
             unwritten = set(table.shards)
-            writes.interrupt(db, job_id, table.shards)
+            writes.revoke_writers(db, job_id, table.shards)
         runs.isolate(db, window.straddling, _LISTED)
         runs.remove(db, runs.isolate(db, window.replaced, _LISTED))
         set_aside(db, window.displaced)
@@ -141,25 +141,25 @@ class RowChanges:
         for block, planned in blocks:
             placed = [NewRun(id_of(shard), state, order) for shard, state, order in planned]
             runs.add(db, job_id, window.source_id, block, placed)
-        terms = self._terms(table)
-        writes.enrol(db, job_id, checksums, **terms)
+        values = self._write_values(table)
+        writes.register(db, job_id, checksums, **values)
         grown = [Filling(ids[path], keys) for path, keys in window.new_shards.items()]
         if window.extended:
             shards.extend(db, window.extended.shard_id, shards.pack_keys(window.extended.keys))
             grown.insert(0, window.extended)
         # A shard that gets no more ids need not wait for the end of the scan.
         full = [shard.shard_id for shard in grown if not self._has_room(shard)]
-        writes.enrol(db, job_id, dict.fromkeys(full), **terms | {"scan": None})
+        writes.register(db, job_id, dict.fromkeys(full), **values | {"scan": None})
         filling = [shard.shard_id for shard in grown if self._has_room(shard)]
-        writes.enrol(db, job_id, dict.fromkeys(filling), **terms)
-        writes.call_for(db, job_id, set(map(id_of, unwritten)))
+        writes.register(db, job_id, dict.fromkeys(filling), **values)
+        writes.request(db, job_id, set(map(id_of, unwritten)))
         return grown
 
     def cut_off(self, db: Connection, table_shards: Collection[int], tail: runs.Places) -> None:
         """Drop records of a table that is one file, which follows its input exactly."""
-        writes.interrupt(db, self._job_id, table_shards)
+        writes.revoke_writers(db, self._job_id, table_shards)
         runs.remove(db, runs.isolate(db, tail, _LISTED))
-        writes.call_for(db, self._job_id, table_shards)
+        writes.request(db, self._job_id, table_shards)
 
 
 def set_aside(db: Connection, places: runs.Places) -> None:
@@ -169,10 +169,10 @@ def set_aside(db: Connection, places: runs.Places) -> None:
 
 def _by_block(findings: list[Finding]) -> list[list[Finding]]:
     found = []
-    for _, grouped in itertools.groupby(findings, lambda f: f.entry.position // BAND_SIZE):
-        band = list(grouped)
-        step = max(1, len(band) * _BLOCK_CHARS // sum([len(f.entry.data) for f in band]))
-        found += [band[first : first + step] for first in range(0, len(band), step)]
+    for _, grouped in itertools.groupby(findings, lambda f: f.entry.position // SEGMENT_SIZE):
+        segment = list(grouped)
+        step = max(1, len(segment) * _BLOCK_CHARS // sum([len(f.entry.data) for f in segment]))
+        found += [segment[first : first + step] for first in range(0, len(segment), step)]
     return found
 
 

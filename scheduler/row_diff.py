@@ -13,13 +13,13 @@ from ..common.parallel import fan_out
 from ..db import Ledger, runs
 from ..db.rows import RunRow
 from ..db.runs import BlockReader, Listed
-from ..db.schema import BAND_SIZE, COUNTED, OPEN, State
+from ..db.schema import COUNTED, OPEN, SEGMENT_SIZE, State
 from ..storage.digests import digest_value
 from ..storage.scratch import Scratch
 from ..tasks import Source
 from .entries import Entry, place, read_files, without_contents
 from .freshness import Finding, Reason, by_history
-from .ownership import Contest, Ownership, loser_of
+from .ownership import KeyResolution, Ownership, as_key_conflict
 from .paging import with_members
 from .settings import Settings
 from .shard_parts import UNPROVEN
@@ -46,9 +46,9 @@ class _Before(NamedTuple):
 class RowWindow:
     source_id: int
     table: TableView
-    bands: tuple[int, int]
+    segments: tuple[int, int]
     block_ids: set[int]
-    """Those in its bands. If they are others by now, another scan has been there."""
+    """Those in its segments. If they are others by now, another scan has been there."""
     kept: list[tuple[Entry, str]] = field(default_factory=list)
     """Each with its state."""
     findings: list[Finding] = field(default_factory=list)
@@ -81,33 +81,40 @@ class RowDiff:
         self._before: Scratch | None = None
         self._seen = Scratch(5)
 
-    def settle_keys(self, entries: list[Entry], source: Source, source_id: int) -> Contest:
+    def resolve_keys(self, entries: list[Entry], source: Source, source_id: int) -> KeyResolution:
         """Which of the records that share a key has it: the one in the ledger, else the first."""
-        contest = Contest(entries)
+        resolution = KeyResolution(entries)
         if self._known_sources and source.shard_size:
-            self._yield_to_earlier_scans(contest, source, source_id)
-        claims = [(e.key, source_id, e.position, e.line, e.files, e.digest) for e in contest.owners]
+            self._keep_earlier_owners(resolution, source, source_id)
+        claims = [
+            (e.key, source_id, e.position, e.line, e.files, e.digest) for e in resolution.owners
+        ]
         if self._seen.add(claims) < len(claims):
-            owners, contenders = self._seen.get([e.key for e in contest.owners]), contest.owners
-            contest.owners = []
-            for entry in contenders:
+            owners, candidates = (
+                self._seen.get([e.key for e in resolution.owners]),
+                resolution.owners,
+            )
+            resolution.owners = []
+            for entry in candidates:
                 owner_id, position, line, files, digest = owners[entry.key]
                 if (owner_id, position) == (source_id, entry.position):
-                    contest.owners.append(entry)
+                    resolution.owners.append(entry)
                 else:
                     owner = _Before(owner_id, 0, "", position, digest, line, files, None)
-                    self._lose(contest, entry, owner, source, source_id)
-        return contest
+                    self._add_duplicate(resolution, entry, owner, source, source_id)
+        return resolution
 
-    def _yield_to_earlier_scans(self, contest: Contest, source: Source, source_id: int) -> None:
-        here = self._by_position(self._runs_around(contest.owners, source_id))
+    def _keep_earlier_owners(
+        self, resolution: KeyResolution, source: Source, source_id: int
+    ) -> None:
+        here = self._by_position(self._runs_around(resolution.owners, source_id))
         moved = [
             entry
-            for entry in contest.owners
+            for entry in resolution.owners
             if not entry.is_numbered
             and (entry.position not in here or here[entry.position][1].key != entry.key)
         ]
-        before, beaten = self._earlier(moved), set()
+        before, duplicates = self._earlier(moved), set()
         for entry in moved:
             owner = before.get(entry.key)
             if not owner or owner.state not in COUNTED:
@@ -116,25 +123,34 @@ class RowDiff:
             if not has_moved and self._ownership.is_in_input(
                 owner.source_id, entry.key, owner.digest, owner.files
             ):
-                self._lose(contest, entry, owner, source, source_id)
-                beaten.add(entry.position)
-        if beaten:
-            contest.owners = [entry for entry in contest.owners if entry.position not in beaten]
+                self._add_duplicate(resolution, entry, owner, source, source_id)
+                duplicates.add(entry.position)
+        if duplicates:
+            resolution.owners = [
+                entry for entry in resolution.owners if entry.position not in duplicates
+            ]
 
-    def _lose(
-        self, contest: Contest, entry: Entry, owner: _Before, source: Source, source_id: int
+    def _add_duplicate(
+        self,
+        resolution: KeyResolution,
+        entry: Entry,
+        owner: _Before,
+        source: Source,
+        source_id: int,
     ) -> None:
-        contest.crosses_sources |= owner.source_id != source_id
+        resolution.crosses_sources |= owner.source_id != source_id
         if source.on_clash is None and not source.shard_size:
             entry.key += f" (row {entry.position + 1})"
-            contest.owners.append(entry)
+            resolution.owners.append(entry)
             return
         if _is_same(entry, owner):
-            contest.repeats += 1
+            resolution.repeats += 1
             return
         where = place(self._source_names[owner.source_id], owner.position, owner.line, owner.files)
-        contest.losers.append(loser := loser_of(entry, where, source))
-        self._seen.add([(loser.key, source_id, loser.position, loser.line, None, loser.digest)])
+        resolution.conflicts.append(conflict := as_key_conflict(entry, where, source))
+        self._seen.add(
+            [(conflict.key, source_id, conflict.position, conflict.line, None, conflict.digest)]
+        )
 
     def _earlier(self, entries: Sequence[Entry]) -> dict[str, _Before]:
         """The job's records are indexed by key only once one is not where it was."""
@@ -159,8 +175,8 @@ class RowDiff:
         return set(self._seen.get(keys))
 
     def _runs_around(self, entries: Sequence[Entry], source_id: int) -> Sequence[RunRow]:
-        bands = (entries[0].position // BAND_SIZE, entries[-1].position // BAND_SIZE)
-        return self._ledger.read(runs.in_bands, source_id, *bands)
+        segments = (entries[0].position // SEGMENT_SIZE, entries[-1].position // SEGMENT_SIZE)
+        return self._ledger.read(runs.in_segments, source_id, *segments)
 
     def _by_position(self, around: Sequence[RunRow]) -> dict[int, tuple[RunRow, Listed]]:
         listed = with_members(self._ledger, (run for run in around if run.state != State.GONE))
@@ -187,8 +203,8 @@ class RowDiff:
         """`entries` are what is left of those that were `read`, once their keys are settled."""
         first, last = read[0].position, read[-1].position
         around = self._runs_around(read, source_id)
-        bands = (first // BAND_SIZE, last // BAND_SIZE)
-        window = RowWindow(source_id, table, bands, {run.block_id for run in around})
+        segments = (first // SEGMENT_SIZE, last // SEGMENT_SIZE)
+        window = RowWindow(source_id, table, segments, {run.block_id for run in around})
         old = self._by_position([run for run in around if run.position <= last])
         old = {e.position: old[e.position] for e in read if e.position in old} if old else old
         fresh = self._keep(window, entries, old) if old else entries
@@ -197,7 +213,7 @@ class RowDiff:
             is_replaced = table.is_whole or member.key in keys
             (window.replaced if is_replaced else window.displaced)[run.block_id].append(position)
         window.findings = [Finding(entry, None, Reason.NEW, None) for entry in fresh]
-        self._recall(window, old)
+        self._compare_with_history(window, old)
         self._find_homes(window, source)
         self._find_parts(window)
         return window
@@ -221,25 +237,25 @@ class RowDiff:
                 fresh.append(e)
         for run_id, own in same.items():
             run = by_id[run_id]
-            standing = self._standing(run, own, table)
-            window.kept += [(entry, run.state) for entry in standing]
-            for entry in standing:
+            valid = self._still_valid(run, own, table)
+            window.kept += [(entry, run.state) for entry in valid]
+            for entry in valid:
                 del old[entry.position]
-            if len(standing) < len(own):
+            if len(valid) < len(own):
                 fresh += [entry for entry in own if entry.position in old]
-            selected = [entry.position for entry in standing if entry.selected]
+            selected = [entry.position for entry in valid if entry.selected]
             if not self._settings.selects_all and 0 < len(selected) < run.size:
                 window.straddling[run.block_id] += selected
         return sorted(fresh, key=lambda entry: entry.position)
 
-    def _standing(self, run: RunRow, entries: list[Entry], table: TableView) -> list[Entry]:
+    def _still_valid(self, run: RunRow, entries: list[Entry], table: TableView) -> list[Entry]:
         """Those of a run's unchanged records whose state still is right."""
         if run.shard_id not in table.shards:
             return []
-        is_suspect = run.shard_id in table.suspects
-        if is_suspect and table.contents_of(run.shard_id).conflict:
+        needs_check = run.shard_id in table.shards_to_check
+        if needs_check and table.contents_of(run.shard_id).conflict:
             return []
-        if run.state == State.DONE and is_suspect:
+        if run.state == State.DONE and needs_check:
             finished = table.parts([entry.digest for entry in entries])
             return [entry for entry in entries if entry.digest in finished]
         has_consent = self._settings.overwrite or self._settings.adopt
@@ -250,7 +266,9 @@ class RowDiff:
         is_failed = run.state == State.FAILED
         return [entry for entry in entries if not entry.selected or (is_failed and entry.problem)]
 
-    def _recall(self, window: RowWindow, old: Mapping[int, tuple[RunRow, Listed]]) -> None:
+    def _compare_with_history(
+        self, window: RowWindow, old: Mapping[int, tuple[RunRow, Listed]]
+    ) -> None:
         """Take each record's reason, and its home, from how the job had it."""
         if not self._known_sources:
             return

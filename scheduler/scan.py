@@ -40,7 +40,7 @@ class Scan:
 
     def _renew(self, db: Connection, job_id: int) -> None:
         fields = {"job_id": job_id, "process": processes.identify(), "selection": self._selection}
-        scans.hold(db, self.token, lease_seconds(), **fields)
+        scans.renew(db, self.token, lease_seconds(), **fields)
 
     def run(self, on_work: Callable[[], object] = lambda: None) -> Scope:
         """Scan and seal. `on_work` is called when there may be new work, and none that is stale."""

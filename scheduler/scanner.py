@@ -12,11 +12,11 @@ from ..common.errors import InputError
 from ..db import Ledger, jobs, records, runs, scans, writes
 from ..db.records import WriteConflict
 from ..db.rows import RecordOrRun, RecordRow
-from ..db.schema import BAND_SIZE, COUNTED, OPEN, Mode, State
+from ..db.schema import COUNTED, OPEN, SEGMENT_SIZE, Mode, State
 from ..storage.outputs.output import Writer
 from .diff import Diff, Reading, Window
 from .entries import Entry, in_batch_order
-from .freshness import Finding, Reason, split
+from .freshness import Finding, Reason, output_paths
 from .job_spec import JobSpec
 from .numbering import keep_origins, take_prefix
 from .ownership import REPEATS
@@ -27,20 +27,20 @@ from .row_changes import RowChanges, set_aside
 from .row_diff import RowWindow
 from .table_view import TableView
 
-_PLAIN = (
+_BASIC_COLUMNS = (
     "job_id",
     "source_id",
     "key",
     "position",
-    "band",
+    "segment",
     "line",
     "data",
     "digest",
     "outputs",
     "declared",
 )
-_REFERENCES = ("files", "stamp")
-_FATE = ("state", "mode", "error", "result", "differs", "origin")
+_FILE_COLUMNS = ("files", "stamp")
+_STATE_COLUMNS = ("state", "mode", "error", "result", "differs", "origin")
 
 
 @dataclass
@@ -54,8 +54,8 @@ class _Changes:
     def apply(self, db: Connection) -> None:
         records.revise(db, self.revised)
         records.move(db, self.moved)
-        records.add(db, self.job_id, _PLAIN, self.plain)
-        records.add(db, self.job_id, _PLAIN + _REFERENCES + _FATE, self.added)
+        records.add(db, self.job_id, _BASIC_COLUMNS, self.plain)
+        records.add(db, self.job_id, _BASIC_COLUMNS + _FILE_COLUMNS + _STATE_COLUMNS, self.added)
 
     def __bool__(self) -> bool:
         return any([self.plain, self.added, self.moved, self.revised])
@@ -79,19 +79,19 @@ class Scanner(Diff):
 
     def scan(self) -> None:
         self.check_unchanged(self.read_sources())
-        self.settle_leavers()
+        self.handle_departed()
 
-    def settle_leavers(self) -> None:
+    def handle_departed(self) -> None:
         """Once the whole input has been met."""
-        self.find_leavers()
-        self._set_leaving_rows_aside()
+        self.find_departed()
+        self._set_departed_rows_aside()
         self.pruned = self._prune() if self.settings.prune else 0
         # The job must not finish while an attempt that this scan revoked has files.
         recover(self.ledger)
 
     def close(self, db: Connection) -> None:
         """Note what was read, in the transaction that seals the scan."""
-        read = {reading.id: self._noticed(reading) for reading in self.readings}
+        read = {reading.id: self._source_values(reading) for reading in self.readings}
         unlisted = [row for name, row in self.known.items() if name not in self.sources]
         nothing = {"skipped": {}, "remarks": []}
         scans.close_sources(db, self._token, read | {row.id: nothing for row in unlisted})
@@ -99,7 +99,7 @@ class Scanner(Diff):
         selection = None if self.settings.selects_all else asdict(self.scope)
         jobs.note_scan(db, self.job_id, selection, self.pruned)
 
-    def _noticed(self, reading: Reading) -> dict[str, Any]:
+    def _source_values(self, reading: Reading) -> dict[str, Any]:
         repeats = {REPEATS: reading.repeats} if reading.repeats else {}
         return reading.fingerprint | {
             "scanned": self.fingerprint(reading.name),
@@ -141,23 +141,23 @@ class Scanner(Diff):
 
     def act_on_rows(self, window: RowWindow) -> None:
         if window.findings or window.replaced or window.displaced or window.straddling:
-            self._row_changes.apply(window, self._row_fate)
+            self._row_changes.apply(window, self._state_of_row)
             self._on_work()
 
-    def _row_fate(self, finding: Finding) -> tuple[State, Mode]:
+    def _state_of_row(self, finding: Finding) -> tuple[State, Mode]:
         if finding.entry.problem and finding.entry.selected:  # The shard's write drops its old row.
             return State.FAILED, Mode.COMPUTE
-        state, mode = self._fate(finding)
+        state, mode = self._state_of(finding)
         return state, Mode.COMPUTE if mode == Mode.ADOPT and not finding.has_files else mode
 
-    def _set_leaving_rows_aside(self) -> None:
+    def _set_departed_rows_aside(self) -> None:
         """Those beyond the end of their source leave too. Those that have only moved do not."""
         own = {w.id: w for w in self.ledger.read(writes.of_job, self.job_id)} if self.known else {}
         whole_tables = {write.id for write in own.values() if write.is_whole_table}
         for name, source in self.known.items() if own else ():
             length = self.input.lengths.get(name) if name in self.sources else 0
             if length is not None:
-                self.vacate(source.id, range(length), whole_tables, length // BAND_SIZE)
+                self.remove_rows(source.id, range(length), whole_tables, length // SEGMENT_SIZE)
         is_listed = {table.id for table in self.tables.values()}
         unlisted = [write.id for write in own.values() if write.table_id not in is_listed]
         self.ledger.write(writes.drop, self.job_id, unlisted)
@@ -168,15 +168,17 @@ class Scanner(Diff):
                         _drop_gone, {run.block_id: [member.position for member in met]}
                     )
 
-    def vacate(
+    def remove_rows(
         self,
         source_id: int,
         kept: Container[int],
         whole_tables: Container[int],
-        first_band: int = 0,
+        first_segment: int = 0,
     ) -> None:
         """Take the rows of a source out of the job, but for those at the `kept` positions."""
-        for run in runs.of_source(self.ledger, source_id, (*COUNTED, State.UNSELECTED), first_band):
+        for run in runs.of_source(
+            self.ledger, source_id, (*COUNTED, State.UNSELECTED), first_segment
+        ):
             if leaving := [place for place in runs.positions_of(run) if place not in kept]:
                 places = {run.block_id: leaving}
                 if run.shard_id in whole_tables:
@@ -190,8 +192,10 @@ class Scanner(Diff):
             for source_id in {row.source_id for row in rows}:
                 root, own = self.root_of(source_id), [r for r in rows if r.source_id == source_id]
                 count += self.pruning.delete_files(root, self.pruning.files(root, own))
-                still_there = root.output.holding([p for row in own for p in split(row.outputs)])
-                bare = [row.id for row in own if still_there.isdisjoint(split(row.outputs))]
+                still_there = root.output.holding(
+                    [p for row in own for p in output_paths(row.outputs)]
+                )
+                bare = [row.id for row in own if still_there.isdisjoint(output_paths(row.outputs))]
                 self.ledger.write(records.drop_gone, bare)
         for source in self.known.values():
             table = next((t for t in self.tables.values() if t.id == source.table_id), None)
@@ -209,7 +213,7 @@ class Scanner(Diff):
             findings += [Finding(entry, None, Reason.NEW, entry.outputs) for entry in window.new]
         else:
             changes.plain = [
-                (job_id, source_id, e.key, e.position, e.position // BAND_SIZE, e.line,
+                (job_id, source_id, e.key, e.position, e.position // SEGMENT_SIZE, e.line,
                  e.data, e.digest, e.outputs, e.declared)
                 for e in in_batch_order(window.new)
             ]  # fmt: skip
@@ -224,7 +228,7 @@ class Scanner(Diff):
 
     def _decide(self, finding: Finding, source_id: int, changes: _Changes) -> None:
         entry, row = finding.entry, finding.row
-        state, mode = self._fate(finding)
+        state, mode = self._state_of(finding)
         result = finding.result
         fate = (
             state.value,
@@ -236,7 +240,12 @@ class Scanner(Diff):
         )
         place = _place(entry, source_id)
         if row is None:
-            plain = (self.job_id, source_id, entry.key, *(place[name] for name in _PLAIN[3:6]))
+            plain = (
+                self.job_id,
+                source_id,
+                entry.key,
+                *(place[name] for name in _BASIC_COLUMNS[3:6]),
+            )
             references = (entry.files, entry.stamp)
             changes.added.append(
                 (
@@ -249,15 +258,15 @@ class Scanner(Diff):
                     *fate,
                 )
             )
-        elif not _stands(row, entry, state, mode):
+        elif not _is_up_to_date(row, entry, state, mode):
             content = {"data": entry.data, "digest": entry.digest, "outputs": finding.outputs}
-            content |= dict(zip(_FATE, fate, strict=True), declared=entry.declared)
+            content |= dict(zip(_STATE_COLUMNS, fate, strict=True), declared=entry.declared)
             were = (row.digest, row.state)
             changes.revised.append({"record_id": row.id, "were": were, **place, **content})
         elif _has_moved(row, entry, source_id):
             changes.moved.append({"record_id": row.id, **place})
 
-    def _fate(self, finding: Finding) -> tuple[State, Mode]:
+    def _state_of(self, finding: Finding) -> tuple[State, Mode]:
         entry, settings = finding.entry, self.settings
         if not finding.reason:
             return State.DONE, Mode.COMPUTE
@@ -278,7 +287,7 @@ class Scanner(Diff):
             self.ledger.write(records.reopen, [row.id for row in rows])
             self._on_work()
 
-    def leave(self, rows: Sequence[RecordRow], state: State) -> None:
+    def on_departed(self, rows: Sequence[RecordRow], state: State) -> None:
         self.ledger.write(records.set_aside, rows, state)
 
 
@@ -290,7 +299,7 @@ def _place(entry: Entry, source_id: int) -> dict[str, Any]:
     return {
         "source_id": source_id,
         "position": entry.position,
-        "band": entry.position // BAND_SIZE,
+        "segment": entry.position // SEGMENT_SIZE,
         "line": entry.line,
         "files": entry.files,
         "stamp": entry.stamp,
@@ -302,7 +311,7 @@ def _has_moved(row: RecordRow, entry: Entry, source_id: int) -> bool:
     return (row.source_id, row.position, row.line, row.files, row.stamp) != now
 
 
-def _stands(row: RecordRow, entry: Entry, state: State, mode: Mode) -> bool:
+def _is_up_to_date(row: RecordRow, entry: Entry, state: State, mode: Mode) -> bool:
     """Whether a row already says what the scan has found."""
     if row.digest != entry.digest:
         return False

@@ -42,10 +42,8 @@ class ShardParts:
         self.is_intact = bool(matching)
         self.version = (matching or versions or [None])[-1]
         """Of a damaged file, the last that was noted."""
-        self._stretches = [
-            v for v in versions if self.version and v.attempt == self.version.attempt
-        ]
-        self._layout = self._stretches[0].layout if self._stretches else None
+        self._segments = [v for v in versions if self.version and v.attempt == self.version.attempt]
+        self._layout = self._segments[0].layout if self._segments else None
         self.recipe: str | None = self.version.recipe if matching and self.version else None
         """Of the file. None if there is none, or the ledger does not know it."""
         if self.is_there and not matching:
@@ -63,8 +61,8 @@ class ShardParts:
 
     def published(self) -> Iterator[PartInfo]:
         """What the ledger says that the file holds, under whichever recipe."""
-        for stretch in self._stretches:
-            yield from self.parts_in(stretch)
+        for segment in self._segments:
+            yield from self.parts_in(segment)
 
     @functools.cached_property
     def published_by_key(self) -> dict[str, PartInfo]:

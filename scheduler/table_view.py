@@ -17,7 +17,7 @@ from .freshness import Reason, Root, how_recipes_differ, still_writing
 from .job_spec import JobSpec
 from .reading import is_whole_table
 from .shard_parts import UNPROVEN, ShardParts
-from .standing import is_at_work
+from .status_reader import is_at_work
 from .takeover import Found
 
 
@@ -81,7 +81,7 @@ class TableView:
         self.differences: list[str] = []
         """How the folder's schema differs from the job's."""
         self.schema = self._settle_schema(source)
-        self.suspects = self._find_suspects(self.own.values())
+        self.shards_to_check = self._find_shards_to_check(self.own.values())
         """The shards that may lack rows which the job counts as done."""
 
     def _list_files(self) -> set[str]:
@@ -104,9 +104,9 @@ class TableView:
             self._unindexed = [shard_id for shard_id in self._unindexed if shard_id not in own]
 
     @property
-    def census(self) -> shards.Census:
+    def shard_counts(self) -> shards.ShardCounts:
         last_id = max(self.shards, default=0)
-        return shards.Census(len(self.shards), last_id, sum(self._extensions.values()))
+        return shards.ShardCounts(len(self.shards), last_id, sum(self._extensions.values()))
 
     def _sort_unknown(self, files: set[str], closely: bool) -> None:
         known = {shard.path for shard in self.shards.values() if shard.file_recipe is not None}
@@ -189,10 +189,12 @@ class TableView:
             "Choose another output, or pass --overwrite to replace them."
         )
 
-    def _find_suspects(self, own: Iterable[WriteProgressRow]) -> set[int]:
+    def _find_shards_to_check(self, own: Iterable[WriteProgressRow]) -> set[int]:
         waiting = self._ledger.read(shards.waiting_files, self.own)
         hidden = {f"{STAGING_FOLDER}/{name}" for name in self.root.output.names(STAGING_FOLDER)}
-        bereft = {row.shard_id for row in waiting if not (row.is_in_ledger or row.file in hidden)}
+        lacking_files = {
+            row.shard_id for row in waiting if not (row.is_in_ledger or row.file in hidden)
+        }
         found = set()
         for write in own:
             is_there = write.path in self._present
@@ -200,7 +202,7 @@ class TableView:
             awaits_first = write.checksum is None and write.changes > write.written
             may_lack = write.has_done and not (is_as_left or awaits_first)
             is_taken = is_there and write.file_recipe != self._spec.recipe
-            if may_lack or write.id in bereft or (is_taken and not write.may_overwrite):
+            if may_lack or write.id in lacking_files or (is_taken and not write.may_overwrite):
                 found.add(write.id)
         return found
 

@@ -23,12 +23,12 @@ class Found(NamedTuple):
     checksum: Checksum
     recipe: str
     schema: dict[str, Any] | None
-    stretches: Sequence[bytes]
+    segments: Sequence[bytes]
     """Its inventory, packed."""
     is_damaged: bool = False
 
     def parts(self) -> list[PartInfo]:
-        return [info for packed in self.stretches for info in unpack_rows(PartInfo, packed)]
+        return [info for packed in self.segments for info in unpack_rows(PartInfo, packed)]
 
 
 def examine(task: Task, root: Path, path: str, *, is_table: bool, closely: bool) -> Found | None:
@@ -61,19 +61,19 @@ def _unlabelled(task: Task, file: Path, path: str, found: Checksum, is_table: bo
         )
         for number, (key, part) in enumerate(task.ungather(file))
     )
-    stretches = iter(lambda: list(itertools.islice(rows, WINDOW_SIZE)), [])
-    return Found(path, found, UNPROVEN, None, list(map(pack_rows, stretches)) or [pack_rows([])])
+    segments = iter(lambda: list(itertools.islice(rows, WINDOW_SIZE)), [])
+    return Found(path, found, UNPROVEN, None, list(map(pack_rows, segments)) or [pack_rows([])])
 
 
 def register(
     db: Connection, found: Found, root_id: int, shard_id: int, job_id: int, token: str
 ) -> None:
     size, digest = found.checksum
-    stretches = [
+    segments = [
         Inventory(shard_id, job_id, token, found.recipe, None, digest, packed)
-        for packed in found.stretches
+        for packed in found.segments
     ]
-    shards.record(db, stretches)
+    shards.record(db, segments)
     shards.settle_version(db, shard_id, token, has_label=found.recipe != UNPROVEN)
     row = Reservation(
         root_id, found.path, job_id, "", "", found.recipe, size, digest, token, True, None

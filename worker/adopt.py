@@ -22,26 +22,26 @@ _ENOUGH_TO_HALT = 3
 
 
 def adopt(job: JobContext, batch: Batch) -> None:
-    theirs = _Rows(job, batch) if batch.items[0].row.shard_id else _Files(job, batch)
-    fitting = [item for item in batch.items if theirs.fits(item)]
+    existing = _Rows(job, batch) if batch.items[0].row.shard_id else _Files(job, batch)
+    fitting = [item for item in batch.items if existing.fits(item)]
     sample = _sample(fitting)
-    agreeing = _recompute(job, batch, theirs, sample)
+    agreeing = _recompute(job, batch, existing, sample)
     others = _without(fitting, sample)
     if len(agreeing) == len(sample):
         agreeing += others
     else:
-        agreeing += _recompute(job, batch, theirs, others)
-    if not agreeing and theirs.is_suspicious:
-        _doubt(job, batch, theirs)
+        agreeing += _recompute(job, batch, existing, others)
+    if not agreeing and existing.is_suspicious:
+        _halt_if_none_agree(job, batch, existing)
     for item, done in batch.only(agreeing).done():
-        theirs.take(item, done)
+        existing.take(item, done)
         done.adopted = job.has_adopted = True
         done.notes += (Note(item.record, "records adopted"),)
     if unfit := _without(batch.items, fitting):
         _compute(job, batch.only(unfit))
 
 
-class _Theirs(ABC):
+class _Existing(ABC):
     is_suspicious = True
     """Whether it speaks against the job if none of a batch's results can be taken."""
 
@@ -59,7 +59,7 @@ class _Theirs(ABC):
     def take(self, item: ClaimedItem, done: Done) -> None: ...
 
 
-class _Files(_Theirs):
+class _Files(_Existing):
     def fits(self, item: ClaimedItem) -> bool:
         job, batch = self._job, self._batch
         files = [batch.output.root / path for path in item.record.outputs or ()]
@@ -75,18 +75,18 @@ class _Files(_Theirs):
         return same_paths and all(map(self._agrees_with, ours.staged))
 
     def _agrees_with(self, ours: Staged) -> bool:
-        theirs = self._batch.output.root / ours.path
-        if checksum(theirs) == ours.checksum:
+        existing = self._batch.output.root / ours.path
+        if checksum(existing) == ours.checksum:
             return True
         task, staging = self._job.task, self._batch.staging
-        return not ours.is_folder and task.agrees(theirs.read_bytes(), staging.read(ours))
+        return not ours.is_folder and task.agrees(existing.read_bytes(), staging.read(ours))
 
     def take(self, item: ClaimedItem, done: Done) -> None:
         root, paths = self._batch.output.root, item.record.outputs or ()
         done.staged = tuple(Staged(path, "", checksum(root / path)) for path in paths)
 
 
-class _Rows(_Theirs):
+class _Rows(_Existing):
     """A shard's rows are found by their ids, and a table's by their places."""
 
     def __init__(self, job: JobContext, batch: Batch) -> None:
@@ -142,14 +142,14 @@ def _compute(job: JobContext, batch: Batch) -> None:
     stages.fetch(job, batch)
 
 
-def _doubt(job: JobContext, batch: Batch, theirs: _Theirs) -> None:
+def _halt_if_none_agree(job: JobContext, batch: Batch, existing: _Existing) -> None:
     """A few bad files are recomputed. If none at all is good, the job is the wrong one for them."""
     job.unadoptable += len(batch.items)
     row = job.ledger.read(jobs.get, job.id)
     has_adopted = job.has_adopted or (row and row.done > row.computed)
     if job.unadoptable >= _ENOUGH_TO_HALT and not has_adopted:
         raise JobError(
-            f"The files to adopt, such as {theirs.example}, differ from what this job computes. "
+            f"The files to adopt, such as {existing.example}, differ from what this job computes. "
             "Name the model and options that made them, or pass --overwrite in place of --adopt."
         )
 
@@ -160,12 +160,12 @@ def _without(items: list[ClaimedItem], others: list[ClaimedItem]) -> list[Claime
 
 
 def _recompute(
-    job: JobContext, batch: Batch, theirs: _Theirs, items: list[ClaimedItem]
+    job: JobContext, batch: Batch, existing: _Existing, items: list[ClaimedItem]
 ) -> list[ClaimedItem]:
-    """Compute some records, and give those whose results agree with theirs."""
+    """Compute some records, and give those whose results agree with the existing ones."""
     some = batch.only(items)
     if items:
         _compute(job, some)
         stages.encode(job, some)
         stages.stage(job, some)
-    return [item for item, done in some.done() if theirs.agrees(item, done)]
+    return [item for item, done in some.done() if existing.agrees(item, done)]

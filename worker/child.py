@@ -37,7 +37,7 @@ def main() -> None:
     from ..db.schema import JobState
     from ..scheduler.task_spec import unpack_class
     from .descendants import outlast_stop_signals
-    from .devices import ThreadShare, new_child, settle_in, take_gpu
+    from .devices import ThreadShare, new_child, set_up_process, take_gpu
     from .turn import Turns
 
     outlast_stop_signals()
@@ -46,7 +46,7 @@ def main() -> None:
     logging.getLogger("batchmill").disabled = True  # The parent reports, from the ledger.
     sys.path[:] = config.import_path
     child = new_child(config.worker_info, take_gpu(config.slot))
-    settle_in(child)
+    set_up_process(child)
     ThreadShare(config.worker_info).apply(child)
     child.kinds = {job_id: unpack_class(packed) for job_id, packed in config.tasks.items()}
     turns = Turns(child)

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from ..common.errors import describe
 from ..db import attempts, claims, progress
 from ..db.attempts import Revoked
-from ..db.claims import Claim, Claimed, Wish
+from ..db.claims import BatchLimits, Claim, Claimed
 from ..db.records import WriteConflict
 from ..scheduler.recovery import new_token, withdraw
 from ..storage.outputs import open_output
@@ -31,24 +31,24 @@ _MAX_COUNTED = 20_000
 def claimed(job: JobContext, *, alone: bool) -> Iterator[Batch | None]:
     """A batch whose lease the parent renews. Suspects go only to a child that is `alone`."""
     heartbeat, token = job.child.heartbeat, new_token(job.ledger)
-    heartbeat.hold(token)
+    heartbeat.acquire(token)
     try:
         claim = _claim(job, token, alone)
         batch = claim and _open(job, claim)
         if batch is None:
             yield None
         else:
-            with _handing_back_on_error(job, batch.claim):
+            with _taking_back_on_error(job, batch.claim):
                 yield batch
     finally:
-        heartbeat.let_go(token)  # Last, so that the parent tidies up if we are killed.
+        heartbeat.release(token)  # Last, so that the parent tidies up if we are killed.
 
 
 def _claim(job: JobContext, token: str, alone: bool) -> Claim | None:
     if not (size := job.ledger.read(_fair_size, job)):
         return None
-    wish = Wish(size, job.sizer.max_chars, alone, is_exact=bool(job.row.batch_size))
-    return job.ledger.write(claims.claim, job.id, job.scope, wish, token, job.child.claimant)
+    limits = BatchLimits(size, job.sizer.max_chars, alone, is_exact=bool(job.row.batch_size))
+    return job.ledger.write(claims.claim, job.id, job.scope, limits, token, job.child.claimant)
 
 
 def _fair_size(db: Connection, job: JobContext) -> int:
@@ -62,11 +62,11 @@ def _fair_size(db: Connection, job: JobContext) -> int:
 
 
 def _open(job: JobContext, claim: Claim) -> Batch | None:
-    with _handing_back_on_error(job, claim, has_staging=False):
+    with _taking_back_on_error(job, claim, has_staging=False):
         output = open_output(remap(claim.location))
         if not output.is_reachable():
             raise not_mounted(output.root)
-    with _handing_back_on_error(job, claim):
+    with _taking_back_on_error(job, claim):
         return Batch(claim, _records_of(job, claim), output, output.stage(claim.token, job.writer))
     return None
 
@@ -102,7 +102,7 @@ def _records_of(job: JobContext, claim: Claim) -> list[Claimed]:
 
 
 @contextlib.contextmanager
-def _handing_back_on_error(
+def _taking_back_on_error(
     job: JobContext, claim: Claim, *, has_staging: bool = True
 ) -> Iterator[None]:
     try:
@@ -112,7 +112,7 @@ def _handing_back_on_error(
             # End as a crash would, so that the parent narrows down the record to blame.
             exited = isinstance(error, SystemExit)
             cause = f"the worker child exited ({describe(error)})" if exited else str(error)
-            job.child.heartbeat.update(last_words=cause[:600])
+            job.child.heartbeat.update(exit_reason=cause[:600])
             os._exit(EXIT_BROKEN)
         if isinstance(error, Revoked | WriteConflict | Withdrawn):
             _log.info("A batch of job %d was taken back", job.id)

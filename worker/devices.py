@@ -32,7 +32,7 @@ def take_gpu(index: int) -> str:
     return f"cuda:{index % len(gpus)}"
 
 
-def settle_in(child: Child) -> None:
+def set_up_process(child: Child) -> None:
     """For a process that is nothing but a worker child."""
     child.heartbeat.record_crashes()
     descendants.end_with_this_process(child.claimant.process)

@@ -12,7 +12,7 @@ from ..db import attempts, shards
 from ..db.artifacts import Reservation
 from ..db.records import WriteConflict
 from ..db.rows import WaitingFileRow, WriteRow
-from ..db.schema import BAND_SIZE, Trouble
+from ..db.schema import SEGMENT_SIZE, Trouble
 from ..db.shards import Inventory
 from ..db.writes import Written, WrittenTypes
 from ..scheduler.model_use import Stage
@@ -46,7 +46,9 @@ def gather(job: JobContext, batch: Batch) -> None:
         if item.row.shard_id:
             by_shard[item.row.shard_id].append(item)
     batch.changed_shards = set(by_shard)
-    taken = {write.id: write for write in batch.claim.writes or _take(job, batch, by_shard)}
+    taken = {
+        write.id: write for write in batch.claim.writes or _acquire_shards(job, batch, by_shard)
+    }
     with batch.timing(Stage.WRITE):
         for shard_id in by_shard.keys() | taken.keys():
             items = by_shard.get(shard_id, [])
@@ -56,7 +58,9 @@ def gather(job: JobContext, batch: Batch) -> None:
             _stage_parts(job, batch, shard_id, fresh.values())
 
 
-def _take(job: JobContext, batch: Batch, by_shard: dict[int, list[ClaimedItem]]) -> list[WriteRow]:
+def _acquire_shards(
+    job: JobContext, batch: Batch, by_shard: dict[int, list[ClaimedItem]]
+) -> list[WriteRow]:
     """A batch of suspects writes no shard, so that a crash in `gather` is not blamed on them."""
     ended = [
         shard_id
@@ -65,7 +69,7 @@ def _take(job: JobContext, batch: Batch, by_shard: dict[int, list[ClaimedItem]])
     ]
     if batch.claim.isolated or not ended:
         return []
-    return job.ledger.write(attempts.take_shards, job.id, batch.claim.token, ended, job.scope)
+    return job.ledger.write(attempts.acquire_shards, job.id, batch.claim.token, ended, job.scope)
 
 
 def _parts_of(items: Sequence[ClaimedItem]) -> Fresh:
@@ -85,7 +89,7 @@ def _stage_parts(
     suffix: str = ".parts",
 ) -> None:
     def contents(infos: list[PartInfo]) -> Iterator[bytes]:
-        for info, part in itertools.chain([first], itertools.islice(rest, BAND_SIZE - 1)):
+        for info, part in itertools.chain([first], itertools.islice(rest, SEGMENT_SIZE - 1)):
             infos.append(info)
             yield part
 
@@ -157,9 +161,9 @@ class _ShardWriter:
         self._is_table: bool = self._write.is_whole_table
         # A table may copy cells of its input, which another command reads in another way.
         self._inputs_digest = digest_value([self._write.inputs, job.row.command])
-        self._stretches: list[bytes] = []
+        self._segments: list[bytes] = []
         self._addresses: list[array.array[int]] = []
-        """For each stretch, the file and the offset of each part that lies in the store."""
+        """For each segment, the file and the offset of each part that lies in the store."""
 
     def write(self) -> Fresh:
         written, rows = self._written, self._rows
@@ -221,7 +225,7 @@ class _ShardWriter:
         noted = (shard_parts.shard.file_checksum, shard_parts.shard.file_digest)
         if self._is_table and noted != (shard_parts.checksum, self._inputs_digest):
             return False
-        wanted = ((row.key, row.digest) for stretch in self._rows for row in stretch)
+        wanted = ((row.key, row.digest) for segment in self._rows for row in segment)
         held = ((info.key, info.digest) for info in shard_parts.published())
         return all(a == b for a, b in itertools.zip_longest(wanted, held))
 
@@ -237,14 +241,14 @@ class _ShardWriter:
 
     def _list_new_parts(self) -> bool:
         """Make the new file's inventory. False if some records must be computed again first."""
-        for stretch in self._rows:
+        for segment in self._rows:
             others = [
                 r.digest or r.key
-                for r in stretch
+                for r in segment
                 if r.digest not in self._fresh and not self._is_gap(r)
             ]
             places, infos, addresses = self.store.find(others), [], array.array("q")
-            for row in stretch:
+            for row in segment:
                 if fresh := self._fresh.get(row.digest or ""):
                     infos.append((row.key, *fresh[0][1:]))
                 elif self._is_gap(row):
@@ -258,7 +262,7 @@ class _ShardWriter:
                 elif not (self._task.ungathers() or row.key in self._rows.own_keys):
                     self._refuse_to_drop(row)
             if infos:
-                self._stretches.append(pack_rows(infos))
+                self._segments.append(pack_rows(infos))
                 self._addresses.append(addresses)
         return not self._written.lost
 
@@ -275,7 +279,7 @@ class _ShardWriter:
     def _stage_file(self) -> str | None:
         """Gives the name of an input file that has changed since the scan, if one has."""
         written, write, token = self._written, self._write, self._batch.claim.token
-        if not (self._stretches or self._is_table):
+        if not (self._segments or self._is_table):
             self._vacate(keeps_copy=not (self._shard_parts.is_ours and self._rows.own_keys))
             return None
         members = Members(self._members, write.table_schema, self._label, self._types_beside())
@@ -297,7 +301,7 @@ class _ShardWriter:
         version = write.id, self._job.id, token, self._recipe, None, written.checksum
         self._files.inventories += [
             Inventory(*version, packed, None if number else members.layout)
-            for number, packed in enumerate(self._stretches or [pack_rows([])])
+            for number, packed in enumerate(self._segments or [pack_rows([])])
         ]
         return None
 
@@ -311,7 +315,7 @@ class _ShardWriter:
         """Such as 1 in a column of floats, or an empty text in a CSV, which may have been null."""
         batch, name = self._batch, staged.location.rpartition("/")[2]
         file = batch.output.root / STAGING_FOLDER / batch.claim.token / name
-        held = (info for packed in self._stretches for info in unpack_rows(PartInfo, packed))
+        held = (info for packed in self._segments for info in unpack_rows(PartInfo, packed))
         pairs = itertools.zip_longest(held, self._task.read_back(file, layout))
         lost = (
             info
@@ -343,7 +347,7 @@ class _ShardWriter:
             )
             is_fuller = is_fuller or (is_read_back and self._drops_another_jobs_rows())
         else:
-            keys = {row.key for stretch in rows for row in stretch}
+            keys = {row.key for segment in rows for row in segment}
             is_fuller = is_anothers and not (
                 shard_parts.is_intact and shard_parts.published_by_key.keys() <= keys
             )
@@ -355,13 +359,13 @@ class _ShardWriter:
         if self._shard_parts.shard.file_job_id in (None, self._job.id) or self._write.may_overwrite:
             return False
         wanted = Scratch(0)
-        wanted.add((row.digest,) for stretch in self._rows for row in stretch if row.digest)
+        wanted.add((row.digest,) for segment in self._rows for row in segment if row.digest)
         return (
             wanted.add((info.digest,) for info in self._shard_parts.published() if info.digest) > 0
         )
 
     def _members(self) -> Iterator[Member]:
-        for packed, addresses in zip(self._stretches, self._addresses, strict=True):
+        for packed, addresses in zip(self._segments, self._addresses, strict=True):
             numbers, read = iter(addresses), self.store.read_at
             for key, digest, crc, size, _ in unpack_rows(PartInfo, packed):
                 if fresh := self._fresh.get(digest or ""):
@@ -375,7 +379,7 @@ class _ShardWriter:
         if self._is_table:
             raise JobError("Only a shard can carry a label. Give the source a shard_size.")
         self._written.has_label = type(self._task).shard_label is not Task.shard_label
-        return Label(self._recipe, self._write.table_schema, self._stretches[0]).text()
+        return Label(self._recipe, self._write.table_schema, self._segments[0]).text()
 
     def _reserve(self, size: int, digest: str | None) -> None:
         write, token = self._write, self._batch.claim.token
@@ -400,7 +404,7 @@ class _ShardWriter:
         @functools.cache
         def published() -> Scratch:
             digests = Scratch(0)
-            digests.add((row.digest,) for stretch in rows for row in stretch if row.digest)
+            digests.add((row.digest,) for segment in rows for row in segment if row.digest)
             return digests
 
         def is_spent(file: WaitingFileRow) -> bool:

@@ -28,7 +28,7 @@ class ChildNote:
     deadline: float | None = None
     """By the monotonic clock, which processes on one machine share."""
     timeout: float | None = None
-    last_words: str | None = None
+    exit_reason: str | None = None
 
 
 class Heartbeat:
@@ -53,12 +53,12 @@ class Heartbeat:
             # One write in place, of one size: it needs no free space.
             os.pwrite(self._file, json.dumps(vars(self.note)).encode().ljust(_NOTE_BYTES), 0)
 
-    def hold(self, token: str) -> None:
+    def acquire(self, token: str) -> None:
         with self._lock:
             self.note.tokens.append(token)
         self.update()
 
-    def let_go(self, token: str) -> None:
+    def release(self, token: str) -> None:
         with self._lock:
             self.note.tokens.remove(token)
         self.update()

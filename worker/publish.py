@@ -12,7 +12,7 @@ from ..db.artifacts import Reservation
 from ..db.attempts import Ending, Report
 from ..db.rows import ArtifactRow
 from ..db.schema import COUNTED, State
-from ..scheduler.freshness import split
+from ..scheduler.freshness import output_paths
 from ..scheduler.model_use import Stage
 from ..scheduler.results import differs
 from ..scheduler.status import is_live_scan
@@ -198,7 +198,7 @@ class _Fence:
         owner = ledger_records.by_key(db, self._job_id, [artifact.key]).get(artifact.key)
         if not owner or owner.state not in COUNTED:
             return False
-        return owner.digest == artifact.digest and artifact.path in split(owner.outputs)
+        return owner.digest == artifact.digest and artifact.path in output_paths(owner.outputs)
 
 
 def _staged(item: ClaimedItem) -> tuple[Staged, ...]:

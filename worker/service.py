@@ -22,12 +22,12 @@ from ..db.rows import JobRow
 from ..db.schema import JobState
 from ..scheduler.broker import TURN, Broker
 from ..scheduler.chains.follow import Followers
-from ..scheduler.recovery import release
-from ..scheduler.standing import statuses_of
+from ..scheduler.recovery import end_back_off
+from ..scheduler.status_reader import statuses_of
 from ..scheduler.task_spec import configured_task
 from ..tasks.registry import task_names
 from . import descendants
-from .devices import ThreadShare, default_concurrency, new_child, settle_in, take_gpu
+from .devices import ThreadShare, default_concurrency, new_child, set_up_process, take_gpu
 from .memory import allocator_settings
 from .supervisor import Supervisor, WorkerInfo
 from .turn import Turns
@@ -73,8 +73,8 @@ class _Parent:
         active = self._ledger.read(jobs.on_queues, self._queues)
         for job in active:
             if job.is_backing_off:
-                release(self._ledger, job.id)
-        self.followers.attend(job for job in active if job.task in self._tasks)
+                end_back_off(self._ledger, job.id)
+        self.followers.start_for(job for job in active if job.task in self._tasks)
         if self._idle_limit:
             self._leave_if_idle(self._idle_limit, active)
         self._broker.top_up(self._ledger, active)
@@ -136,12 +136,12 @@ class _ChildState:
     def __init__(self) -> None:
         worker_info = WorkerInfo(**json.loads(os.environ[_INFO_VARIABLE]))
         self.child = new_child(worker_info, take_gpu(getattr(current_process(), "index", 0)))
-        settle_in(self.child)
+        set_up_process(self.child)
         descendants.allow_multiprocessing()
         self.threads = ThreadShare(worker_info)
         self.turns = Turns(self.child)
         self.broker = Broker()
-        self.strangers: set[str] = set()
+        self.other_ledgers: set[str] = set()
 
 
 _child_state = functools.cache(_ChildState)
@@ -158,8 +158,8 @@ def turn(ledger: str, job: int) -> dict[str, Any]:
     state = _child_state()
     own = state.child.ledger
     if ledger != own.id:
-        if ledger not in state.strangers:
-            state.strangers.add(ledger)
+        if ledger not in state.other_ledgers:
+            state.other_ledgers.add(ledger)
             _log.warning(
                 "Ignoring calls for a ledger other than %s. Check BATCHMILL_LEDGER.", own.name
             )

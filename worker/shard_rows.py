@@ -56,19 +56,21 @@ class ShardRows:
         return [(m, run, State.FAILED if m.position in failed else state) for m in members]
 
     def __iter__(self) -> Iterator[Sequence[Wanted]]:
-        """In stretches."""
+        """In segments."""
         if not self._write.is_whole_table:
             yield self._of_shard
             return
-        for stretch in self._rows_of_table():
-            if self.trouble == Trouble.PREVIEW and not all(row.run for row in stretch):
-                yield list(itertools.takewhile(lambda row: row.run, stretch))
+        for segment in self._rows_of_table():
+            if self.trouble == Trouble.PREVIEW and not all(row.run for row in segment):
+                yield list(itertools.takewhile(lambda row: row.run, segment))
                 return
-            yield stretch
+            yield segment
 
     def _rows_of_table(self) -> Iterator[list[Wanted]]:
-        for _, in_band in itertools.groupby(self._runs, lambda run: (run.source_id, run.band)):
-            members = [each for run in in_band for each in self._members(run)]
+        for _, in_segment in itertools.groupby(
+            self._runs, lambda run: (run.source_id, run.segment)
+        ):
+            members = [each for run in in_segment for each in self._members(run)]
             members.sort(key=lambda each: each[0].position)
             yield [
                 Wanted(m.key, m.digest, run, m.position)

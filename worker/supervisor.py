@@ -221,7 +221,7 @@ class Supervisor:
             return self._kill_reasons.pop(note.process)
         pid = processes.pid_of(note.process)
         exit_code = self._exit_code_of(pid) if note.job else None
-        cause = note.last_words or crash_report(self._folder, pid, exit_code)
+        cause = note.exit_reason or crash_report(self._folder, pid, exit_code)
         return _OUT_OF_MEMORY if not cause and self._kernel_kills > kills_before else Death(cause)
 
     def _count_death(self, job_id: int, cause: str, was_loading: bool) -> None:

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from ..common.errors import BatchmillError, JobError, RetryLater, describe
 from ..db import Scope, jobs, workers
 from ..db.rows import JobRow
-from ..scheduler.recovery import release
+from ..scheduler.recovery import end_back_off
 from .attempt import attempt
 from .blame import GpuFault
 from .claims import EXIT_BROKEN
@@ -25,7 +25,7 @@ _TURN_SECONDS = 10
 # A turn outlasts the loading of its model this many times, so that jobs do not thrash.
 _TURN_PER_LOAD = 10
 # The pipeline runs dry between turns, so one that keeps no other job waiting is this much longer.
-_UNCONTESTED_TURNS = 6
+_TURNS_WHEN_ALONE = 6
 _FAULT_REST_SECONDS = 5
 _MAX_JOBS = 64
 
@@ -90,7 +90,7 @@ class _Turn:
         job.begin_turn()
         try:
             while Overlap(job, self._attempt, self._has_time).run() and self._has_time():
-                release(job.ledger, job.id)
+                end_back_off(job.ledger, job.id)
         except RetryLater as later:
             job.rate_limiter.pause(later)
 
@@ -111,10 +111,10 @@ class _Turn:
         length = max(_TURN_SECONDS, _TURN_PER_LOAD * job.load_seconds)
         turns = (time.monotonic() - self._started) / length
         # In the user's own process, progress is reported between turns.
-        most = 1 if job.child.in_process else _UNCONTESTED_TURNS
-        return turns < 1 or (turns < most and job.ledger.read(self._is_uncontested))
+        most = 1 if job.child.in_process else _TURNS_WHEN_ALONE
+        return turns < 1 or (turns < most and job.ledger.read(self._is_only_job))
 
-    def _is_uncontested(self, db: Connection) -> bool:
+    def _is_only_job(self, db: Connection) -> bool:
         """Whether nothing else wants this child, and its job was not submitted anew."""
         job = self._job
         if any(other.id != job.id for other in jobs.on_queues(db, job.child.queues)):

@@ -11,12 +11,12 @@ from ..results import BLOCKED
 from ..settings import Settings
 from .join import Index, Joiner, by_origin
 from .origins import ListedOrigins, ScannedOrigins
-from .results import Held, Results
-from .rows import Passage, StepRow
+from .results import LedgerRecord, Results
+from .rows import RowState, StepRow
 from .steps import Chunk, Step
 
 _KEPT_CHUNKS = 2
-Passed = tuple[StepRow, Held | None, list[StepRow]]
+Passed = tuple[StepRow, LedgerRecord | None, list[StepRow]]
 """A row that comes to a step, its record there, and the rows that it becomes."""
 
 
@@ -79,7 +79,7 @@ class Feed:
         marks = [results.mark(chunk) for results in self.results.values()]
         return digest_value([chunk.digest, marks, self._marks_of_others])
 
-    def cue(self, chunk: Chunk) -> list[Any]:
+    def last_marks(self, chunk: Chunk) -> list[Any]:
         """Differs when rows of the chunk may have come through."""
         return [self.results[step].mark(chunk) for step in self._branches if step in self.results]
 
@@ -122,14 +122,14 @@ class Feed:
             del self._flows[next(iter(self._flows))]
         marks = [self.results[each].mark(chunk) for each in _own_steps([step])]
         noted, rows = flow.get(step, (None, []))
-        if noted != marks or (self.is_settled and any(r.passage == Passage.WAITING for r in rows)):
-            rows = [row for _, _, made in self.passages(step, chunk) for row in made]
+        if noted != marks or (self.is_settled and any(r.state == RowState.WAITING for r in rows)):
+            rows = [row for _, _, made in self.rows_through(step, chunk) for row in made]
             flow[step] = marks, rows
         return rows
 
-    def passages(self, step: Step, chunk: Chunk) -> Iterable[Passed]:
+    def rows_through(self, step: Step, chunk: Chunk) -> Iterable[Passed]:
         if step.streams:
-            return self._through(step, chunk, self._rows_into(step.before, chunk))
+            return self._through_later_step(step, chunk, self._rows_into(step.before, chunk))
         results, left_out = self.results[step], []
         if isinstance(self.origins, ListedOrigins):
             entries, origins = zip(*self.origins.listed(chunk), strict=True)
@@ -144,19 +144,21 @@ class Feed:
             passed.append((row, None, [_as_repeat(row, step)]))
         return sorted(passed, key=lambda each: each[0].origin.position) if left_out else passed
 
-    def _through(self, step: Step, chunk: Chunk, rows: list[StepRow]) -> Iterator[Passed]:
-        results, ready = self.results[step], [row for row in rows if row.passage == Passage.READY]
+    def _through_later_step(
+        self, step: Step, chunk: Chunk, rows: list[StepRow]
+    ) -> Iterator[Passed]:
+        results, ready = self.results[step], [row for row in rows if row.state == RowState.READY]
         keys, held = [""] * len(ready), [None] * len(ready)
         if ready and results.knows(chunk):
             results.take_schema([step.source])
-            entries = [entry for entry, _ in step.entries(rows, chunk, Passage.READY)]
+            entries = [entry for entry, _ in step.entries(rows, chunk, RowState.READY)]
             keys = [entry.key for entry in entries]
             held = results.match(chunk, entries, stats=bool(self._planning))
         has_repeats = self.is_settled and not self._planning and results.has_repeats(chunk)
         outcomes = zip(held, results.apply(chunk, ready, keys, held), strict=True)
         for row in rows:
-            record, made = next(outcomes) if row.passage == Passage.READY else (None, [row])
-            if has_repeats and row.passage == Passage.READY and record is None:
+            record, made = next(outcomes) if row.state == RowState.READY else (None, [row])
+            if has_repeats and row.state == RowState.READY and record is None:
                 made = [_as_repeat(row, step)]
             yield row, record, made
 
@@ -185,7 +187,7 @@ def _own_steps(branches: Sequence[Step]) -> list[Step]:
 
 def _as_repeat(row: StepRow, step: Step) -> StepRow:
     why = f"{BLOCKED} {step} took it for a repeat of another row with its id. Give each its own id"
-    return row.stopped(Passage.BLOCKED, why)
+    return row.stopped(RowState.BLOCKED, why)
 
 
 def _makes_one_of(step: Step, names: set[str]) -> bool:
@@ -195,5 +197,5 @@ def _makes_one_of(step: Step, names: set[str]) -> bool:
 
 def _held_back(rows: list[StepRow]) -> list[StepRow]:
     """A waiting row may become several, so the places of those behind it are not yet known."""
-    first = next((n for n, row in enumerate(rows) if row.passage == Passage.WAITING), len(rows))
-    return rows[:first] + [row.stopped(Passage.WAITING) for row in rows[first:]]
+    first = next((n for n, row in enumerate(rows) if row.state == RowState.WAITING), len(rows))
+    return rows[:first] + [row.stopped(RowState.WAITING) for row in rows[first:]]

@@ -14,18 +14,18 @@ from ...common.errors import InputError, WorkerFault, describe
 from ...common.periodic import Periodic
 from ...common.settings import lease_seconds
 from ...db import Ledger, jobs, links, progress, scans, workers, writes
-from ...db.links import Relieved
+from ...db.links import LeaseLost
 from ...db.rows import JobProgressRow, JobRow
 from ...db.schema import OPEN, JobState
 from ...db.scope import selection_of
-from ..bulk import in_turn
+from ..bulk import exclusive_bulk_work
 from ..job_spec import JobSpec, spec_of
 from ..plan import check_consent
 from ..reading import Input
 from ..scan import prepare_outputs
 from ..scanner import Scanner
 from ..settings import Settings
-from ..standing import status_of
+from ..status_reader import status_of
 from .feed import Feed
 from .step_scanner import Revised, StepScanner
 from .steps import KindOf, Step, recorded_steps
@@ -52,7 +52,7 @@ class Followers:
         self.stopping = threading.Event()
         self._threads: dict[int, threading.Thread] = {}
 
-    def attend(self, some: Iterable[JobRow]) -> None:
+    def start_for(self, some: Iterable[JobRow]) -> None:
         """Follow for those of the jobs that are behind, unless another process does."""
         self._threads = {id_: thread for id_, thread in self._threads.items() if thread.is_alive()}
         for job in some:
@@ -63,7 +63,9 @@ class Followers:
                 continue
             if self.stopping.is_set() or self._rests_from(job):
                 continue
-            if self.ledger.write(links.take, scan, holder, processes.identify(), lease_seconds()):
+            if self.ledger.write(
+                links.acquire, scan, holder, processes.identify(), lease_seconds()
+            ):
                 follower = _Follower(self, job.id, holder)
                 self._threads[job.id] = threading.Thread(target=follower.run, daemon=True)
                 self._threads[job.id].start()
@@ -79,49 +81,51 @@ class Followers:
 
 
 class _Follower:
-    def __init__(self, team: Followers, job_id: int, holder: str) -> None:
-        self._team, self._job_id, self._holder = team, job_id, holder
+    def __init__(self, followers: Followers, job_id: int, holder: str) -> None:
+        self._followers, self._job_id, self._holder = followers, job_id, holder
         self._token = links.token_of(job_id)
         self._submitted: dict[int, float] = {}
-        self._is_relieved = False
+        self._has_lost_lease = False
         self._earlier: Sequence[JobProgressRow] = ()
-        self._ledger = team.ledger.guarded(self._require_duty)
+        self._ledger = followers.ledger.guarded(self._require_lease)
 
-    def _require_duty(self, db: Connection) -> None:
+    def _require_lease(self, db: Connection) -> None:
         links.renew(db, self._job_id, self._holder, lease_seconds())
         self._require_same_chain(db)
 
     def _require_same_chain(self, db: Connection) -> Sequence[JobProgressRow]:
         """A step that was submitted anew may be changing its records under us."""
-        found = jobs.counters(db, self._submitted)
+        found = jobs.progress_of(db, self._submitted)
         is_stopped = any(job.id == self._job_id and job.state != JobState.ACTIVE for job in found)
         is_same = {job.id: job.submitted_at for job in found} == self._submitted
-        if is_stopped or not is_same or self._is_relieved or self._team.stopping.is_set():
-            raise Relieved
+        if is_stopped or not is_same or self._has_lost_lease or self._followers.stopping.is_set():
+            raise LeaseLost
         return [job for job in found if job.id != self._job_id]
 
     def _renew(self) -> None:
         try:
             self._ledger.write(lambda db: None)
-        except Relieved:
-            self._is_relieved = True
+        except LeaseLost:
+            self._has_lost_lease = True
 
     def run(self) -> None:
-        team, job_id = self._team, self._job_id
+        followers, job_id = self._followers, self._job_id
         try:
-            with contextlib.suppress(Relieved), Periodic(lease_seconds() / 3, self._renew):
+            with contextlib.suppress(LeaseLost), Periodic(lease_seconds() / 3, self._renew):
                 self._follow_or_break_off()
         except Exception as error:
             _log.error("Cannot follow for job %d: %s", job_id, describe(error))
-            team.ledger.write(workers.report_fault, job_id, team.worker_id, describe(error))
+            followers.ledger.write(
+                workers.report_fault, job_id, followers.worker_id, describe(error)
+            )
         finally:
-            team.ledger.write(links.let_go, job_id, self._holder)
-            team.on_work()
+            followers.ledger.write(links.release, job_id, self._holder)
+            followers.on_work()
 
     def _follow_or_break_off(self) -> None:
         try:
             self._follow()
-        except (Relieved, WorkerFault, OSError):
+        except (LeaseLost, WorkerFault, OSError):
             raise
         except Exception as error:
             if not isinstance(error, InputError):
@@ -129,7 +133,7 @@ class _Follower:
             self._ledger.write(scans.break_off, self._token, describe(error))
 
     def _follow(self) -> None:
-        *earlier, step = steps = recorded_steps(self._ledger, self._job_id, self._team.kind_of)
+        *earlier, step = steps = recorded_steps(self._ledger, self._job_id, self._followers.kind_of)
         self._submitted = {each.job.id: each.job.submitted_at for each in steps if each.job}
         assert step.job and step.job.follow is not None
         spec = spec_of(self._ledger, step.job, step.task, Settings(**step.job.follow))
@@ -145,7 +149,7 @@ class _Follower:
         return is_scanned and self._ledger.read(_are_settled, awaited)
 
     def _poll(self) -> Sequence[JobProgressRow]:
-        self._team.stopping.wait(_POLL_SECONDS)
+        self._followers.stopping.wait(_POLL_SECONDS)
         return self._ledger.read(self._require_same_chain)
 
     def _await_more(self, step: Step, rest: float) -> None:
@@ -168,7 +172,7 @@ class _Follower:
                     f"The last scan of {first} took a part of its input. Give the command again."
                 )
         prepare_outputs(self._ledger, spec, [step.source])
-        with in_turn():
+        with exclusive_bulk_work():
             feed = Feed(self._ledger, step.before, step.columns)
         with contextlib.closing(feed):
             while True:
@@ -181,8 +185,8 @@ class _Follower:
         while True:
             began = time.thread_time()
             feed.look(is_settled=self._ledger.read(_are_settled, step.earlier))
-            if new := scanner.take_what_has_come():
-                self._team.on_work()
+            if new := scanner.scan_new_rows():
+                self._followers.on_work()
             if feed.is_settled:
                 scanner.finish()
                 return scanner
@@ -200,14 +204,16 @@ class _Follower:
         input_ = Input.of(step.task, spec.settings)
         check_consent(self._ledger, spec, input_)
         prepare_outputs(self._ledger, spec, input_.sources.values())
-        scanner = Scanner(self._ledger, spec, self._job_id, input_, self._token, self._team.on_work)
+        scanner = Scanner(
+            self._ledger, spec, self._job_id, input_, self._token, self._followers.on_work
+        )
         scanner.scan()
         return scanner
 
     def _seal(self, db: Connection, scanner: Scanner) -> None:
         scanner.close(db)
         scans.seal(db, [self._token])
-        workers.clear_fault(db, self._job_id, self._team.worker_id)
+        workers.clear_fault(db, self._job_id, self._followers.worker_id)
         # Consent was given for this scan. A later one, such as after a retry, has none.
         links.set_settings(db, self._job_id, {"limit": scanner.settings.limit})
 

@@ -8,11 +8,11 @@ from ...common.errors import InputError
 from ...storage import cells
 from ...storage.inputs.tables import cell_text
 from ...storage.scratch import Scratch
-from .rows import Layer, Origin, Passage, StepRow, as_saved
+from .rows import Layer, Origin, RowState, StepRow, as_saved
 from .steps import Step
 
 # What one branch says of a row holds for the joined row, in this order.
-_PRECEDENCE = (Passage.WAITING, Passage.DROPPED, Passage.BLOCKED)
+_PRECEDENCE = (RowState.WAITING, RowState.DROPPED, RowState.BLOCKED)
 _SPLIT_TWICE = "its branches have each split it in their own way. Split it once, before they part"
 
 
@@ -40,7 +40,7 @@ class Index:
         return [
             [StepRow(origin, *rest) for rest in pickle.loads(found[id_][0])]
             if (id_ := _text(origin.id)) in found
-            else [StepRow(origin, origin.id, (), Passage.BLOCKED, why)]
+            else [StepRow(origin, origin.id, (), RowState.BLOCKED, why)]
             for origin in origins
         ]
 
@@ -56,30 +56,30 @@ class Joiner:
         pairs = [
             (a, b)
             for a, b in itertools.product(range(len(ours)), range(len(theirs)))
-            if are_kin(_text(ours[a].id), _text(theirs[b].id))
+            if are_related(_text(ours[a].id), _text(theirs[b].id))
         ]
         if (len({a for a, _ in pairs}), len({b for _, b in pairs})) == (len(ours), len(theirs)):
             return [self._pair(ours[a], theirs[b]) for a, b in pairs]
         origin = ours[0].origin
-        if any(row.passage == Passage.WAITING for row in ours + theirs):
-            return [StepRow(origin, origin.id, (), Passage.WAITING)]
-        return [StepRow(origin, origin.id, (), Passage.BLOCKED, _SPLIT_TWICE)]
+        if any(row.state == RowState.WAITING for row in ours + theirs):
+            return [StepRow(origin, origin.id, (), RowState.WAITING)]
+        return [StepRow(origin, origin.id, (), RowState.BLOCKED, _SPLIT_TWICE)]
 
     def _pair(self, one: StepRow, other: StepRow) -> StepRow:
         shared = {layer.step for layer in one.layers}
         added = tuple(layer for layer in other.layers if layer.step not in shared)
         id_ = other.id if len(_text(other.id)) > len(_text(one.id)) else one.id
         row = StepRow(one.origin, id_, one.layers + added)
-        for passage in _PRECEDENCE:
+        for state in _PRECEDENCE:
             for side in (one, other):
-                if side.passage == passage:
-                    return row.stopped(passage, side.why)
+                if side.state == state:
+                    return row.stopped(state, side.why)
         own = [layer for layer in one.layers if all(layer.step != o.step for o in other.layers)]
         for first, second in itertools.product(own, added):
             if first.is_split and second.is_split:
-                return row.stopped(Passage.BLOCKED, _SPLIT_TWICE)
+                return row.stopped(RowState.BLOCKED, _SPLIT_TWICE)
             if why := self._clash(first, second):
-                return row.stopped(Passage.BLOCKED, why)
+                return row.stopped(RowState.BLOCKED, why)
         return row
 
     def _clash(self, one: Layer, other: Layer) -> str | None:
@@ -98,5 +98,5 @@ def _text(id_: object) -> str:
     return id_ if type(id_) is str else cell_text(id_) or ""
 
 
-def are_kin(one: str, other: str) -> bool:
+def are_related(one: str, other: str) -> bool:
     return one == other or one.startswith(f"{other}#") or other.startswith(f"{one}#")

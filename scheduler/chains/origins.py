@@ -13,7 +13,7 @@ from typing import Any
 from ...common.errors import InputError
 from ...db import Ledger, chunks, scans
 from ...db.rows import SourceRow
-from ...db.schema import BAND_SIZE
+from ...db.schema import SEGMENT_SIZE
 from ...db.scope import selection_of
 from ...storage.digests import digest_bytes, digest_value
 from ...storage.inputs.columns import ABSENT, Column, cell_in
@@ -51,12 +51,14 @@ class Origins:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self.close = weakref.finalize(self, self._spool.close)
 
-    def _add(self, name: str, band: int, content: Any) -> None:
+    def _add(self, name: str, segment: int, content: Any) -> None:
         source, packed = self.step.sources[name], pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
         path = source.table.path if source.table else Path(name)
         offset = self._spool.seek(0, 2)
         self._spool.write(packed)
-        self.chunks.append(Chunk(name, band, band * BAND_SIZE, path, digest_bytes(packed), offset))
+        self.chunks.append(
+            Chunk(name, segment, segment * SEGMENT_SIZE, path, digest_bytes(packed), offset)
+        )
 
     def _load(self, chunk: Chunk) -> Any:
         self._spool.seek(chunk.offset)
@@ -117,12 +119,12 @@ class ScannedOrigins(Origins):
             source, end = step.sources[row.name], self._end_of(row)
             if table := table_of(source):
                 rows = itertools.islice(self._cells(source, table), end)
-                for band, some in enumerate(_bands(rows)):
-                    self._add(row.name, band, some)
+                for segment, some in enumerate(_segments(rows)):
+                    self._add(row.name, segment, some)
             else:
-                for band in (each.band for each in extents if each.source_id == row.id):
-                    if end is None or band * BAND_SIZE < end:
-                        self._add(row.name, band, None)
+                for segment in (each.segment for each in extents if each.source_id == row.id):
+                    if end is None or segment * SEGMENT_SIZE < end:
+                        self._add(row.name, segment, None)
         self._has_repeats = any(REPEATS in (row.skipped or ()) for row in self._known)
         if self._has_repeats:
             self._find_repeats()
@@ -202,8 +204,8 @@ class ListedOrigins(Origins):
         for name, source in input_.sources.items():
             entries = (e for window in input_.windows(name) for e in window if e.selected)
             cells = self._cells(source, table) if (table := table_of(source)) else ()
-            for band, some in enumerate(_bands(entries)):
-                self._add(name, band, (some, list(itertools.islice(cells, len(some)))))
+            for segment, some in enumerate(_segments(entries)):
+                self._add(name, segment, (some, list(itertools.islice(cells, len(some)))))
         self.is_cut_short = bool(input_.cut)
 
     def listed(self, chunk: Chunk) -> list[tuple[Entry, Origin]]:
@@ -215,6 +217,6 @@ def _as_scanned(source: SourceRow) -> dict[str, Any]:
     return source.scanned or {"stamp": source.stamp, "digest": source.digest}
 
 
-def _bands(items: Iterator[Any]) -> Iterator[list[Any]]:
-    while some := list(itertools.islice(items, BAND_SIZE)):
+def _segments(items: Iterator[Any]) -> Iterator[list[Any]]:
+    while some := list(itertools.islice(items, SEGMENT_SIZE)):
         yield some

@@ -17,12 +17,12 @@ from ...storage.paths import remap
 from ...tasks.contract.task import Cells
 from ...tasks.rows.results import child_id
 from ..entries import Entry, without_contents
-from ..freshness import split
+from ..freshness import output_paths
 from ..ownership import REPEATS
 from ..part_store import DamagedParts, PartStore, UnlockedPartStore
 from ..results import BLOCKED
 from ..shard_parts import ShardParts
-from .rows import Layer, Passage, StepRow
+from .rows import Layer, RowState, StepRow
 from .steps import Chunk, Step
 
 _KEPT_CHUNKS = 3
@@ -32,7 +32,7 @@ _Place = tuple[tuple[int, int], int]
 """Of a result: its row in the ledger and how often that has changed, and its position."""
 
 
-class Held(NamedTuple):
+class LedgerRecord(NamedTuple):
     """A record as the ledger holds it. `row` is its own, or that of its run."""
 
     position: int
@@ -90,13 +90,13 @@ class Results:
 
     def _extents_of(self, chunk: Chunk) -> list[Extent]:
         found = self._extents.get(source.id, []) if (source := self._source(chunk)) else []
-        return [extent for extent in found if self._step.streams or extent.band == chunk.band]
+        return [extent for extent in found if self._step.streams or extent.segment == chunk.segment]
 
     def mark(self, chunk: Chunk) -> list[Any]:
         """Differs whenever its results for the chunk may."""
         return [self._step.number, *(extent.tally for extent in self._extents_of(chunk))]
 
-    def held(self, chunk: Chunk) -> list[Held]:
+    def held(self, chunk: Chunk) -> list[LedgerRecord]:
         """By position. Those that a scan is replacing are left out."""
         rows = [
             row for e in self._extents_of(chunk) for row in self._ledger.read(chunks.rows_in, e)
@@ -111,7 +111,8 @@ class Results:
                     (row.id, row.changes),
                 )
                 found |= {
-                    m[0]: Held._make((*m[:4], *m[5:7], *alike, (version, m[0]))) for m in listed
+                    m[0]: LedgerRecord._make((*m[:4], *m[5:7], *alike, (version, m[0])))
+                    for m in listed
                 }
         return [found[position] for position in sorted(found)]
 
@@ -124,13 +125,15 @@ class Results:
                     source.schema(own[0].table_schema if own else None)
             self._has_schema = bool(own)
 
-    def match(self, chunk: Chunk, entries: Sequence[Entry], *, stats: bool) -> list[Held | None]:
+    def match(
+        self, chunk: Chunk, entries: Sequence[Entry], *, stats: bool
+    ) -> list[LedgerRecord | None]:
         """The record that the job has for each entry. With `stats`, its files must be as noted."""
         held = self.held(chunk)
         at = {record.position: record for record in held}
         by_content = {(without_contents(r.digest), r.files): r for r in held}
 
-        def record_of(entry: Entry) -> Held | None:
+        def record_of(entry: Entry) -> LedgerRecord | None:
             here = at.get(entry.position)
             if here and here.is_bad_input:
                 return here
@@ -150,26 +153,26 @@ class Results:
         chunk: Chunk,
         rows: Sequence[StepRow],
         keys: Sequence[str],
-        held: Sequence[Held | None],
+        held: Sequence[LedgerRecord | None],
     ) -> list[list[StepRow]]:
         """The rows that each row has become."""
         made = self._made_of(chunk, [h for h in held if h and h.is_done])
         return [self._outcome(*each, made) for each in zip(rows, keys, held, strict=True)]
 
     def _outcome(
-        self, row: StepRow, key: str, held: Held | None, made: dict[_Place, Made]
+        self, row: StepRow, key: str, held: LedgerRecord | None, made: dict[_Place, Made]
     ) -> list[StepRow]:
         if not (held and held.is_done) or (cells := made.get(held.place)) is None:
             if held and held.row.state == State.FAILED:
                 why = f"{BLOCKED} {self._step} failed on it: {held.row.error}"
-                return [row.stopped(Passage.BLOCKED, why)]
-            return [row.stopped(Passage.WAITING, str(self._step))]
+                return [row.stopped(RowState.BLOCKED, why)]
+            return [row.stopped(RowState.WAITING, str(self._step))]
         number, version = self._step.number, held.place[0]
         if isinstance(cells, dict):
             layers = (*row.layers, Layer(number, cells, version))
             return [StepRow(row.origin, cells.get("id", row.id), layers)]
         if not cells:
-            return [row.stopped(Passage.DROPPED, str(self._step))]
+            return [row.stopped(RowState.DROPPED, str(self._step))]
         self.has_split |= len(cells) > 1
         id_column = getattr(self._step.task, "id_column", None) or "id"
         named = [each | {id_column: child_id(key, n)} for n, each in enumerate(cells)]
@@ -178,7 +181,7 @@ class Results:
             for each in named
         ]
 
-    def _made_of(self, chunk: Chunk, done: Sequence[Held]) -> dict[_Place, Made]:
+    def _made_of(self, chunk: Chunk, done: Sequence[LedgerRecord]) -> dict[_Place, Made]:
         """Without the results that are not to be found just now."""
         if not (self._is_read and done):
             return {record.place: {} for record in done}
@@ -195,7 +198,9 @@ class Results:
             for record in records:
                 if (part := parts.get(record.digest)) is None and shard_id:
                     continue
-                files = [root / path for path in split(record.outputs)] if record.outputs else ()
+                files = (
+                    [root / path for path in output_paths(record.outputs)] if record.outputs else ()
+                )
                 try:
                     made[record.place] = made_cells(part, files)
                 except FileNotFoundError:
@@ -233,7 +238,7 @@ def _as_listed(row: RecordRow) -> tuple[Any, ...]:
     return row.position, row.key, row.digest, row.line, row.outputs, row.files, row.stamp
 
 
-def _has_changed(entry: Entry, held: Held) -> bool:
+def _has_changed(entry: Entry, held: LedgerRecord) -> bool:
     try:
         return bool(entry.paths) and stamp_files(entry.paths) != held.stamp
     except OSError:

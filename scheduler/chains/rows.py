@@ -12,7 +12,7 @@ from ...tasks.contract.task import Cells
 from ...tasks.rows.join import ALL_COLUMNS
 
 
-class Passage(enum.Enum):
+class RowState(enum.Enum):
     READY = enum.auto()
     WAITING = enum.auto()
     BLOCKED = enum.auto()
@@ -46,11 +46,11 @@ class StepRow(NamedTuple):
     origin: Origin
     id: Any
     layers: tuple[Layer, ...] = ()
-    passage: Passage = Passage.READY
+    state: RowState = RowState.READY
     why: str | None = None
 
-    def stopped(self, passage: Passage, why: str | None = None) -> "StepRow":
-        return StepRow(self.origin, self.id, self.layers, passage, why)
+    def stopped(self, state: RowState, why: str | None = None) -> "StepRow":
+        return StepRow(self.origin, self.id, self.layers, state, why)
 
     def made(self) -> Cells:
         return {name: cell for layer in self.layers for name, cell in layer.cells.items()}

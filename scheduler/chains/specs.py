@@ -38,12 +38,12 @@ def make_step_specs(
     tasks = list({id(task): task for task in _in_order(last)}.values())
     if len(tasks) > 1 and (settings.start or settings.end):
         raise InputError("--start and --end are not for chains. To try a few rows, use --limit.")
-    has_calls = any(map(_takes_a_pace, tasks))
+    has_calls = any(map(_makes_calls, tasks))
     specs: StepSpecs = {}
     steps: dict[int, Step] = {}
     for task in tasks:
         own = settings
-        if has_calls and not _takes_a_pace(task):
+        if has_calls and not _makes_calls(task):
             own = settings.model_copy(update={"concurrency": None, "rate": None})
         spec = make_job_spec(ledger, task, own, queue_of(task), download=download)
         before = [steps[id(each)] for each in steps_before(task)]
@@ -64,7 +64,7 @@ def _in_order(task: Task) -> Iterator[Task]:
     yield task
 
 
-def _takes_a_pace(task: Task) -> bool:
+def _makes_calls(task: Task) -> bool:
     return isinstance(task, CallingTask) and not isinstance(task, Join)
 
 

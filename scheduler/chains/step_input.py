@@ -10,7 +10,7 @@ from ..entries import Entry
 from ..reading import Input
 from ..settings import Settings
 from .feed import Feed
-from .rows import Passage
+from .rows import RowState
 from .steps import Chunk, Step
 
 _NOT_YET_KNOWN = "?"
@@ -30,21 +30,20 @@ class StepInput(Input):
         super().__init__(settings.model_copy(update={"limit": None}), sources)
 
     def _read(self, chunk: Chunk) -> Iterator[Record]:
-        rows = [row for row in self._feed.rows(chunk) if row.passage == Passage.READY]
+        rows = [row for row in self._feed.rows(chunk) if row.state == RowState.READY]
         return self._step.records(rows, chunk.path)
 
     def fingerprint(self, name: str, known: SourceRow | None) -> dict[str, str]:
         return {}
 
     def _entries(self, name: str) -> Iterator[Entry]:
-        chunk, ready, waiting = self._chunks[name], Passage.READY, Passage.WAITING
+        chunk, ready, waiting = self._chunks[name], RowState.READY, RowState.WAITING
         # A record that has failed is tried again, so what it blocks may yet come.
         rows = [
-            r.stopped(waiting) if r.passage == Passage.BLOCKED else r
-            for r in self._feed.rows(chunk)
+            r.stopped(waiting) if r.state == RowState.BLOCKED else r for r in self._feed.rows(chunk)
         ]
         for entry, row in self._step.entries(rows, chunk, ready, waiting):
-            if row.passage == waiting:
+            if row.state == waiting:
                 self.has_unknown_rows = True
                 entry.digest, entry.problem, entry.paths = _NOT_YET_KNOWN, None, ()
             yield entry

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from ...common.errors import InputError
 from ...db import Ledger, writes
 from ...db.scope import PREVIEW
-from ..bulk import in_turn
+from ..bulk import exclusive_bulk_work
 from ..diff import Reading
 from ..entries import Entry
 from ..freshness import Root
@@ -18,7 +18,7 @@ from ..reading import is_whole_table
 from ..scanner import Scanner
 from ..table_view import TableView
 from .feed import Feed
-from .rows import Passage, StepRow
+from .rows import RowState, StepRow
 from .step_input import StepInput
 from .steps import Chunk, Step
 
@@ -35,7 +35,7 @@ class _Visit:
     """How far the scan has come with a chunk."""
 
     stamp: str = ""
-    cue: Any = None
+    last_marks: Any = None
     is_complete: bool = False
     reading: Reading | None = None
     passed: "array.array[int]" = field(default_factory=lambda: array.array("q"))
@@ -57,17 +57,21 @@ class StepScanner(Scanner):
     def inputs_of(self, table: TableView) -> dict[str, str]:
         return {STEPS_BEFORE: self._feed.digest()}
 
-    def take_what_has_come(self) -> float:
+    def scan_new_rows(self) -> float:
         """Gives the share of the rows looked at that were new, and so were passed on."""
         feed, self._looked_at, passed = self._feed, 0, 0
         if not self._visits:
             self._skip_unchanged()
         for chunk in feed.chunks:
-            visit, stamp, cue = self._visits[chunk.name], feed.stamp(chunk), feed.cue(chunk)
+            visit, stamp, last_marks = (
+                self._visits[chunk.name],
+                feed.stamp(chunk),
+                feed.last_marks(chunk),
+            )
             is_due = visit.stamp != stamp or not visit.is_complete
-            if is_due if feed.is_settled else visit.cue != cue:
-                visit.stamp, visit.cue = stamp, cue
-                with in_turn():
+            if is_due if feed.is_settled else visit.last_marks != last_marks:
+                visit.stamp, visit.last_marks = stamp, last_marks
+                with exclusive_bulk_work():
                     passed += self._visit(chunk, visit)
         return passed / max(self._looked_at, 1)
 
@@ -80,17 +84,15 @@ class StepScanner(Scanner):
                 name, {"digest": stamp}, self._table_of(name)
             ):
                 unchanged[self.known[name].id] = self.roots[name]
-                self._visits[name] = _Visit(stamp, self._feed.cue(chunk), is_complete=True)
+                self._visits[name] = _Visit(stamp, self._feed.last_marks(chunk), is_complete=True)
         self.check_unchanged(unchanged)
 
     def _visit(self, chunk: Chunk, visit: _Visit) -> int:
         rows, is_settled = self._feed.rows(chunk), self._feed.is_settled
         self._looked_at += len(rows)
         # Until the steps before are at rest, a record that has failed may be tried again.
-        passing = (Passage.READY, Passage.BLOCKED) if is_settled else (Passage.READY,)
-        unknown = {
-            n for n, row in enumerate(rows) if row.passage not in (*passing, Passage.DROPPED)
-        }
+        passing = (RowState.READY, RowState.BLOCKED) if is_settled else (RowState.READY,)
+        unknown = {n for n, row in enumerate(rows) if row.state not in (*passing, RowState.DROPPED)}
         visit.is_complete = not unknown
         if unknown and is_settled:
             row = rows[min(unknown)]
@@ -98,7 +100,7 @@ class StepScanner(Scanner):
                 f'The result of {row.why} for "{row.id}" is missing, or was changed in its output. '
                 f"To compute it again: batchmill verify {self.job_id} --repair"
             )
-        ready = [row for row in rows if row.passage == Passage.READY]
+        ready = [row for row in rows if row.state == RowState.READY]
         if unknown and not (ready or visit.reading):
             return 0
         self._step.table.shown = ready  # The types of a new folder's shards come from these.
@@ -124,9 +126,9 @@ class StepScanner(Scanner):
                 reading.fingerprint = {"stamp": visit.stamp, "digest": visit.stamp}
             if sees_all and reading.table and chunk.name in self.known:
                 kept = {chunk.start + place for place, each in enumerate(visit.passed) if each}
-                self.vacate(reading.id, kept, whole)
+                self.remove_rows(reading.id, kept, whole)
         if sees_all:
-            self.settle_leavers()
+            self.handle_departed()
 
     def close(self, db: Connection) -> None:
         for table in self.tables.values() if self._is_table else ():

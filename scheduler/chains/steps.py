@@ -20,7 +20,7 @@ from ...tasks.models.pins import local_folder
 from ..entries import Entry, entry_of
 from ..reading import is_whole_table
 from ..task_spec import TaskSpec
-from .rows import Passage, StepRow, StepTable
+from .rows import RowState, StepRow, StepTable
 
 KindOf = Callable[[JobRow], type[Task]]
 _MEDIA: tuple[Media, ...] = ("image", "audio")
@@ -98,16 +98,16 @@ class Step:
         for row, record in zip(rows, listed, strict=True):
             if is_unnamed:
                 record.key = cell_text(row.id) or record.key
-            if row.passage == Passage.BLOCKED:
+            if row.state == RowState.BLOCKED:
                 record.problem, record.files = row.why, ()
             yield record
 
     def entries(
-        self, rows: Sequence[StepRow], chunk: "Chunk", *passages: Passage
+        self, rows: Sequence[StepRow], chunk: "Chunk", *states: RowState
     ) -> list[tuple[Entry, StepRow]]:
         """Of some of a chunk's rows. A row's place in the chunk is its record's position."""
         source = dataclasses.replace(self.source, name=chunk.source)
-        places = [place for place, row in enumerate(rows) if row.passage in passages]
+        places = [place for place, row in enumerate(rows) if row.state in states]
         records = self.records([rows[place] for place in places], chunk.path)
         return [
             (entry_of(record, chunk.start + place, source), rows[place])
@@ -117,10 +117,10 @@ class Step:
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """A band of a source of the first step. Each later step has a source for it."""
+    """A segment of a source of the first step. Each later step has a source for it."""
 
     source: str
-    band: int
+    segment: int
     start: int
     path: Path
     digest: str
@@ -130,7 +130,7 @@ class Chunk:
 
     @property
     def name(self) -> str:
-        return f"{self.source} (from record {self.start + 1})" if self.band else self.source
+        return f"{self.source} (from record {self.start + 1})" if self.segment else self.source
 
 
 def recorded_steps(ledger: Ledger, job_id: int, kind_of: KindOf) -> list[Step]:

@@ -12,11 +12,11 @@ from ...db.schema import State
 from ...storage.inputs.tables import cell_text
 from ...storage.paths import remap
 from ...tasks.models.pins import revision_of
-from ..freshness import split
+from ..freshness import output_paths
 from .feed import Feed
-from .join import are_kin
-from .results import Held
-from .rows import Passage, StepRow, as_saved
+from .join import are_related
+from .results import LedgerRecord
+from .rows import RowState, StepRow, as_saved
 from .steps import Chunk, Step
 
 
@@ -52,12 +52,12 @@ def trace(ledger: Ledger, steps: Sequence[Step], id_: str) -> list[Stop]:
 
 def _stops_at(ledger: Ledger, step: Step, id_: str) -> Iterator[Stop]:
     def is_wanted(found: Any) -> bool:
-        return are_kin(cell_text(found) or "", id_)
+        return are_related(cell_text(found) or "", id_)
 
     with contextlib.closing(Feed(ledger, [step], step.columns, reads_all=True)) as feed:
         feed.look(is_settled=False)
         for chunk in feed.chunks_with(is_wanted):
-            for row, held, made in feed.passages(step, chunk):
+            for row, held, made in feed.rows_through(step, chunk):
                 if is_wanted(row.id) or (held and is_wanted(held.key)):
                     yield _stop(ledger, feed, step, chunk, row, held, made)
 
@@ -68,21 +68,21 @@ def _stop(
     step: Step,
     chunk: Chunk,
     row: StepRow,
-    held: Held | None,
+    held: LedgerRecord | None,
     made: Sequence[StepRow],
 ) -> Stop:
     assert step.job
-    state, why, given = _STATES[made[0].passage], None, {}
-    if row.passage == Passage.READY:
+    state, why, given = _STATES[made[0].state], None, {}
+    if row.state == RowState.READY:
         given = _cells_read(step, row)
     else:
-        state = "blocked" if row.passage == Passage.BLOCKED else "not reached"
-        why = f"dropped by {row.why}" if row.passage == Passage.DROPPED else row.why
+        state = "blocked" if row.state == RowState.BLOCKED else "not reached"
+        why = f"dropped by {row.why}" if row.state == RowState.DROPPED else row.why
     if held and held.row.state == State.FAILED:
         why = redact(held.row.error or "").partition("\n")[0]
     worker = held and held.row.worker_id and ledger.read(workers.get, held.row.worker_id)
     root = remap(feed.results[step].location(chunk)) if held else None
-    own = (each.layers[-1].cells for each in made if each.passage == Passage.READY)
+    own = (each.layers[-1].cells for each in made if each.state == RowState.READY)
     return Stop(
         job=step.job.id,
         task=step.task.name,
@@ -90,7 +90,7 @@ def _stop(
         state=state,
         input=as_saved(given),
         result=list(map(as_saved, own)),
-        files=[str(root / path) for path in split(held.outputs)]
+        files=[str(root / path) for path in output_paths(held.outputs)]
         if root and held and held.is_done
         else [],
         models={pin["name"]: revision_of(pin) for pin in step.job.pins.values()},
@@ -106,9 +106,9 @@ def _cells_read(step: Step, row: StepRow) -> dict[str, Any]:
     return {column.name: cell for column, cell in zip(columns, read.values, strict=True)}
 
 
-_STATES: dict[Passage, Any] = {
-    Passage.READY: "done",
-    Passage.DROPPED: "dropped",
-    Passage.BLOCKED: "failed",
-    Passage.WAITING: "waiting",
+_STATES: dict[RowState, Any] = {
+    RowState.READY: "done",
+    RowState.DROPPED: "dropped",
+    RowState.BLOCKED: "failed",
+    RowState.WAITING: "waiting",
 }

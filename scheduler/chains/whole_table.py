@@ -14,7 +14,7 @@ from ...storage.inputs.table import Frame, Media, Table, as_list, length_of, tak
 from ...storage.inputs.tables import cell_text
 from .feed import Feed
 from .origins import ScannedOrigins, table_of
-from .rows import Passage, StepRow, as_saved
+from .rows import RowState, StepRow, as_saved
 from .steps import Step
 
 
@@ -86,11 +86,11 @@ class WholeTable(Table):
 
     def _rows_of(self, chunks: Any) -> Iterator[StepRow]:
         for row in itertools.chain.from_iterable(map(self._feed.rows, chunks)):
-            if row.passage == Passage.WAITING:
+            if row.state == RowState.WAITING:
                 raise InputError(
                     f'an earlier step\'s result for "{row.id}" is missing. Give the command again'
                 )
-            if row.passage != Passage.DROPPED:
+            if row.state != RowState.DROPPED:
                 yield row
 
     def _with_made_cells(self, frame: Frame, rows: Sequence[StepRow]) -> Frame:
@@ -99,7 +99,7 @@ class WholeTable(Table):
             self._made.add(name)
             given = as_list(frame[name]) if name in frame else [None] * len(rows)
             frame[name] = [
-                cells.get(name, old if row.passage == Passage.READY else None)
+                cells.get(name, old if row.state == RowState.READY else None)
                 for cells, old, row in zip(made, given, rows, strict=True)
             ]
         return frame

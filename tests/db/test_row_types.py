@@ -50,7 +50,7 @@ def use_every_row_type(mill):
     job = api.run(ShoutTable(input=mill.input, output=mill.folder / "all.txt"), workers=0)
     for query, *arguments in [
         (jobs.on_queues, ["cpu"]),
-        (jobs.counters, [1]),
+        (jobs.progress_of, [1]),
         (scans.numberings_in, 1),
         (shards.types_in, 1, ""),
         (shards.versions, 1),

@@ -9,7 +9,8 @@ from batchmill import api
 from batchmill.api import submit
 from batchmill.api.local import LocalWorker
 from batchmill.cli.main import batchmill
-from batchmill.db import Ledger, attempts, standing, workers
+from batchmill.db import Ledger, attempts, workers
+from batchmill.db import status as status_rows
 from batchmill.scheduler.diff import Diff
 from batchmill.storage.outputs.folder import FolderOutput
 from batchmill.tasks.registry import find_task
@@ -183,14 +184,14 @@ def test_a_run_that_ends_while_its_status_is_read_is_not_taken_for_stopped(any_m
     run = any_mill.start("run", *any_mill.shout({"a": "gate g"}))
     any_mill.await_event("at-g")
     wait_until(lambda: any_mill.job().status().state == "running")
-    read_jobs = standing.jobs_with_facts
+    read_jobs = status_rows.jobs_with_status
 
     def after_the_end(*arguments):
         any_mill.sign("open-g")
         wait_until(lambda: run.popen.poll() is not None)
         return read_jobs(*arguments)
 
-    monkeypatch.setattr(standing, "jobs_with_facts", after_the_end)
+    monkeypatch.setattr(status_rows, "jobs_with_status", after_the_end)
     assert any_mill.job().wait().exit_code == run.finish().popen.returncode == 0
 
 

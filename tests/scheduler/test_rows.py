@@ -349,7 +349,7 @@ def test_a_slice_writes_its_shard_although_another_slices_scan_broke_off(any_mil
     run(shards(any_mill, range(4)))
     task = shards(any_mill, {f"r{number}": "new" for number in range(4)})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("batchmill.scheduler.diff.Diff.find_leavers", break_off)
+        patch.setattr("batchmill.scheduler.diff.Diff.find_departed", break_off)
         run(task, end=3)
     run(task, end=2)
     assert any_mill.shard_rows() == shouted([2, 3]) | {"r0": "NEW", "r1": "NEW"}

@@ -33,7 +33,7 @@ class Frames(Task):
 def test_a_turn_that_is_over_goes_on_unless_another_job_waits(mill, redis, monkeypatch):
     monkeypatch.setattr(turn, "_TURN_SECONDS", 1e-9)
     monkeypatch.setattr(turn, "_TURN_PER_LOAD", 0)
-    monkeypatch.setattr(turn, "_UNCONTESTED_TURNS", math.inf)
+    monkeypatch.setattr(turn, "_TURNS_WHEN_ALONE", math.inf)
     mill.shout(30)
     tasks = [find_task("shout")(input=mill.input, output=mill.folder / name) for name in "ab"]
     job, other = (api.enqueue(task, broker=redis.url, batch_size=5) for task in tasks)

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from sqlalchemy import Connection
 
 from ..common.errors import InputError
-from ..db import Ledger, Scope, attempts, links, progress, standing, writes
+from ..db import Ledger, Scope, attempts, links, progress, writes
+from ..db import status as status_rows
 from ..db.progress import Counts
 from ..db.rows import JobRow, JobStatusRow
 from ..db.schema import OPEN, Trouble
@@ -58,10 +59,10 @@ class _Reader:
     ) -> None:
         self._db, self._own_scan, self._with_rates = db, own_scan, with_rates
         # Scans, workers, records: each can only have moved on since the one before was read.
-        self._scans = standing.scans_by_job(db, job_ids)
+        self._scans = status_rows.scans_by_job(db, job_ids)
         self._workers = live_workers(db, own_workers)
-        self._jobs = {job.id: job for job in standing.jobs_with_facts(db, job_ids)}
-        self._faults = standing.faults_by_job(db, job_ids)
+        self._jobs = {job.id: job for job in status_rows.jobs_with_status(db, job_ids)}
+        self._faults = status_rows.faults_by_job(db, job_ids)
         self._in_progress = functools.cache(lambda: {a.job_id for a in attempts.unclosed(db)})
 
     def knows(self, job_ids: Collection[int]) -> bool:
@@ -82,8 +83,10 @@ class _Reader:
             status = self._of_job(
                 self._jobs[job_id], own_scope, [steps[id_] for id_ in before], rows
             )
-            pace = progress.seconds_per_record(self._db, job_id) if self._with_rates else None
-            steps[job_id] = dataclasses.replace(status, after=list(before), seconds_per_record=pace)
+            seconds = progress.seconds_per_record(self._db, job_id) if self._with_rates else None
+            steps[job_id] = dataclasses.replace(
+                status, after=list(before), seconds_per_record=seconds
+            )
         return _as_one(_with_slowest(list(steps.values())))
 
     def _of_job(
@@ -94,7 +97,7 @@ class _Reader:
         if not scope.is_whole:
             has_open = progress.has(db, job.id, *OPEN, scope=scope)
             has_work = has_open or writes.any_owed(db, job.id, scope)
-            (job,) = standing.jobs_with_facts(db, [job.id])  # As of now, when that is known.
+            (job,) = status_rows.jobs_with_status(db, [job.id])  # As of now, when that is known.
             counts = progress.counts(db, job.id, scope)
         scans = [scan for scan in self._scans[job.id] if self._own_scan in (None, scan.token)]
         listeners = [w for w in self._workers if {job.queue, own_queue(job.id)} & {*w.queues}]

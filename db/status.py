@@ -23,7 +23,7 @@ def faults_by_job(db: Connection, job_ids: Collection[int]) -> dict[int, list[Fa
     return _by_job(FaultRow.fetch_all(db, FAULT_ROWS.where(among(db, faults.c.job_id, job_ids))))
 
 
-def jobs_with_facts(db: Connection, job_ids: Collection[int]) -> Sequence[JobStatusRow]:
+def jobs_with_status(db: Connection, job_ids: Collection[int]) -> Sequence[JobStatusRow]:
     """One statement, so that a job's counters and its open work are of the same moment."""
     own_writes = exists().where(writes.c.job_id == jobs.c.id)
     has_open = exists().where(records.c.job_id == jobs.c.id, records.c.state.in_(OPEN))
