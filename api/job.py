@@ -66,7 +66,7 @@ class Job:
         return _find(self.ledger, self.id)
 
     def _rows(self, own: JobRow) -> list[JobRow]:
-        """Of the steps before it, and its own."""
+        """The rows of the steps before it, and then its own."""
         earlier = [] if own.follow is None else [*self.ledger.read(links.chain_of, self.id)][:-1]
         return [*(_find(self.ledger, id_) for id_ in earlier), own]
 
@@ -217,7 +217,10 @@ class Job:
             self._catch_up_later_steps(workers=workers, helpers=helpers, on_progress=on_progress)
 
     def _catch_up_later_steps(self, **arguments: Any) -> None:
-        """Those that a retry or a repair has left behind. Their gaps count as this job's."""
+        """Run the later steps that a retry or repair has left behind.
+
+        Their gaps count as this job's.
+        """
         for job_id in self.ledger.read(links.descendants, self.id):
             later = Job(self.ledger, _find(self.ledger, job_id))
             later.kinds = self.kinds

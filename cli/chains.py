@@ -37,7 +37,7 @@ def places_of(status: Status) -> tuple[str, str]:
 
 
 def busy_rate(step: Status) -> str:
-    """While it had work. A step that waits for rows would else look as slow as the one before."""
+    """A step's rate while it had work, so that waiting for rows does not make it look slow."""
     return rate(1 / step.seconds_per_record) if step.seconds_per_record else "-"
 
 

@@ -33,7 +33,7 @@ def main() -> None:
     sys.unraisablehook = _repeat_a_dropped_interrupt
     try:
         code = batchmill.main(standalone_mode=False)
-        gc.freeze()  # And collecting at exit another fifth.
+        gc.freeze()  # Collecting at exit would take as long again.
         sys.exit(code)
     except (click.Abort, KeyboardInterrupt):
         warn("Interrupted. Finished work is kept: the same command goes on from here.")

@@ -55,7 +55,7 @@ def _bar() -> Iterator[Callable[[Status], None]]:
             bar = ProgressBar(max(step.total, 1), step.done + step.failed, width=24)
             row.add_row(Text(inert(f"job {step.job} {step.task}")), bar, Text(figures(step)))
         notes = [Text(inert(line), "yellow") for line in filter(None, [status.why, *status.faults])]
-        live.start()  # Not before: a model's download shows a bar of its own.
+        live.start()  # Started late, since a model's download shows a bar of its own.
         live.update(Group(row, *notes), refresh=True)
 
     try:

@@ -40,7 +40,10 @@ def some_sizes(db: Connection, root_id: int) -> Sequence[int]:
 
 
 def lock_root(db: Connection, root_id: int) -> None:
-    """Make attempts reserve in turn. A path that has no row yet cannot be locked itself."""
+    """Let one transaction at a time reserve paths in an output folder.
+
+    The folder's row is locked because a path that has no row yet cannot be.
+    """
     db.execute(select(roots.c.id).filter_by(id=root_id).with_for_update())
 
 

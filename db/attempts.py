@@ -1,4 +1,4 @@
-"""An attempt after its claim: fence and commit; or else revoke and free."""
+"""An attempt after its claim: it fences and commits, or it is revoked and its records freed."""
 
 import collections
 from collections.abc import Collection, Mapping, Sequence
@@ -29,12 +29,12 @@ class Death(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """The state in which an attempt leaves a record. One that waits with an error is charged."""
+    """The state in which an attempt leaves a record. WAITING with an error counts as a try."""
 
     state: State
     error: str | None = None
     changes: tuple[tuple[str, Any], ...] = ()
-    """Columns to set beyond these."""
+    """Further columns to set in the record's row."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Report:
     """The positions of the records, by their row's id and their ending."""
     computed: int = 0
     changed_shards: set[int] = field(default_factory=set)
-    """Those that the batch has records for, and has not written."""
+    """The shards that the batch has records for, but has not written."""
     written: list[Written] = field(default_factory=list)
     vacated: list[str] = field(default_factory=list)
     """Reserved paths at which no artifact lies."""
@@ -57,7 +57,7 @@ class Revoked(Exception):
 def acquire_shards(
     db: Connection, job_id: int, token: str, shard_ids: Collection[int], scope: Scope
 ) -> list[WriteRow]:
-    """Lock those of the shards that a batch completes, so that it can write them itself."""
+    """Lock the shards whose last open records this batch holds, so that it can write them."""
     attempt = _lock(db, token)
     if not attempt or attempt.state != AttemptState.LIVE:
         raise Revoked
@@ -76,7 +76,7 @@ def fence(db: Connection, token: str, paths: Collection[str]) -> None:
 def commit(db: Connection, token: str, report: Report) -> None:
     attempt = _lock(db, token)
     if attempt and attempt.state == AttemptState.CLOSED and attempt.seconds is not None:
-        return  # This commit has landed before.
+        return  # The transaction is being repeated, and its first run did commit.
     if not attempt or attempt.state != AttemptState.LIVE:
         raise Revoked
     artifacts.remove(db, attempt.root_id, report.vacated)
@@ -159,7 +159,7 @@ def locations(db: Connection, tokens: Collection[str]) -> dict[str, str]:
 
 
 def revoke(db: Connection, token: str, *, only_if_lapsed: bool = False) -> bool:
-    """Withdraw a token. True if its attempt now waits to be freed."""
+    """Forbid an attempt to publish or commit. False if it has closed, or is still live."""
     change = update(attempts).filter_by(token=token, state=AttemptState.LIVE)
     if only_if_lapsed:
         change = change.where(attempts.c.lease_until < now())
@@ -168,7 +168,7 @@ def revoke(db: Connection, token: str, *, only_if_lapsed: bool = False) -> bool:
 
 
 def free(db: Connection, token: str, death: Death | None = None) -> None:
-    """Hand back the records of a revoked attempt, once its staging is out of the way."""
+    """Make a revoked attempt's records pending. Its staging must have been withdrawn."""
     attempt = _lock(db, token)
     if not attempt or attempt.state != AttemptState.REVOKED:
         return
@@ -183,7 +183,7 @@ def free(db: Connection, token: str, death: Death | None = None) -> None:
 
 
 def _narrow_down_crash(db: Connection, attempt: AttemptRow, death: Death) -> None:
-    """Split the batch of a dead child. Only a record that was alone is charged."""
+    """Give a dead child's records smaller batches. Only a record that was alone is charged."""
     ids = attempt.record_ids
     own = (among(db, records.c.id, ids), records.c.attempt == attempt.token)
     change, size = (

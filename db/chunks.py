@@ -19,11 +19,11 @@ class Extent(NamedTuple):
     first_id: int
     last_id: int
     tally: tuple[int, ...]
-    """Differs once any of its records has ended, moved, come or gone."""
+    """Sums that change whenever a record of the segment ends, moves, comes or goes."""
 
 
 def extents(db: Connection, job_id: int) -> list[Extent]:
-    """Of each segment. This walks the job's rows: one for each run, or each single record."""
+    """One for each segment of the job. This walks all of the job's rows in `records`."""
     state, size, place = records.c.state, records.c.size, records.c["source_id", "segment"]
     id_, changes = (case((state.in_(_ENDED), c), else_=0) for c in records.c["id", "changes"])
     ended = (case((state == each, size), else_=0) for each in _ENDED)
@@ -37,7 +37,7 @@ def extents(db: Connection, job_id: int) -> list[Extent]:
 
 
 def rows_in(db: Connection, extent: Extent) -> list[RecordOrRun]:
-    """Its runs, or its single records. Those are found by their ids, which lie close together."""
+    """A segment's runs, or else its single records, which are found by their range of ids."""
     found = runs.in_segments(db, extent.source_id, extent.segment, extent.segment)
     if not found:
         query = RECORD_ROWS.filter_by(source_id=extent.source_id, segment=extent.segment)

@@ -27,7 +27,7 @@ _MAX_OVERSHOOT = 1.25
 
 
 class Claimed(NamedTuple):
-    """A record, or a run of them. It is read often, and a tuple is far quicker than a Row."""
+    """A record or a run. Workers read its fields often, and a tuple is far quicker than a Row."""
 
     key: str
     data: str
@@ -77,7 +77,7 @@ class BatchLimits(NamedTuple):
     size: int
     chars: int | None
     is_alone: bool
-    """Suspects go only to a child that has no other batch."""
+    """Whether the child has no other batch. Only then may it take the suspects for a crash."""
     is_exact: bool = False
 
 
@@ -85,7 +85,7 @@ def claim(
     db: Connection, job_id: int, scope: Scope, limits: BatchLimits, token: str, claimant: Claimant
 ) -> Claim | None:
     if earlier := AttemptRow.fetch_first(db, select(attempts).filter_by(token=token)):
-        # Its commit landed, but we were told otherwise.
+        # The transaction is being repeated, and its first run did commit: give the same claim.
         own = _rows(db, among(db, records.c.id, earlier.record_ids), attempt=token)
         held = writes.held_by(db, job_id, token)
         return _claim_of(db, token, earlier.root_id, own, held) if own or held else None
@@ -138,7 +138,8 @@ def _next_batch(db: Connection, job_id: int, scope: Scope, limits: BatchLimits) 
     if first is None or (first.max_batch and not limits.is_alone):
         return []
     size = min(limits.size, first.max_batch or limits.size)
-    # Moving a row reads the whole of its old shard, and a batch with a whole shard writes it once.
+    # Take a run whole if it is only a little too large, so that its shard is written in one go.
+    # Moved rows are always taken by the run, since each batch of them reads all of their old shard.
     is_near = not limits.is_exact and first.size <= _MAX_OVERSHOOT * size
     if (is_near or first.mode == Mode.MOVE) and not first.max_batch:
         size = max(size, first.size)
@@ -161,7 +162,7 @@ def _fill(db: Connection, rows: list[Claimed], size: int, chars: int | None) -> 
         if chars:
             room = min(room, max((chars - length) // each, not taken))
         if room < row.size:
-            if room > count:  # Else the run stays whole for the next batch.
+            if room > count:  # Split the run only if that more than doubles the batch.
                 (id_,) = runs.split(db, runs.get(db, row.id), [runs.positions_of(row)[:room]])
                 taken += _rows(db, id=id_)
             break

@@ -1,4 +1,4 @@
-"""Dropping what only tells of the past, so that a ledger does not grow with time alone."""
+"""Deleting old attempts, workers and faults, so that a ledger does not grow with time alone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _ROWS_PER_WRITE = 5000
 
 
 def expire(ledger: Ledger) -> None:
-    """In short writes, and in none if there is nothing to drop."""
+    """Uses short transactions, and takes no write lock if nothing has expired."""
     # A worker that has a fault reports it anew every few seconds.
     is_stale = faults.c.at < now() - _DAY_SECONDS
     is_old = attempts.c.closed_at < now() - HISTORY_SECONDS

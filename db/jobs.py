@@ -57,7 +57,11 @@ def on_queues(db: Connection, queues: Sequence[str]) -> Sequence[QueuedJobRow]:
 
 
 def submit(db: Connection, fields: Mapping[str, Any], step: int = 0) -> JobRow:
-    """Record a job, or make the same one active again. A later `step` counts as the later job."""
+    """Record a job, or make the same one active again.
+
+    The steps of a chain are submitted at once. `step` orders them, so that the last counts as the
+    ledger's latest job.
+    """
     moment = now() + step * _TICK_SECONDS
     fresh = {"state": JobState.ACTIVE, "halt_reason": None, "alarms": 0, "submitted_at": moment}
     values = {**fields, **fresh, "batch_ceiling": None, "next_call": None}
@@ -110,7 +114,7 @@ def seconds_deferred(db: Connection, job_id: int) -> float:
 
 
 def book_calls(db: Connection, job_id: int, seconds: float) -> float:
-    """Take the next stretch of the job's time for calls. Gives the wait until it begins."""
+    """Reserve the job's next `seconds` for calls under its rate. Gives the wait until then."""
     free = case((jobs.c.next_call > now(), jobs.c.next_call), else_=now())
     change = update(jobs).filter_by(id=job_id).values(next_call=free + seconds)
     return max((db.scalar(change.returning(jobs.c.next_call - now())) or 0) - seconds, 0)

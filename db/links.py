@@ -50,7 +50,7 @@ def after(db: Connection, job_id: int) -> Sequence[int]:
 
 
 def chain_of(db: Connection, *job_ids: int) -> dict[int, Sequence[int]]:
-    """These jobs and all that they need, each with those just before it. Earlier steps lead."""
+    """These jobs and all upstream of them, earlier steps first, each with its direct inputs."""
     found: dict[int, Sequence[int]] = {}
 
     def visit(job_id: int) -> None:
@@ -66,7 +66,7 @@ def chain_of(db: Connection, *job_ids: int) -> dict[int, Sequence[int]]:
 
 
 def descendants(db: Connection, job_id: int) -> list[int]:
-    """Without those whose output a later job has taken over."""
+    """The jobs downstream of this one, except those whose output a newer job has taken over."""
     found = []
     for id_ in after(db, job_id):
         job = job_rows.get(db, id_)
@@ -76,7 +76,7 @@ def descendants(db: Connection, job_id: int) -> list[int]:
 
 
 def request_scan(db: Connection, job_id: int) -> None:
-    """Have the steps before it looked at anew. Whoever follows now is relieved."""
+    """Have a later step scan its input anew. Its present follower loses the lease."""
     values = {**_UNHELD, "error": None}
     row = upsert(db, scans).values(token=token_of(job_id), job_id=job_id, **values)
     db.execute(row.on_conflict_do_update(index_elements=["token"], set_=values))
@@ -87,14 +87,14 @@ def owed_scan(db: Connection, job_id: int) -> ScanRow | None:
 
 
 def acquire(db: Connection, scan: ScanRow, holder: str, process: str, lease: float) -> bool:
-    """False if another has taken the scan since it was read."""
+    """Take the scan's lease. False if another follower has taken it since `scan` was read."""
     change = update(scans).filter_by(token=scan.token, selection=scan.selection, error=None)
     values = {"selection": holder, "process": process, "lease_until": now() + lease}
     return bool(db.execute(change.values(values)).rowcount)
 
 
 def renew(db: Connection, job_id: int, holder: str, lease: float) -> None:
-    """Raises LeaseLost unless the scan is the holder's. It stays so until the transaction ends."""
+    """Extend the holder's lease, or raise LeaseLost. The row stays locked until the commit."""
     change = update(scans).filter_by(token=token_of(job_id), selection=holder, error=None)
     if not db.execute(change.values(lease_until=now() + lease)).rowcount:
         raise LeaseLost

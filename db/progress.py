@@ -36,7 +36,7 @@ def counts(db: Connection, job_id: int, scope: Scope) -> Counts:
 
 
 def departed(db: Connection, job_id: int) -> int:
-    """The records that have left the input. A table that is one file keeps nothing of them."""
+    """How many records have left the input. 0 for a single table, which drops their rows."""
     size = select(func.sum(records.c.size)).filter_by(job_id=job_id, state=State.GONE)
     count = db.scalar(size) or 0
     return 0 if count and any(own.is_whole_table for own in writes.of_job(db, job_id)) else count

@@ -46,7 +46,8 @@ def page(
     query = select(segment, id_, *(RECORD_ROWS.selected_columns[name] for name in columns))
     query = query.filter_by(job_id=job_id, block_id=None).where(tuple_(segment, id_) > after)
     query = query.order_by(segment, id_).limit(PAGE_SIZE)
-    # A page of each state, in one statement. With IN, all that follow would be read and sorted.
+    # One query for each state, joined by UNION. With IN, the database would read and sort all the
+    # rows behind the page.
     merged = union_all(*(select(query.filter_by(state=state).subquery()) for state in states))
     return RecordRow.fetch_all(db, merged.order_by("segment", "id").limit(PAGE_SIZE))
 
@@ -98,21 +99,28 @@ def move(db: Connection, places: Sequence[Mapping[str, Any]]) -> None:
 
 
 def revise(db: Connection, revisions: Sequence[Mapping[str, Any]]) -> None:
-    """Give records new content or a new state. Each says how it `were`: its digest and state."""
+    """Give records new content or a new state.
+
+    Each revision has under "were" the digest and state that the scan saw. If the record has changed
+    since, this raises WriteConflict.
+    """
     found = _lock(db, [revision["record_id"] for revision in revisions])
     changes = []
     for revision in map(dict, revisions):
         row, (digest, state) = found.get(revision["record_id"]), revision.pop("were")
-        # An edit holds whatever workers have done since. Any other finding may be out of date.
+        # An edit of the input applies whatever workers have done since. Any other revision depends
+        # on the state that the scan saw.
         is_edit = digest != revision["digest"] and revision["state"] != State.DONE
         if row is None or row.digest != digest or not (is_edit or row.state == state):
             raise WriteConflict
-        if row.attempt and revision["state"] == State.DONE:  # Its artifact is being replaced.
+        # An attempt may be replacing the artifact that the scan found current.
+        if row.attempt and revision["state"] == State.DONE:
             revision["state"] = State.PENDING
         changes.append(revision | _CLEAN_SLATE | {"attempt": row.attempt})
     revoke_attempts(db, {change["attempt"] for change in changes})
     for change in changes:
-        # Only once the revoked attempt is withdrawn may another take the record.
+        # The record stays running until its revoked attempt is taken back, so that no two attempts
+        # can publish it.
         if change["attempt"] and change["state"] == State.PENDING:
             change["state"] = State.RUNNING
         else:
@@ -121,7 +129,7 @@ def revise(db: Connection, revisions: Sequence[Mapping[str, Any]]) -> None:
 
 
 def set_aside(db: Connection, unmet: Sequence[RecordRow], state: State) -> None:
-    """Take records that a scan did not meet out of the job, unless another has just moved them."""
+    """Mark records as gone or unselected, except those that another scan has just moved."""
     places = {(row.id, row.source_id, row.position) for row in unmet}
     locked = _lock(db, [row.id for row in unmet]).values()
     rows = [row for row in locked if (row.id, row.source_id, row.position) in places]
@@ -143,7 +151,11 @@ def drop_gone(db: Connection, ids: Collection[int]) -> None:
 
 
 def end_back_off(db: Connection, job_id: int) -> None:
-    """After a service's pause the other records go first, in case it always refuses these."""
+    """Make pending the records that have waited long enough.
+
+    After a service's pause the job's other records get a head start, in case the service always
+    refuses the waiting ones.
+    """
     deferred = select(jobs.c.id).filter_by(id=job_id).where(jobs.c.not_before + _HEAD_START > now())
     change = update(records).filter_by(job_id=job_id, state=State.WAITING).where(~deferred.exists())
     db.execute(change.where(records.c.not_before <= now()).values(state=State.PENDING))

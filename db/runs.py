@@ -83,7 +83,8 @@ class BlockReader:
 
     def members(self, run: Any) -> list[Listed]:
         listed = list(map(self._listing(run.block_id).__getitem__, positions_of(run)))
-        if run.stamp:  # Its files changed while it was computed.
+        # The run's input files changed during an attempt, which noted the new digest in the run.
+        if run.stamp:
             return [member._replace(stamp=run.stamp, digest=run.digest) for member in listed]
         return listed
 
@@ -137,7 +138,7 @@ def of_other_jobs(db: Connection, job_ids: Collection[int], shard_id: int) -> Se
 def of_source(
     ledger: Ledger, source_id: int, states: Collection[State], first_segment: int = 0
 ) -> Iterator[RunRow]:
-    """Block by block, in short reads."""
+    """A source's runs, block by block, in short transactions."""
     own = (
         select(blocks.c.id).filter_by(source_id=source_id).where(blocks.c.segment >= first_segment)
     )
@@ -194,14 +195,18 @@ def split(db: Connection, run: RunRow, groups: Sequence[Sequence[int]]) -> list[
 
 
 def isolate(db: Connection, places: Places, states: Collection[State] = tuple(State)) -> list[int]:
-    """The ids of runs that hold just these records, of those in some states. None is running."""
+    """Split runs so that these records have runs of their own, and give the ids of those.
+
+    Only runs in `states` are touched. A running one is made pending, and its attempt is revoked.
+    """
     ids = []
     for run in _lock_runs(db, places, states):
         wanted = set(places[run.block_id])
         if not (inside := [position for position in positions_of(run) if position in wanted]):
             continue
         if run.attempt:
-            # Free at once, since no other attempt's parts can have the same file name.
+            # The run need not wait for the staging to be withdrawn: a file of parts is named after
+            # its attempt, so a late one replaces nothing.
             single_records.revoke_attempts(db, {run.attempt})
             change = update(records).filter_by(id=run.id)
             change = change.values(state=State.PENDING, attempt=None)

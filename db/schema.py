@@ -133,9 +133,9 @@ jobs = Table(
     Column("not_before", Double),  # A service has asked it to wait until then.
     Column("wait_reason", Text),
     Column("follow", JSON(none_as_null=True)),  # Of a later step: the settings for its scan.
-    Column("inputs", JSON(none_as_null=True)),  # These two are for people to read.
+    Column("inputs", JSON(none_as_null=True)),  # `inputs` and `output` are only for display.
     Column("output", Text),
-    Column("selection", JSON(none_as_null=True)),  # Of its last scan, unless that took all.
+    Column("selection", JSON(none_as_null=True)),  # The scope of its last scan, if partial.
     Column("created_at", Double, nullable=False),
     Column("submitted_at", Double, nullable=False),
     *map(_counter, ["total", "done", "failed", "differs"]),  # See counters.py.
@@ -303,12 +303,12 @@ shards = Table(
     Column("id", Integer, primary_key=True),
     Column("table_id", Integer, nullable=False),
     Column("path", Text, nullable=False),
-    Column("keys", LargeBinary),  # The ids whose home it is, for good. Each has one home.
+    Column("keys", LargeBinary),  # The ids that belong in this shard, for good.
     _counter("extended"),  # How often ids were added to these.
     Column("writer", Text),  # The one attempt that may write it.
     Column("has_label", Boolean, nullable=False),
-    Column("own_types", Text),  # Of the columns that its task made.
-    Column("written_types", Text),  # Those, widened to hold the other shards' columns too.
+    Column("own_types", Text),  # The types of the columns that its task made.
+    Column("written_types", Text),  # `own_types`, widened to fit the other shards too.
     UniqueConstraint("table_id", "path"),
     _partial_index("shards_by_writer", "writer", where="writer IS NOT NULL"),
     sqlite_autoincrement=True,

@@ -23,7 +23,10 @@ class Scope:
         return self == Scope()
 
     def conditions(self, db: Connection) -> list[Any]:
-        """What the selected records meet. A scan splits the runs that straddle its selection."""
+        """The WHERE clauses.
+
+        They can test a run by one position, as scans split runs at the edges.
+        """
         found = [records.c.segment >= self.start // SEGMENT_SIZE]
         if self.start:
             found.append(records.c.position >= self.start)
@@ -38,11 +41,11 @@ class Scope:
 
 WHOLE = Scope()
 PREVIEW = Scope(end=2**31 - 1)
-"""Of a later step under --limit, which has whatever rows come to it."""
+"""The scope of a later step under --limit. It takes every row that comes, but is not whole."""
 
 
 def selection_of(db: Connection, job_id: int) -> Scope:
-    """That of a job's last scan."""
+    """The scope of a job's last scan."""
     found = db.scalar(select(jobs.c.selection).filter_by(id=job_id)) or {}
     values: dict[str, Any] = {n: tuple(v) if isinstance(v, list) else v for n, v in found.items()}
     return Scope(**values)

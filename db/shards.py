@@ -30,7 +30,7 @@ def tables_in(db: Connection, root_id: int) -> dict[str, TableRow]:
 
 
 def lock_table(db: Connection, root_id: int, name: str) -> TableRow:
-    """Makes the table if need be. Shards are added to it, and dropped, under this lock alone."""
+    """Lock a table, creating it if need be. Shards are added and dropped only under this lock."""
     db.execute(upsert(db, tables).values(root_id=root_id, name=name).on_conflict_do_nothing())
     query = select(tables).filter_by(root_id=root_id, name=name)
     return TableRow.fetch_one(db, query.with_for_update())
@@ -70,7 +70,7 @@ def of_table(db: Connection, table_id: int, after: int = 0) -> Sequence[ShardRow
 
 
 class ShardCounts(NamedTuple):
-    """Of a table's shards. It changes whenever an id gets a home, or loses it."""
+    """Sums over a table's shards, which change whenever an id gains or loses its home shard."""
 
     size: int
     last_id: int
@@ -89,7 +89,7 @@ def extended(db: Connection, table_id: int) -> dict[int, int]:
 
 
 def lock_changed(db: Connection, checksums: Mapping[int, str | None]) -> set[int]:
-    """Those of the shards whose files are being written, or are not those with these checksums."""
+    """Lock the shards, and give those that are being written or no longer have these checksums."""
     if not checksums:
         return set()
     query = described().where(among(db, shards.c.id, checksums)).with_for_update(of=shards)
@@ -112,7 +112,7 @@ def add(db: Connection, table_id: int, path: str, keys: bytes | None) -> int:
 
 
 def extend(db: Connection, shard_id: int, keys: bytes) -> None:
-    """`keys` are those that it has, and more."""
+    """Replace a shard's packed ids with a list that has more."""
     change = update(shards).filter_by(id=shard_id)
     db.execute(change.values(keys=keys, extended=shards.c.extended + 1))
 
@@ -123,7 +123,7 @@ def drop(db: Connection, shard_ids: Collection[int]) -> None:
 
 
 def waiting_files(db: Connection, shard_ids: Collection[int]) -> Sequence[WaitingFileRow]:
-    """Those of attempts that have ended. A file may be missing, if its attempt did not commit."""
+    """The files of parts from closed attempts. One is missing if its attempt never published."""
     states = (AttemptState.LIVE, AttemptState.REVOKED)
     unclosed = select(attempts.c.token).where(attempts.c.state.in_(states))
     is_in_ledger = inventories.c.content.is_not(None).label("is_in_ledger")
@@ -134,7 +134,7 @@ def waiting_files(db: Connection, shard_ids: Collection[int]) -> Sequence[Waitin
 
 
 def versions(db: Connection, shard_id: int) -> Sequence[ShardVersionRow]:
-    """In order. A shard has several versions from an attempt's fence until a write commits."""
+    """Oldest first. Between an attempt's fence and a write's commit, a shard has several."""
     query = select(*inventories.c["id", "attempt", "recipe", "checksum", "layout"])
     query = query.filter_by(shard_id=shard_id, file=None)
     return ShardVersionRow.fetch_all(db, query.order_by(inventories.c.id))
@@ -145,7 +145,7 @@ def stored(db: Connection, inventory_id: int, column: str) -> bytes | None:
 
 
 def record(db: Connection, rows: Sequence[Inventory]) -> None:
-    """Before the files are renamed, so that a kill in between loses nothing."""
+    """Store inventories before their files are renamed, so that a kill in between loses nothing."""
     if rows:
         earlier = delete(inventories).filter_by(attempt=rows[0].attempt)
         db.execute(earlier.where(among(db, inventories.c.shard_id, {row.shard_id for row in rows})))
@@ -153,7 +153,7 @@ def record(db: Connection, rows: Sequence[Inventory]) -> None:
 
 
 def settle_version(db: Connection, shard_id: int, attempt: str | None, has_label: bool) -> None:
-    """Drop every version but that of the attempt which made the file. None if there is no file."""
+    """Keep only the version of the `attempt` that made the file. With None, keep no version."""
     others = delete(inventories).filter_by(shard_id=shard_id, file=None)
     db.execute(others.where(inventories.c.attempt != (attempt or "")))
     db.execute(update(shards).filter_by(id=shard_id).values(has_label=has_label))

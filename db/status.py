@@ -1,4 +1,4 @@
-"""How some jobs stand, in the same few queries however many they are."""
+"""The queries behind `status`. Their number does not grow with the number of jobs."""
 
 import collections
 from collections.abc import Collection, Iterable, Sequence

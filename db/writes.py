@@ -32,13 +32,13 @@ _IS_WHOLE_TABLE = shards.c["keys"].is_(None)
 
 
 class WrittenTypes(NamedTuple):
-    """Of the columns that a task has made in a shard."""
+    """The types of the columns that a task has made in a shard."""
 
     recipe: str
     own: str
     written: str
     beside: Collection[str]
-    """The other shards' own, as the writer found them."""
+    """The `own` types of the other shards, as the writer found them."""
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Written:
     trouble: Trouble | None = None
     message: str | None = None
     error: str | None = None
-    """It raised, and is tried again."""
+    """Set if the write raised. It is tried again."""
     lost: dict[int, list[int]] = field(default_factory=dict)
     """Records whose parts are nowhere to be found. They are computed again first."""
     spent_files: list[int] = field(default_factory=list)
@@ -97,7 +97,7 @@ def register(
 
 
 def drop(db: Connection, job_id: int, shard_ids: Collection[int]) -> None:
-    """Those of a job's writes that no record of it needs any more."""
+    """Delete a job's writes of those shards in which it has no records left."""
     change = delete(writes).filter_by(job_id=job_id).where(among(db, writes.c.shard_id, shard_ids))
     db.execute(change.where(~_has_run()))
 
@@ -110,7 +110,7 @@ def request(db: Connection, job_id: int, shard_ids: Collection[int], **values: A
 
 
 def revoke_writers(db: Connection, job_id: int, shard_ids: Collection[int]) -> None:
-    """End this job's writes in progress, whose records a scan is about to change."""
+    """Revoke the job's attempts that are writing these shards, whose records are to change."""
     query = select(attempts.c.token).join(shards, shards.c.writer == attempts.c.token)
     query = query.where(among(db, shards.c.id, shard_ids), attempts.c.job_id == job_id)
     revoke_attempts(db, set(db.scalars(query)))
@@ -134,7 +134,7 @@ def due(db: Connection, job_id: int, scope: Scope, limit: int) -> Sequence[int]:
 def completed_by(
     db: Connection, job_id: int, token: str, shard_ids: Collection[int], scope: Scope
 ) -> Sequence[int]:
-    """Those of the shards whose last open records an attempt holds."""
+    """The shards, among these, whose last open records the attempt holds."""
     query = _ready(db, job_id, scope, token).where(among(db, writes.c.shard_id, shard_ids))
     return db.scalars(query).all()
 
@@ -156,7 +156,11 @@ def _ready(db: Connection, job_id: int, scope: Scope, token: str | None) -> Any:
 
 
 def _awaits_scan() -> Any:
-    """A scan that has broken off leaves a table's records torn, but does no harm to a shard."""
+    """Whether a write must wait for its scan.
+
+    A single table also waits for a scan that has broken off, since its records are then part old
+    and part new. A shard does not, since its rows are independent.
+    """
     is_live = scans.c.error.is_(None) & (scans.c.lease_until > now())
     return exists().where(scans.c.token == writes.c.scan, is_live | _IS_WHOLE_TABLE)
 
@@ -174,7 +178,7 @@ def _has_run(*conditions: Any) -> Any:
 
 
 def acquire(db: Connection, job_id: int, token: str, shard_ids: Collection[int]) -> list[WriteRow]:
-    """Lock those of the shards that no other attempt is writing."""
+    """Lock the shards that no other attempt is writing. Gives all that this attempt holds."""
     if not shard_ids:
         return []
     is_free = or_(shards.c.writer.is_(None), shards.c.writer == token)
@@ -218,7 +222,7 @@ def finish(db: Connection, written: Written) -> None:
 
 
 def _align_types(db: Connection, write: WriteRow, types: WrittenTypes) -> None:
-    """Have those shards written again whose types do not hold the columns of all the others."""
+    """Request a new write of each shard whose column types are too narrow for the other shards."""
     from ..storage.outputs.column_types import TypeClash, common_types, pack_types
 
     shard_rows.lock_table(db, write.root_id, write.table_name)
@@ -227,7 +231,8 @@ def _align_types(db: Connection, write: WriteRow, types: WrittenTypes) -> None:
     shard_rows.set_types(db, write.id, types.own, types.written)
     try:
         wanted = pack_types(common_types({types.own, *beside}))
-    except TypeClash:  # Written again, the others report the clash, or mend it with --as-text.
+    # When the other shards are written again, they report the clash, or --as-text mends it.
+    except TypeClash:
         wanted = types.written
     unfit = [write.id] if wanted != types.written and beside != set(types.beside) else []
     if before is None or before.own_types != types.own:

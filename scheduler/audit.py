@@ -55,7 +55,7 @@ class _Item(NamedTuple):
     """A record, and one of its artifacts or its shard."""
 
     row: RecordOrRun
-    """The record's own, or that of its run."""
+    """The record's own row, or that of its run."""
     key: str
     digest: str
     root_id: int

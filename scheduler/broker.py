@@ -88,7 +88,10 @@ class Broker:
         return collections.Counter(m[0] for each in messages if (m := _MARK.search(each)))
 
     def announce(self, ledger: Ledger, jobs: Sequence[JobRow]) -> None:
-        """Call for new work at once. Behind a long queue, it is as well left to the workers."""
+        """Call workers to new jobs at once.
+
+        If the queue is long, the workers' upkeep does it later.
+        """
         due = [job for job in jobs if job.queue and self.length_of(job.queue) < _LONG_QUEUE]
         self.top_up(ledger, due)
 
@@ -101,7 +104,7 @@ class Broker:
         for job in jobs:
             listeners = {row.id: row.concurrency for row in alive if job.queue in row.queues}
             busy = {a.process for a in unclosed if a.job_id == job.id and a.worker_id in listeners}
-            # With none waiting for a busy child, another job's call is the next that it hears.
+            # Busy children get no message, so that the next one they take may be another job's.
             window = min(max(sum(listeners.values()), 1), _MAX_WINDOW) - len(busy)
             if job.batch_size == 1:
                 window += _SPARE_CALLS

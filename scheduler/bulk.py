@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 _exclusive, _counting = threading.Lock(), threading.Lock()
 _usual: list[tuple[tuple[int, ...], float]] = []
-"""One entry for each thread that is at such work."""
+"""The interpreter's earlier settings, once for each thread that is doing bulk work."""
 
 
 @contextlib.contextmanager
@@ -17,7 +17,8 @@ def tuned_for_bulk() -> Iterator[None]:
     with _counting:
         _usual.append(_usual[0] if _usual else (gc.get_threshold(), sys.getswitchinterval()))
         gc.set_threshold(200_000)  # A window is many small objects, without cycles.
-        sys.setswitchinterval(0.0005)  # Between statements, a writer waits this long for a reader.
+        # The thread that writes the ledger waits this long for the GIL after each statement.
+        sys.setswitchinterval(0.0005)
     try:
         yield
     finally:
@@ -33,4 +34,4 @@ def exclusive_bulk_work() -> Iterator[None]:
     """One thread at a time. Else each would hold the ledger's lock while it waits for the GIL."""
     with _exclusive, tuned_for_bulk():
         yield
-    time.sleep(0.001)  # The lock is not fair.
+    time.sleep(0.001)  # The lock is not fair, so let a waiting thread have it.

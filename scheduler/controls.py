@@ -33,7 +33,7 @@ def retry(ledger: Ledger, job_id: int) -> int:
 
 
 def tell_later_steps(ledger: Ledger, job_id: int) -> None:
-    """That some of a job's records are to be computed again."""
+    """Have the later steps scan again, because some of this job's records will be recomputed."""
 
     def tell(db: Connection) -> None:
         for id_ in links.descendants(db, job_id):
@@ -86,7 +86,10 @@ def _table_of(write: WriteRow) -> int:
 
 
 def _forget_table(ledger: Ledger, job_id: int, own: list[WriteRow]) -> None:
-    """If no other job is on it, drop what its shards can tell for themselves, and what waits."""
+    """If no other job uses the table, drop its waiting parts and the shards that have a label.
+
+    A label lets a later job read a shard's inventory from the file itself.
+    """
     first = own[0]
 
     def drop(db: Connection) -> list[str]:
@@ -104,5 +107,6 @@ def _forget_table(ledger: Ledger, job_id: int, own: list[WriteRow]) -> None:
         return [row.file for row in waiting]
 
     files = ledger.write(drop)
-    with contextlib.suppress(OSError, BatchmillError):  # Out of reach, they only take up space.
+    # Files that cannot be deleted only take up space.
+    with contextlib.suppress(OSError, BatchmillError):
         open_output(remap(first.location)).delete(files)

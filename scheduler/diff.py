@@ -42,7 +42,7 @@ class Reading:
     id: int
     earlier_results: EarlierResults | None
     prefix: str | None = None
-    """Of its numbered rows, once it has shown one."""
+    """The prefix for the keys of its numbered rows. None until the first such row is read."""
     repeats: int = 0
     depends_on_more: bool = False
     """Whether its records also depend on other files, so that it must be read each time."""
@@ -92,7 +92,7 @@ class Diff(ABC):
 
     @abstractmethod
     def open_table(self, name: str) -> TableView:
-        """The table or shards of a source, which is the first that goes there."""
+        """Open the table or shards that a source writes to. Called once for each table."""
 
     @abstractmethod
     def open_source(self, name: str, table: TableView | None) -> int:
@@ -100,15 +100,15 @@ class Diff(ABC):
 
     @abstractmethod
     def prefix_for(self, reading: Reading, adopted: Sequence[str]) -> str:
-        """What sets the numbers of a source's rows apart from those of other files."""
+        """The prefix that sets a source's row numbers apart from those of other files."""
 
     @abstractmethod
     def changes_for(self, window: Window) -> Callable[[], None] | None:
-        """What to write for a window. That may raise WriteConflict, to have it looked at again."""
+        """The write for a window, if any. If that raises WriteConflict, the diff is repeated."""
 
     @abstractmethod
     def act_on_rows(self, window: RowWindow) -> None:
-        """The same for records that go into a table, at once."""
+        """Act at once on a window of records that go into a table. May raise WriteConflict."""
 
     @abstractmethod
     def redo(self, rows: Sequence[RecordOrRun], reason: Reason) -> None:
@@ -122,11 +122,11 @@ class Diff(ABC):
         return True
 
     def needs_diff(self, root: Root, table: TableView | None) -> bool:
-        """Asked before each window."""
+        """Whether to read on. Asked before each window."""
         return True
 
     def read_sources(self) -> dict[int, Root]:
-        """Go through the sources that have changed. Gives the others, each with its output."""
+        """Diff the sources that have changed. Gives the ids of the others, each with its output."""
         unchanged = {}
         for name in self.sources:
             if self.input.is_beyond_limit(name):
@@ -184,7 +184,7 @@ class Diff(ABC):
         known = self.known.get(name)
         if looks_closely or not known:
             return False
-        # Only a reading splits the runs that straddle a selection.
+        # Under a selection the source must be read, since only that splits the runs at its edges.
         if table and (
             table.shards_to_check or table.id != known.table_id or not self.settings.selects_all
         ):
@@ -274,7 +274,7 @@ class Diff(ABC):
         reading.note(resolution)
 
     def _catch_up(self, reading: Reading) -> bool:
-        """Wait for the window that is being written. True if it had to be looked at again."""
+        """Wait for the previous window's write. True if it conflicted, and so was diffed again."""
         behind, self._behind = self._behind, None
         if behind is None or self._succeeds(behind[0].result):
             return False

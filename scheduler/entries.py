@@ -42,7 +42,7 @@ class Entry:
         return self.outputs.count("\n") + 1 if self.outputs else None
 
     def add_prefix(self, prefix: str) -> None:
-        """Of the key and the outputs of a numbered row."""
+        """Put a prefix before the key and the outputs of a numbered row."""
         self.key = prefix + self.key
         self.outputs = self.outputs and prefix + self.outputs.replace("\n", f"\n{prefix}")
         if not self.problem:

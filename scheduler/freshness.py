@@ -53,7 +53,7 @@ class Finding:
     reason: Reason | None
     """None if the record is current."""
     outputs: str | None
-    """Those that it declares, then those that it has from before."""
+    """The paths that the record declares, then those that it had before."""
     has_files: bool = False
     result: str | None = None
     origin: str | None = None
@@ -72,12 +72,12 @@ class Freshness:
         self._ledger = ledger
         self._recipe = spec.recipe
         self.other_recipes: set[str] = set()
-        """Of the artifacts that were found in the way."""
+        """The recipes of the artifacts that this job would replace."""
         self._siblings = sorted(spec.siblings, key=lambda job: job.recipe != spec.recipe)
         self._rivals = rivals
 
     def _from_siblings(self, keys: Sequence[str]) -> dict[str, _Sibling]:
-        """What other jobs on this output know of some records. A done one tells most."""
+        """The rows that other jobs on this output have for these keys. A done row is preferred."""
         found: dict[str, _Sibling] = {}
         for job in self._siblings if keys else ():
             for key, row in self._ledger.read(records.by_key, job.id, keys).items():
@@ -96,9 +96,10 @@ class Freshness:
         siblings = self._from_siblings([entry.key for entry in entries if not entry.outputs])
         outputs = [_outputs(e, rows.get(e.key), siblings.get(e.key)) for e in entries]
         paths = "\n".join(filter(None, outputs)).split("\n") if any(outputs) else []
-        # The listing is older than the rows, and ours get a row first: no file of ours is unknown.
+        # List the files before reading the ledger. A file of ours gets its row before it is
+        # renamed, so none can then look unknown.
         present = set(root.listing.present(paths))
-        if present and not root.id:  # Another invocation may have begun there since we did.
+        if present and not root.id:  # Another invocation may have registered the folder since.
             root.id = self._ledger.read(scans.root_ids).get(root.location)
         known = self._ledger.read(artifacts.at, root.id, paths) if root.id else {}
         present |= root.output.holding([path for path in known if path not in present])

@@ -29,7 +29,7 @@ from .settings import Settings
 @dataclass(frozen=True)
 class JobSpec:
     task: Task
-    """With its models as local folders, where they are at hand."""
+    """The task, with its models as local folders where those are at hand."""
     settings: Settings
     fields: dict[str, Any]
     job: JobRow | None
@@ -100,7 +100,7 @@ def make_job_spec(
 
 
 def spec_of(ledger: Ledger, job: JobRow, task: Task, settings: Settings) -> JobSpec:
-    """Of a job that is recorded."""
+    """The spec of a job that is already recorded."""
     related = ledger.read(jobs.newest_first, target=job.target)
     siblings = [other for other in related if other.id != job.id]
     models = {name: identity_of(pin) for name, pin in job.pins.items()}
@@ -120,12 +120,17 @@ def differs_only_in_code(recipe: str, other: str) -> bool:
 
 
 def _recipe(basis: str, kind: type[Task], related: Sequence[JobRow], keep: bool) -> str:
-    """A recipe names the code that began it. --keep lets later code go on under that name."""
+    """The recipe of an earlier job that this code may continue, or else a new one.
+
+    A recipe ends in the digest of the code that began it. With --keep, edited code goes on under
+    the old recipe.
+    """
     alike = [job for job in related if differs_only_in_code(job.recipe, basis)]
     if keep:
         alike = [job for job in alike if job.done] or alike
     code, shallow = code_digest(kind), shallow_code_digest(kind)
-    # A recipe under the shallow digest goes to the first code that fits it, and to no other.
+    # Older releases stored the shallow digest. Such a recipe passes to the first code that matches
+    # it, and to no other.
     taken = {job.recipe for job in alike if job.code != shallow}
     accepted = (
         job.recipe
@@ -140,7 +145,7 @@ def _inputs(task: Task) -> list[str]:
 
 
 def _inputs_as_named(task: Task) -> dict[str, Any]:
-    """An edited DataFrame is the same input. So are the rows of a chain that has gained a step."""
+    """The inputs as they identify a job. Editing a DataFrame or inserting a step changes none."""
     inputs = _changed(task, _inputs(task))
     for name in inputs.keys() & task.path_options():
         inputs[name] = map_paths(_as_named, inputs[name])
@@ -203,7 +208,8 @@ def _pin_models(task: Task, related: Sequence[JobRow], download: bool) -> dict[s
     for option, kind in task.model_options().items():
         if not (name := getattr(task, option)):
             continue
-        revision = None if pins else getattr(task, "revision", None)  # It is the first model's.
+        # --revision is for the first model only.
+        revision = None if pins else getattr(task, "revision", None)
         earlier = [pin for job in related if (pin := job.pins.get(option))]
         resolve = functools.partial(
             pin_model,
@@ -220,7 +226,8 @@ def _pin_models(task: Task, related: Sequence[JobRow], download: bool) -> dict[s
         )
         if (pin := next(kept, None)) is None:
             pin = (found := resolve(revision)) and continuing(found, earlier)
-        elif "known_as" not in pin:  # It may name too few of its commit's files.
+        # An older release made this pin, and may have listed too few of the commit's files.
+        elif "known_as" not in pin:
             with contextlib.suppress(InputError):
                 if found := resolve(pin["commit"]):
                     pin = Pin(**{**found, "revision": pin["revision"], "known_as": pin["files"]})

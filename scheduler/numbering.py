@@ -25,13 +25,13 @@ _ROWS_COMPARED = 256
 
 
 def prefixes_for(name: str) -> list[str]:
-    """None at all, then ever more of its path."""
+    """The candidate prefixes for a file's rows: the empty one, then ever more of its path."""
     parts = name.partition("://")[2].split("/") if "://" in name else name.strip("/").split("/")
     return ["", *("/".join(parts[-count:]) + "/" for count in range(1, len(parts) + 1))]
 
 
 def prefixes_in(table: TableView, name: str, entries: Sequence[Entry]) -> list[str]:
-    """Those under which a folder of shards has some of these very rows, the most first."""
+    """The prefixes under which the shards already hold some of these rows, best match first."""
     counts = {}
     for prefix in prefixes_for(name):
         named = [dataclasses.replace(entry) for entry in entries[:_ROWS_COMPARED]]
@@ -81,7 +81,7 @@ def take_prefix(
     artifacts.lock_root(db, root_id)
     prefix = choose_prefix(db, root_id, name, digest, names, adopted)
     holder = scans.numberings_in(db, root_id).get(prefix)
-    # A copy shares its original's rows only while they are alike.
+    # A copy takes the prefix over only if the file that holds it has changed or is gone.
     if not holder or holder.source == name or not _has_digest(remap(holder.source), digest):
         scans.set_numbering(db, root_id, prefix, source=name, digest=digest or "")
     return prefix
@@ -149,6 +149,6 @@ def keep_origins(
         copy = f"{STAGING_FOLDER}/{ledger.id}-{job_id}-{finding.entry.digest}{_COPY_SUFFIX}"
         try:
             root.output.keep_copy(path, copy)
-        except (OSError, WorkerFault):  # Then it is computed.
+        except (OSError, WorkerFault):  # Without the copy, the record is computed again.
             continue
         finding.origin = orjson.dumps([copy, artifact.checksum, artifact.result]).decode()

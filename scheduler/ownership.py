@@ -1,4 +1,4 @@
-"""Which of the records that share a key has it: the one in the ledger, else the first."""
+"""Which record owns a key that several have: the one in the ledger, or else the first."""
 
 import collections
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ REPEATS = "repeats of a record"
 class KeyResolution:
     owners: list[Entry]
     conflicts: list[Entry] = field(default_factory=list)
-    """Each under a key of its own, so that it can fail alone."""
+    """Records with an owner's key but other content. Each gets a new key, to fail under."""
     repeats: int = 0
     crosses_sources: bool = False
 
@@ -62,7 +62,7 @@ class Ownership:
         return resolution
 
     def _keeps_key(self, row: RecordRow, entry: Entry, source_id: int, is_duplicated: bool) -> bool:
-        """Whether a row stands for another record than this entry, which is still there."""
+        """Whether the row belongs to another record with this key, which is still in the input."""
         same_source = row.source_id == source_id
         same_content = (row.data, row.files) == (entry.data, entry.files)
         if same_source and row.position == entry.position and (same_content or not is_duplicated):

@@ -17,7 +17,7 @@ def pages(
     *columns: str,
     after: tuple[int, int] = FIRST_PAGE,
 ) -> Iterator[Sequence[RecordRow]]:
-    """The single records. One that moves among the `states` meanwhile is met exactly once."""
+    """Pages of single records. One that changes between the `states` is still met exactly once."""
     while rows := ledger.read(records.page, job_id, states, after, columns):
         yield rows
         after = (rows[-1].segment, rows[-1].id)
@@ -29,7 +29,7 @@ def runs_of(ledger: Ledger, job_id: int, states: Collection[State]) -> Iterator[
 
 
 def with_members(ledger: Ledger, some: Iterable[RunRow]) -> Iterator[tuple[RunRow, list[Listed]]]:
-    """Without the runs that a scan replaces meanwhile."""
+    """Each run with its records. A run that a scan replaces meanwhile is left out."""
     reader = BlockReader(ledger)
     for run in some:
         with contextlib.suppress(WriteConflict):

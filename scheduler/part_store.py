@@ -56,7 +56,7 @@ class PartStore:
         return {slot: Place._make(place) for slot, place in found.items()}
 
     def catch_up(self, shard_parts: ShardParts) -> None:
-        """Learn of the files that have come to wait since, by a later look at the same shard."""
+        """Add the waiting files that a newer view of the same shard lists."""
         new = [file for file in shard_parts.waiting if file.id not in self._waiting]
         self._shard_parts = shard_parts
         self._waiting |= {file.id: file for file in new}

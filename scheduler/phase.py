@@ -124,7 +124,10 @@ class Situation:
         return "Its workers are idle, but no call to work reaches them. Check the broker."
 
     def _worker_command(self, queue: str) -> str:
-        """One that serves all steps on the queue, each of which reads the results of others."""
+        """A worker's command.
+
+        It names every step's task, since a step reads the others' results.
+        """
         tasks = ",".join(dict.fromkeys(step.defined_in for step in self.chain if step.defined_in))
         own = f"BATCHMILL_TASKS={shlex.quote(tasks)} " if tasks else ""
         return f"{own}celery -A batchmill.worker worker -Q {shlex.quote(queue)}"

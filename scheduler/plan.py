@@ -47,7 +47,7 @@ class Plan:
     refusal: str | None = None
     """Why the command would exit 2 as it stands."""
     to_prune: int = 0
-    """Those of them that --prune deletes: no other job counts on them, and they are unchanged."""
+    """How many of `left_the_input` --prune deletes: those unchanged, and of no other job."""
     renumbered: int = 0
     """Current records whose results only move to another row number."""
     task: str = ""
@@ -95,7 +95,7 @@ class _Planner(Diff):
         self._sizes: list[int] = []
         self._looked_at = 0
         self._written: set[tuple[str, int | str | None]] = set()
-        """The shards that would be."""
+        """The shards that would be written."""
 
     def open_table(self, name: str) -> TableView:
         source, root = self.sources[name], self.roots[name]
@@ -267,7 +267,7 @@ class _Planner(Diff):
                         self._count_pruned(member.key)
 
     def _count_missing_tables(self) -> None:
-        """Those that are to be written again, although no record is to run."""
+        """Count the missing tables and shards, which are written again even if no record runs."""
         for table in self.tables.values() if not self._plan.to_run else ():
             for write in table.own.values():
                 if write.checksum and table.is_missing(write.id):
@@ -294,7 +294,10 @@ class _Planner(Diff):
         return list(self.ledger.read(artifacts.some_sizes, root_id)) if root_id else []
 
     def _other_recipe(self) -> str:
-        """The jobs that made the outputs may be forgotten, or of another task."""
+        """How the outputs were made differently.
+
+        Vague if their job is forgotten or of another task.
+        """
         makers = [job for job in self.spec.siblings if job.recipe in self.freshness.other_recipes]
         names = dict.fromkeys(name for job in makers for name in self.spec.differences_from(job))
         return "another " + (" and ".join(names) or "task, model or option")
@@ -328,7 +331,7 @@ class _Planner(Diff):
 
 
 def _is_in_the_way(finding: Finding, root: Root) -> bool:
-    """An empty folder is not. One with anything in it is never ours to replace."""
+    """Whether a file lies at one of the record's paths. A folder with content there is refused."""
     for path in (root.output.root / path for path in output_paths(finding.outputs)):
         if path.is_dir() and any(path.iterdir()):
             raise InputError(

@@ -20,7 +20,7 @@ _DELETED_AT_ONCE = 256
 
 
 def listed_by_others(ledger: Ledger, command: str, shard_id: int) -> set[str]:
-    """The ids in a shard that other jobs count on. Those of one command have one input."""
+    """The ids in a shard that other jobs count on. Jobs of the same command share our input."""
     same = [job.id for job in ledger.read(jobs.newest_first, command=command)]
     theirs = (
         run for run in ledger.read(runs.of_other_jobs, same, shard_id) if run.state in COUNTED
@@ -34,7 +34,7 @@ class Pruning:
         self._theirs = functools.lru_cache(4)(functools.partial(listed_by_others, ledger, command))
 
     def rows(self, table: TableView, run: RunRow, departed: Sequence[Listed]) -> list[Listed]:
-        """Those of a run's departed records that have a row, which no other job counts on."""
+        """The departed records of a run whose rows exist, and that no other job counts on."""
         held, theirs = table.keys_held_by(run.shard_id), self._theirs(run.shard_id)
         return [member for member in departed if member.key in held and member.key not in theirs]
 
@@ -44,7 +44,7 @@ class Pruning:
         writes.request(db, self._job_id, [run.shard_id], scan=scan)
 
     def files(self, root: Root, departed: Sequence[RecordRow]) -> list[ArtifactRow]:
-        """Those that the records made, that are unchanged, and that no other job counts on."""
+        """The files that these records made, if unchanged and if no other job counts on them."""
         owners = {path: row for row in departed for path in output_paths(row.outputs)}
         known = self._ledger.read(artifacts.at, root.id or 0, root.listing.present(list(owners)))
         ours = [

@@ -29,7 +29,7 @@ def is_whole_table(source: Source) -> bool:
 
 
 def stamp_of(source: Source) -> str:
-    """Of the files that decide its records. Empty if one is missing."""
+    """The stamp of the files that decide a source's records. Empty if one is missing."""
     try:
         stamp = stamp_files(source.deciding_files)
     except FileNotFoundError:
@@ -44,14 +44,14 @@ def digest_of(source: Source) -> str:
 
 
 def _names_of(source: Source) -> list[str]:
-    """As every machine has them, wherever it mounts the input."""
+    """The files' names without their common folder, which each machine may mount elsewhere."""
     names = list(map(str, source.deciding_files))
     common = len(os.path.commonprefix(names).rpartition("/")[0])  # noqa: RUF071 - also for URLs
     return [name[common:] for name in names]
 
 
 class Input:
-    """The check before a scan may read ahead. The scan then gets those windows from a spool."""
+    """A task's sources. Windows that the check before a scan has read are spooled for the scan."""
 
     def __init__(self, settings: Settings, sources: Iterable[Source]) -> None:
         self._settings = settings
@@ -142,7 +142,7 @@ class Input:
 
 @contextlib.contextmanager
 def _naming_the_line() -> Iterator[None]:
-    """For an error in the code with which a user's task lists its records."""
+    """Turn an error in a user's code that lists records into an InputError that names its line."""
     try:
         yield
     except (BatchmillError, OSError):
@@ -161,7 +161,7 @@ def _naming_the_line() -> Iterator[None]:
 
 
 def _windows(entries: Iterator[Entry], shard: int) -> Iterator[list[Entry]]:
-    """Whole shards. Files are slow to read, so theirs start small, and workers start early."""
+    """Windows of whole shards. Those of files, which are slow to read, start small."""
     first, full = (-(-size // shard) * shard for size in (_FIRST_FILES, WINDOW_SIZE))
     size, taken = first, 0
     while window := list(itertools.islice(entries, size)):

@@ -27,7 +27,7 @@ def recompute(ledger: Ledger, job: JobRow, matching: str) -> int:
     recover(ledger)
     if not ledger.read(status_of, job.id).is_at_rest:
         raise InputError(f"Job {job.id} is not over. First wait for it: batchmill wait {job.id}")
-    # Before too, so that a kill in between leaves no later step looking finished.
+    # Tell them beforehand too, so that a kill in between leaves no later step looking finished.
     tell_later_steps(ledger, job.id)
     count = _reopen_matching(ledger, job, search)
     tell_later_steps(ledger, job.id)

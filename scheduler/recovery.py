@@ -14,7 +14,7 @@ from ..storage.paths import remap
 
 
 def new_token(ledger: Ledger) -> str:
-    """It names its ledger, so that a staging folder shows whose it is."""
+    """A token starts with its ledger's id, so that a staging folder shows whose it is."""
     return ledger.id + secrets.token_hex(7)
 
 
@@ -30,10 +30,13 @@ def recover(ledger: Ledger) -> None:
 
 
 def take_back(ledger: Ledger, attempt: UnclosedAttemptRow, death: Death | None = None) -> None:
-    """In this order: a worker that wakes late must find nothing that it could publish."""
+    """Revoke the token, withdraw the staging, and only then free the records.
+
+    In this order, a worker that wakes late finds nothing that it could publish.
+    """
     if not ledger.write(attempts.revoke, attempt.token):
         return
-    # If its staging is out of our reach, a live attempt is left to a process that can reach it.
+    # If we cannot reach the staging and its child may be alive, another process must finish this.
     if withdraw(attempt.location, attempt.token) or _is_dead(attempt):
         ledger.write(attempts.free, attempt.token, death)
 

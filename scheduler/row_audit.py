@@ -30,7 +30,7 @@ class Damage(NamedTuple):
 
 
 class TableAudit:
-    """Of one table or folder of shards. Without the `task`, its files' inventories are believed."""
+    """Checks one table or folder of shards. Without the `task`, it trusts the inventories."""
 
     def __init__(
         self, ledger: Ledger, job: JobRow, own: Sequence[WriteRow], task: Task | None
@@ -45,7 +45,8 @@ class TableAudit:
 
     def check(self, *, repair: bool) -> Iterator[list[Damage]]:
         """The flaws of each file. Other jobs' shards count too, since they may double a row."""
-        names = self._names()  # Before the ledger is read: a file of ours gets its row first.
+        # List the files before reading the ledger, so that none of ours can look foreign.
+        names = self._names()
         every = self._ledger.read(shards.of_table, self._table.table_id)
         for shard in every:
             shard_parts = ShardParts(
@@ -72,7 +73,7 @@ class TableAudit:
 
     def _check_stray(self, path: str, repair: bool) -> list[Damage]:
         if self._ledger.read(artifacts.at, self._table.root_id, [path]):
-            return []  # A forgotten job's.
+            return []  # A job that was since forgotten made it.
         if repair:
             writer = Writer(processes.identify(), self._job.target, self._job.recipe)
             self._output.retire([path], new_token(self._ledger), writer)
@@ -100,14 +101,14 @@ class TableAudit:
         else:
             sound, flaws = self._sound_rows(shard_parts)
             lost = self._find_lost(shard_parts, sound, flaws) if write else {}
-        if problem:  # It explains the rest.
+        if problem:  # Damage to the whole file explains the flaws of its rows.
             flaws = [self._flaw(name, shard.path, problem)]
         if repair and any(flaw.problem != REPLACED for flaw in flaws):
             self.mended += 1 + self._ledger.write(self._mend, shard_parts, sound, lost)
         return flaws
 
     def _sound_rows(self, shard_parts: ShardParts) -> tuple[dict[str, PartInfo], list[Damage]]:
-        """The file's rows that are as noted and at home, and the flaws of the rest."""
+        """The file's rows that match the inventory and belong in it, and the flaws of the rest."""
         if not shard_parts.is_there:
             return {}, []
         if self._task:
@@ -140,7 +141,10 @@ class TableAudit:
     def _find_lost(
         self, shard_parts: ShardParts, sound: dict[str, PartInfo], flaws: list[Damage]
     ) -> dict[int, list[int]]:
-        """The job's done records that have no row. Their flaws are added."""
+        """The job's done records that have no row, by block.
+
+        Their flaws are appended to `flaws`.
+        """
         waiting = {
             info.digest for file in shard_parts.waiting for info in shard_parts.parts_in(file)
         }
@@ -176,7 +180,7 @@ class TableAudit:
         sound: dict[str, PartInfo] | None,
         lost: runs.Places,
     ) -> int:
-        """The writer keeps the rows that are sound, whichever job they are of."""
+        """Request a new write of the shard, which keeps the sound rows of every job."""
         shard, job_id = shard_parts.shard, self._job.id
         if sound is not None and shard_parts.is_intact and shard_parts.version:
             shards.correct(db, shard_parts.version.id, pack_rows(list(sound.values())))

@@ -85,7 +85,7 @@ class RowChanges:
         self._ledger.write(set_up)
 
     def begin(self, db: Connection, table: TableView, inputs: Mapping[str, str] | None) -> None:
-        """Call for the writes that are due whatever the records turn out to be."""
+        """Request the writes that are due whatever the diff of the records finds."""
         due = table.shards_to_check | {write.id for write in table.own.values() if write.trouble}
         values = self._write_values(table)
         if table.is_whole:

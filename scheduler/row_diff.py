@@ -48,22 +48,22 @@ class RowWindow:
     table: TableView
     segments: tuple[int, int]
     block_ids: set[int]
-    """Those in its segments. If they are others by now, another scan has been there."""
+    """The blocks in its segments. If they differ when it is applied, another scan came between."""
     kept: list[tuple[Entry, str]] = field(default_factory=list)
-    """Each with its state."""
+    """The unchanged records, each with its state."""
     findings: list[Finding] = field(default_factory=list)
     replaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
     displaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
-    """Their ids are not in this window, and may have left the input."""
+    """Records whose positions others have taken. They may have moved, or left the input."""
     straddling: Positions = field(default_factory=lambda: collections.defaultdict(list))
     """Selected records, in runs that have others too."""
     new_shards: dict[str, list[str]] = field(default_factory=dict)
     extended: Filling | None = None
     """The shard that is being filled, with the ids that it gains."""
     shard_ids: set[int] = field(default_factory=set)
-    """Those of the findings."""
+    """The existing shards that the findings go into."""
     unwritten: set[int | str] = field(default_factory=set)
-    """The shards that need a write which no commit may come to call for."""
+    """The shards for which the scan must request a write, since no batch's commit may do so."""
 
 
 class RowDiff:
@@ -82,7 +82,7 @@ class RowDiff:
         self._seen = Scratch(5)
 
     def resolve_keys(self, entries: list[Entry], source: Source, source_id: int) -> KeyResolution:
-        """Which of the records that share a key has it: the one in the ledger, else the first."""
+        """Decide which record owns a key that several have: the one in the ledger, or the first."""
         resolution = KeyResolution(entries)
         if self._known_sources and source.shard_size:
             self._keep_earlier_owners(resolution, source, source_id)
@@ -153,7 +153,10 @@ class RowDiff:
         )
 
     def _earlier(self, entries: Sequence[Entry]) -> dict[str, _Before]:
-        """The job's records are indexed by key only once one is not where it was."""
+        """The ledger's records with these keys.
+
+        The index is built on first use, as it is costly.
+        """
         if not (entries and self._known_sources):
             return {}
         if self._before is None:
@@ -221,7 +224,7 @@ class RowDiff:
     def _keep(
         self, window: RowWindow, entries: list[Entry], old: dict[int, tuple[RunRow, Listed]]
     ) -> list[Entry]:
-        """Take the records that stand out of `old`. Gives the others."""
+        """Move the unchanged records from `old` to `window.kept`. Gives the other entries."""
         table, fresh, same = window.table, [], collections.defaultdict(list)
         by_id = {}
         for e in entries:
@@ -249,7 +252,7 @@ class RowDiff:
         return sorted(fresh, key=lambda entry: entry.position)
 
     def _still_valid(self, run: RunRow, entries: list[Entry], table: TableView) -> list[Entry]:
-        """Those of a run's unchanged records whose state still is right."""
+        """Those of a run's unchanged records for which the run's state is still right."""
         if run.shard_id not in table.shards:
             return []
         needs_check = run.shard_id in table.shards_to_check
@@ -269,7 +272,7 @@ class RowDiff:
     def _compare_with_history(
         self, window: RowWindow, old: Mapping[int, tuple[RunRow, Listed]]
     ) -> None:
-        """Take each record's reason, and its home, from how the job had it."""
+        """Set each finding's reason and shard from what the ledger had for its record."""
         if not self._known_sources:
             return
         table, moved = window.table, []
@@ -288,7 +291,10 @@ class RowDiff:
                 finding.shard = known.shard_id
 
     def _find_homes(self, window: RowWindow, source: Source) -> None:
-        """An id stays in its shard for good, whichever job put it there."""
+        """Give each finding a shard.
+
+        An id stays in its shard for good, whichever job put it there.
+        """
         table, size = window.table, source.shard_size
         homeless = [finding for finding in window.findings if finding.shard is None]
         if not size:

@@ -31,10 +31,10 @@ class Scan:
         check_consent(ledger, spec, self._input)
         prepare_outputs(ledger, spec, self._input.sources.values())
         self.pruned = 0
-        """Files and rows."""
+        """How many files and rows --prune has removed."""
 
     def begin(self, db: Connection, job: JobRow) -> None:
-        """In the transaction that records the job."""
+        """Record the scan, in the transaction that records its job."""
         self.job = job
         self._renew(db, job.id)
 
@@ -61,7 +61,9 @@ class Scan:
 
     def _seal(self, db: Connection, scanner: Scanner) -> None:
         scanner.close(db)
-        # Broken scans of the same records are now complete. One that is alive will say so again.
+        # This scan has covered the records of any broken scan with the same selection, so seal
+        # those too. A scan that is alive on another machine records itself again when it renews its
+        # lease.
         completed = [
             scan.token
             for scan in scans.unsealed(db, self.job.id)
@@ -83,7 +85,8 @@ def prepare_outputs(ledger: Ledger, spec: JobSpec, sources: Iterable[Source]) ->
             if token.startswith(ledger.id):
                 if token not in unclosed:
                     output.withdraw(token)
-            elif writer is None:  # Even if its writer wakes, it only has to do the batch again.
+            # It has no known writer. If one wakes, it only has to repeat its batch.
+            elif writer is None:
                 output.withdraw(token)
             elif writer.target == spec.fields["target"] and writer.recipe != spec.recipe:
                 raise InputError(

@@ -82,7 +82,7 @@ class Scanner(Diff):
         self.handle_departed()
 
     def handle_departed(self) -> None:
-        """Once the whole input has been met."""
+        """Set aside, and perhaps prune, the records that have left. Needs the whole input read."""
         self.find_departed()
         self._set_departed_rows_aside()
         self.pruned = self._prune() if self.settings.prune else 0
@@ -315,7 +315,8 @@ def _is_up_to_date(row: RecordRow, entry: Entry, state: State, mode: Mode) -> bo
     """Whether a row already says what the scan has found."""
     if row.digest != entry.digest:
         return False
-    if row.state in OPEN:  # It is on its way, and needs at most a new consent.
+    # An open record changes only if it was found done, or if it needs new consent.
+    if row.state in OPEN:
         is_settled = state == State.DONE and row.state == State.PENDING
         needs_mode = mode in (Mode.OVERWRITE, Mode.ADOPT) and row.mode not in (mode, Mode.REJECT)
         return not is_settled and not (needs_mode and row.state != State.RUNNING)

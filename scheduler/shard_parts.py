@@ -22,9 +22,10 @@ class ShardParts:
     def __init__(
         self, ledger: Ledger, shard_id: int, recipe: str, output: Output, *, hashes: bool = False
     ) -> None:
-        """Without `hashes`, the file is taken to be what the ledger says, if that is certain."""
+        """With `hashes` the file is always hashed; without, only if the ledger leaves a doubt."""
         self._ledger = ledger
-        # In this order: a writer notes a version, publishes it, and deletes the waiting files.
+        # Read the waiting files first, and the shard's versions last. A writer deletes waiting
+        # files only after it has published, so no part is missed in both places.
         listed = ledger.read(shards.waiting_files, [shard_id])
         self.files = [row for row in listed if row.recipe == recipe]
         hidden = {f"{STAGING_FOLDER}/{n}" for n in (output.names(STAGING_FOLDER) if listed else ())}
@@ -41,11 +42,11 @@ class ShardParts:
         matching = [row for row in versions if row.checksum == self.checksum]
         self.is_intact = bool(matching)
         self.version = (matching or versions or [None])[-1]
-        """Of a damaged file, the last that was noted."""
+        """The version that the file matches, or the newest if it is damaged."""
         self._segments = [v for v in versions if self.version and v.attempt == self.version.attempt]
         self._layout = self._segments[0].layout if self._segments else None
         self.recipe: str | None = self.version.recipe if matching and self.version else None
-        """Of the file. None if there is none, or the ledger does not know it."""
+        """The file's recipe. None if there is no file, or if the ledger does not know it."""
         if self.is_there and not matching:
             self.recipe = self.shard.file_recipe
         self.is_ours = bool(self.version) and self.recipe in (recipe, UNPROVEN)
@@ -85,7 +86,7 @@ class ShardParts:
 
 @contextlib.contextmanager
 def _salvaging() -> Iterator[None]:
-    """What cannot be read is lost, and so computed again."""
+    """Ignore errors from a damaged file. The rows that it fails to give are computed again."""
     try:
         yield
     except Exception as error:

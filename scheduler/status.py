@@ -62,7 +62,7 @@ class Status:
     The counts are then the last step's, and the state and the exit code are the whole chain's.
     """
     seconds_per_record: float | None = None
-    """Of a step, while it had work."""
+    """For a step of a chain: its time for one record, without its waits for rows."""
     waits_for: int | None = None
     """The step before, if this one has nothing to do until that has made more rows."""
     is_slowest: bool = False
@@ -76,7 +76,7 @@ class Status:
 
     @property
     def own(self) -> "Status":
-        """Of the job by itself."""
+        """The status of the job by itself, without the steps before it."""
         return self.steps[-1] if self.steps else self
 
     @property

@@ -20,7 +20,7 @@ from .status import Status, describe_worker, live_workers, own_queue
 _TROUBLES_SHOWN = 20
 _FAULTS_SHOWN = 10
 Chain = Mapping[int, Sequence[int]]
-"""Jobs, each with those just before it. Earlier steps lead."""
+"""Jobs, earlier steps first, each with the jobs that it reads."""
 
 
 def status_of(
@@ -58,7 +58,8 @@ class _Reader:
         with_rates: bool = True,
     ) -> None:
         self._db, self._own_scan, self._with_rates = db, own_scan, with_rates
-        # Scans, workers, records: each can only have moved on since the one before was read.
+        # Read scans before records. A scan adds records before it seals, so the other order could
+        # see neither, and take the job for finished.
         self._scans = status_rows.scans_by_job(db, job_ids)
         self._workers = live_workers(db, own_workers)
         self._jobs = {job.id: job for job in status_rows.jobs_with_status(db, job_ids)}
@@ -97,7 +98,8 @@ class _Reader:
         if not scope.is_whole:
             has_open = progress.has(db, job.id, *OPEN, scope=scope)
             has_work = has_open or writes.any_owed(db, job.id, scope)
-            (job,) = status_rows.jobs_with_status(db, [job.id])  # As of now, when that is known.
+            # Read again, so that the job is no older than `has_work`.
+            (job,) = status_rows.jobs_with_status(db, [job.id])
             counts = progress.counts(db, job.id, scope)
         scans = [scan for scan in self._scans[job.id] if self._own_scan in (None, scan.token)]
         listeners = [w for w in self._workers if {job.queue, own_queue(job.id)} & {*w.queues}]
@@ -148,7 +150,7 @@ class _Reader:
 
 
 def _with_slowest(steps: list[Status]) -> list[Status]:
-    """A step that is behind will get about as many records as the one before it."""
+    """Mark the slowest step. An unfinished one is expected to get as many records as its input."""
     sizes: dict[int, int] = {}
     for step in steps:
         coming = [] if step.state == "finished" else [sizes[job_id] for job_id in step.after]
@@ -159,7 +161,11 @@ def _with_slowest(steps: list[Status]) -> list[Status]:
 
 
 def _as_one(steps: list[Status]) -> Status:
-    """A step at work speaks for its chain; else one that waits; else the first that has stopped."""
+    """The status of a whole chain.
+
+    Its state is that of a step at work, or else of one that waits, or else of the first that has
+    stopped.
+    """
     unfinished = [step for step in steps if step.state != "finished"]
     at_work = [step for step in unfinished if step.state in ("scanning", "running")]
     waiting = [step for step in unfinished if not step.is_at_rest]
@@ -167,7 +173,7 @@ def _as_one(steps: list[Status]) -> Status:
     for step in steps:
         if step.why:
             causes.setdefault(step.why, step)
-    # Steps that it shares may go on for another chain.
+    # A paused or cancelled last step decides, since earlier steps may go on for another chain.
     held = [step for step in steps[-1:] if step.state in ("paused", "cancelled")]
     return dataclasses.replace(
         steps[-1],

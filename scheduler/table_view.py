@@ -22,7 +22,7 @@ from .takeover import Found
 
 
 class Contents(NamedTuple):
-    """Of a shard's file."""
+    """What lies at a shard's path."""
 
     checksum: str | None
     recipe: str | None
@@ -52,7 +52,7 @@ class TableView:
         self.is_whole = is_whole_table(source)
         if why := path_problem(self.name if self.is_whole else self.name.format("0")):
             raise InputError(f'The output cannot be named "{self.name}": {why}.')
-        # Before the ledger is read: a file of ours gets its row first.
+        # List the files before reading the ledger, so that none of ours can look unknown.
         files = self._list_files()
         root.id = root.id or ledger.read(scans.root_ids).get(root.location)
         self.row = ledger.read(shards.tables_in, root.id or 0).get(self.name)
@@ -98,7 +98,10 @@ class TableView:
         self._unindexed += [id_ for id_, n in self._extensions.items() if n != before.get(id_)]
 
     def note_added(self, own: Collection[int]) -> None:
-        """This scan meets no id twice, so the homes that it gives need no index."""
+        """Learn of this scan's new shards.
+
+        Their ids need no index, since a scan meets no id twice.
+        """
         if own:
             self.refresh()
             self._unindexed = [shard_id for shard_id in self._unindexed if shard_id not in own]
@@ -112,7 +115,8 @@ class TableView:
         known = {shard.path for shard in self.shards.values() if shard.file_recipe is not None}
         homes = {shard.path for shard in self.shards.values()}
         unknown, task = sorted(files - known), self._spec.task
-        # The ledger keeps the artifacts of a forgotten job, and their shards carry the rest.
+        # A forgotten job's shards are taken over unasked: the ledger still has their artifacts, and
+        # their labels have their inventories.
         forgotten = self._ledger.read(artifacts.at, self.root.id or 0, unknown)
         for path in unknown:
             found = None
@@ -223,7 +227,7 @@ class TableView:
                 raise still_writing(job_id)
 
     def homes_of(self, keys: Collection[str]) -> dict[str, int]:
-        """The shards of those ids that have one. A file that is only found has a negative id."""
+        """The home shard of each id that has one."""
         while self._unindexed:
             shard_id = self._unindexed.pop(0)
             if shard_id > 0:
@@ -234,12 +238,12 @@ class TableView:
         return {key: shard_id for key, (shard_id,) in self._homes.get(keys).items()}
 
     def assume_taken_over(self) -> None:
-        """For a plan, which changes nothing."""
+        """Treat the found files as shards, under negative ids. A plan cannot register them."""
         self._unindexed += [~number for number in range(len(self.found))]
 
     @property
     def only_shard(self) -> int | None:
-        """That of a table that is one file."""
+        """The id of the one shard of a table that is one file."""
         return ~0 if self.found and self._unindexed[-1:] == [~0] else next(iter(self.shards), None)
 
     def contents_of(self, shard_id: int | None) -> Contents:
@@ -282,7 +286,7 @@ class TableView:
         self._parts.add((info.slot, info.result, is_published) for info in parts)
 
     def parts(self, slots: Collection[str]) -> Mapping[str, tuple[str | None, bool]]:
-        """Those that are finished, with their results, and whether they are published."""
+        """The finished parts among these, each with its result and whether it is published."""
         return self._parts.get(slots)
 
 

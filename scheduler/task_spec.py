@@ -59,7 +59,7 @@ class TaskSpec(NamedTuple):
 
 
 def configured_task(job: JobRow) -> type[Task]:
-    """That this worker lacks a task says nothing about the job."""
+    """The job's task class. A worker that lacks it has a fault; the job is not to blame."""
     try:
         return find_task(job.task)
     except InputError as error:

@@ -131,7 +131,7 @@ class _Rows(_Existing):
 
 
 def _sample(fitting: list[ClaimedItem]) -> list[ClaimedItem]:
-    """With the last record, which shows if a row was added or lost anywhere before it."""
+    """A sample that includes the last record, which shows if a row was added or lost before it."""
     in_order = sorted(fitting, key=lambda item: item.row.position)
     size = min(len(fitting), max(_MIN_SAMPLE, round(_SAMPLE_SHARE * len(fitting))))
     return random.sample(in_order[:-1], max(size - 1, 0)) + in_order[-1:]
@@ -143,7 +143,7 @@ def _compute(job: JobContext, batch: Batch) -> None:
 
 
 def _halt_if_none_agree(job: JobContext, batch: Batch, existing: _Existing) -> None:
-    """A few bad files are recomputed. If none at all is good, the job is the wrong one for them."""
+    """A few bad files are just recomputed. If none is good, the job's options must be wrong."""
     job.unadoptable += len(batch.items)
     row = job.ledger.read(jobs.get, job.id)
     has_adopted = job.has_adopted or (row and row.done > row.computed)

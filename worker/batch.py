@@ -56,7 +56,7 @@ class Batch:
         self.output = output
         self.staging = staging
         self.items = list(map(ClaimedItem, rows))
-        """None, if the attempt only writes a shard."""
+        """Empty if the attempt only writes a shard."""
         self.mode: str = rows[0].mode if rows else Mode.COMPUTE
         self.needs_model = bool(rows) and self.mode not in (Mode.REJECT, Mode.MOVE)
         self.may_overwrite = self.mode in (Mode.OVERWRITE, Mode.ADOPT)
@@ -64,24 +64,24 @@ class Batch:
         self.prepared: list[Any] = []
         """What `Task.prepare` gave for the whole batch, if it has run and did not raise."""
         self.calls: list[Future[None]] = []
-        """Those of a task that makes several at once."""
+        """The calls under way, for a task that makes several at once."""
         self.fault: Exception | None = None
         """It is raised once the batch has committed the answers that it had by then."""
         self.held_bytes = 0
-        """Of its decoded values and results."""
+        """The size of its decoded values and results."""
         self.written_bytes = 0
         self.write_cpu_seconds = self.write_wait_seconds = 0.0
         """The two parts of the time that writing its encoded results has taken."""
         self.paths: list[str] = []
-        """Those in the output that it may change."""
+        """The paths in the output that it may change."""
         self.occupied: set[str] = set()
-        """Those of them that are not to be replaced unasked, and at which something lies."""
+        """The `paths` at which something lies that must not be replaced unasked."""
         self.outdated: list[tuple[ClaimedItem, str]] = []
         """The artifacts that the fence has found outdated, which are to be moved away."""
         self.vacated: list[str] = []
         self.shard_files = ShardFiles()
         self.changed_shards: set[int] = set()
-        """Those that it has records for, and has not written."""
+        """The shards that it has records for, but has not written."""
         self.seconds: dict[str, float] = collections.defaultdict(float)
         if self.mode == Mode.REJECT:
             for item in self.items:

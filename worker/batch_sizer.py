@@ -17,7 +17,7 @@ _GAIN_PER_DOUBLING = 1.2
 # Sizes that are closer than this differ by noise alone.
 _COMPARABLE = 1.5
 _DEFAULT_MB = 256
-# The characters of the records' data stand for their tokens: about a million at most.
+# Bounds on the characters of a batch's data, which stand in for tokens: about a million at most.
 _LEAST_CHARS, _MOST_CHARS = 16 << 10, 4 << 20
 _BATCHES_OF_RESULTS = 1.9
 

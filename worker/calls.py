@@ -15,7 +15,7 @@ from .blame import ProcessBroken, charge, require_record_fault
 from .job_context import JobContext
 from .outcomes import Postponed, Unstarted
 
-# Answers are safe only once their batch commits, so a slow batch hands the rest of it back.
+# Answers are safe only once their batch commits, so a slow batch leaves its other records pending.
 _LONGEST_SECONDS = 10
 _LOOK_SECONDS = 0.25
 _threads = ThreadPoolExecutor(1 << 16, thread_name_prefix="call")  # Each job bounds its own.

@@ -23,9 +23,9 @@ class ChildConfig(NamedTuple):
     worker_info: "WorkerInfo"
     slot: int
     scopes: Mapping[int, "Scope"]
-    """Of the jobs that it is to work on, earlier steps first."""
+    """The scope of each job that it is to work on, earlier steps first."""
     tasks: Mapping[int, "PackedClass"]
-    """Of these jobs, and of the steps before them."""
+    """The task classes of these jobs, and of the steps before them."""
     import_path: Sequence[str]
 
 

@@ -1,4 +1,4 @@
-"""Taking records for an attempt, and handing them back unless it commits."""
+"""Claiming records for an attempt, and taking the attempt back unless it commits."""
 
 import contextlib
 import logging
@@ -29,7 +29,7 @@ _MAX_COUNTED = 20_000
 
 @contextlib.contextmanager
 def claimed(job: JobContext, *, alone: bool) -> Iterator[Batch | None]:
-    """A batch whose lease the parent renews. Suspects go only to a child that is `alone`."""
+    """Claim a batch, whose lease the parent renews. `alone` says that the child has no other."""
     heartbeat, token = job.child.heartbeat, new_token(job.ledger)
     heartbeat.acquire(token)
     try:

@@ -34,7 +34,10 @@ def outlast_stop_signals(signals: tuple[int, ...] = STOP_SIGNALS) -> None:
 
 @functools.cache
 def _reset_signals_after_forks() -> None:
-    """A Pool ends its processes by SIGTERM, which must wait until the new one has dropped ours."""
+    """Give forked processes the default handlers, since a Pool ends its processes by SIGTERM.
+
+    The signals are blocked during the fork, so that none meets our handler in the new process.
+    """
 
     def block() -> None:
         _before_fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

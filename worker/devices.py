@@ -33,7 +33,7 @@ def take_gpu(index: int) -> str:
 
 
 def set_up_process(child: Child) -> None:
-    """For a process that is nothing but a worker child."""
+    """Set up a process that is only a worker child, and not the user's own."""
     child.heartbeat.record_crashes()
     descendants.end_with_this_process(child.claimant.process)
     export_task_files(child.heartbeat.folder)
@@ -53,7 +53,7 @@ def new_child(worker_info: WorkerInfo, device: str, ledger: Ledger | None = None
 
 
 class ThreadShare:
-    """Divides the cores among this worker's children and those of its like on the same cores."""
+    """Divides the cores among the children of all workers with the same cores and queues."""
 
     def __init__(self, worker_info: WorkerInfo) -> None:
         self._worker_info = worker_info

@@ -35,7 +35,7 @@ Fresh = dict[str, tuple[PartInfo, bytes]]
 """The parts of a batch, by digest."""
 
 _PIECE_BYTES = 2 << 20
-# Of a file of parts that their published file cannot give back exactly.
+# The suffix of a file with parts that cannot be read back exactly from their published file.
 _KEPT = ".kept"
 _DISPLACED = "it had rows that this job does not replace, so the old file is kept under .outdated."
 
@@ -61,7 +61,11 @@ def gather(job: JobContext, batch: Batch) -> None:
 def _acquire_shards(
     job: JobContext, batch: Batch, by_shard: dict[int, list[ClaimedItem]]
 ) -> list[WriteRow]:
-    """A batch of suspects writes no shard, so that a crash in `gather` is not blamed on them."""
+    """Lock the shards that this batch completes.
+
+    A batch of suspects for a crash takes none, so that a crash in `gather` is not blamed on its
+    records.
+    """
     ended = [
         shard_id
         for shard_id, items in by_shard.items()
@@ -103,7 +107,7 @@ def _stage_parts(
 
 
 def _in_pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Of one size, which spares system calls and can be written past the page cache."""
+    """Pieces of one size, which spare system calls and can be written past the page cache."""
     pending: list[memoryview] = []
     room = _PIECE_BYTES
     for chunk in chunks:
@@ -120,7 +124,7 @@ def _in_pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:
 def _write_shard(
     job: JobContext, batch: Batch, write: WriteRow, items: Sequence[ClaimedItem], fresh: Fresh
 ) -> Fresh:
-    """Gives the batch's parts that have to wait after all."""
+    """Stage a shard. Gives the batch's parts that did not go into it, and so must wait."""
     batch.shard_files.written.append(written := Written(write))
     try:
         writer = _ShardWriter(job, batch, written, items, fresh)
@@ -206,7 +210,7 @@ class _ShardWriter:
             )
 
     def _withhold(self, message: str | None) -> Fresh:
-        """An outdated table leaves the output, but its rows stay at hand."""
+        """Leave the table unwritten. An outdated file is moved away, and its rows kept as parts."""
         written, shard_parts = self._written, self._shard_parts
         written.trouble, written.message = Trouble.WITHHELD, message
         if shard_parts.is_there and self._rows.is_finished:
@@ -277,7 +281,7 @@ class _ShardWriter:
             )
 
     def _stage_file(self) -> str | None:
-        """Gives the name of an input file that has changed since the scan, if one has."""
+        """Stage the new file. If an input has changed since the scan, give its name instead."""
         written, write, token = self._written, self._write, self._batch.claim.token
         if not (self._segments or self._is_table):
             self._vacate(keeps_copy=not (self._shard_parts.is_ours and self._rows.own_keys))
@@ -395,7 +399,7 @@ class _ShardWriter:
         self._reserve(0, None)
 
     def _spend_waiting_files(self) -> Fresh:
-        """Let go of the files whose parts are now published, or no longer of use."""
+        """Mark for deletion the files whose parts are now published, or no longer of use."""
         shard_parts, rows = self._shard_parts, self._rows
         # Where a table cannot be read back, its parts stay, so that an edit costs one row.
         must_stay = self._is_table and not self._task.ungathers()

@@ -39,7 +39,7 @@ class _Server:
         return open_output(remap(location)).holding(paths)
 
     def publish(self, moves: Sequence[Any], location: str, token: str) -> dict[str, str]:
-        """Out of the staging alone, so that this too fails once the attempt is withdrawn."""
+        """Rename only out of the staging, so that this fails once the staging is withdrawn."""
         artifacts = [
             Staged(path, staged, Checksum(0, ""), is_folder) for path, staged, is_folder in moves
         ]

@@ -60,7 +60,7 @@ class Child:
     chosen_helpers: int | None = None
     helpers: Helpers = field(default_factory=Helpers)
     cores: int = field(default_factory=allotted_cores)
-    """Its share of the machine's."""
+    """Its share of the machine's cores."""
     in_process: bool = False
     """It is the user's own process, which must not be made to exit."""
     debug: bool = False

@@ -24,7 +24,7 @@ _AFTER_MODEL = (Stage.ENCODE, Stage.WRITE, Stage.LEDGER)
 
 
 class Abandoned(Exception):
-    """The turn is ending, so a batch that has not reached the model goes back."""
+    """The turn is ending, so a batch that has not reached the model is taken back."""
 
 
 class _ModelCall(NamedTuple):

@@ -172,7 +172,7 @@ class _Fence:
                 if path in batch.occupied:
                     self._check_unknown(batch.output.root / path, staged.is_folder)
             elif artifact.recipe != self._recipe:
-                # Looked for anew: the other job may have published since `occupied` was taken.
+                # Look again: the other job may have published since `occupied` was listed.
                 if not batch.may_overwrite and batch.output.holding([path]):
                     raise JobError(
                         f"{batch.output.root}/{path} was made with another task, model or "
@@ -258,7 +258,7 @@ def _ending(item: ClaimedItem) -> Ending:
 
 
 def _outputs(item: ClaimedItem, done: Done) -> str:
-    """The declared ones stay in front."""
+    """The paths of a record's artifacts, with the declared ones first."""
     paths = [staged.path for staged in done.staged]
     if len(paths) > 1:
         places = {path: place for place, path in enumerate(item.record.outputs or ())}

@@ -17,7 +17,10 @@ _TO_COMPUTE = {"mode": "compute"}
 
 
 def renumber(job: JobContext, batch: Batch) -> None:
-    """A record whose old result is gone is handed back, to be computed."""
+    """Reuse each record's old result.
+
+    If that is gone, the record is left pending, to be computed.
+    """
     by_shard = collections.defaultdict(list)
     for item in batch.items:
         item.outcome, origin = Unstarted(_TO_COMPUTE), orjson.loads(item.row.origin or "")

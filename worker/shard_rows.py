@@ -39,7 +39,7 @@ class ShardRows:
         self._runs = job.ledger.read(runs.of_shard, job.id, write.id)
         self.pruned_runs = [run.id for run in self._runs if run.mode == Mode.PRUNE]
         self.own_keys: set[str] = set()
-        """Of the rows that only stay, those that the job knows."""
+        """The keys of the job's own records whose old rows stay as they are."""
         states = {self._state_of(run) for run in self._runs} | ({State.FAILED} if failed else set())
         self.is_finished = states.isdisjoint(OPEN)
         self.trouble, self.message = self._judge(states) if write.is_whole_table else (None, None)
@@ -56,7 +56,7 @@ class ShardRows:
         return [(m, run, State.FAILED if m.position in failed else state) for m in members]
 
     def __iter__(self) -> Iterator[Sequence[Wanted]]:
-        """In segments."""
+        """The wanted rows, a segment at a time."""
         if not self._write.is_whole_table:
             yield self._of_shard
             return
@@ -112,7 +112,7 @@ class ShardRows:
         """The job's finished records, and the old rows that it neither replaces nor drops."""
         job, shard_parts = self._job, self._shard_parts
         old: Mapping = shard_parts.published_by_key if shard_parts.is_ours else {}
-        # Of two records with one id, the later listed counts; and one that is gone counts least.
+        # If two records have one id, the one listed later wins, and one that is gone always loses.
         ranked = sorted(self._runs, key=lambda run: (run.state != State.GONE, run.block_id))
         own = {each[0].key: each for run in ranked for each in self._members(run)}
         theirs = ()

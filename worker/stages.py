@@ -28,7 +28,7 @@ from .values import size_of
 
 # The sizer aims at its bound, so only a batch far beyond it is cut short.
 _ROOM_OVER_BOUND = 2
-# Attempts outnumber the cores. Those beyond them would only fight for the interpreter.
+# Attempts outnumber the cores, and more packing threads than cores would only fight for the GIL.
 _cores = threading.Semaphore(allotted_cores())
 
 
@@ -109,7 +109,7 @@ def _process_or_split(job: JobContext, batch: Batch, items: list[ClaimedItem]) -
 
 
 def _wait_for_service(job: JobContext, items: list[ClaimedItem], later: RetryLater) -> None:
-    """Records keep their answers only where nothing more can have been coming."""
+    """Postpone the records, except those that already have every output that they declare."""
     job.rate_limiter.pause(later)
     unanswered = [item for item in items if item.is_done and not _has_all_it_declares(item)]
     # A batch that is more than the service allows between its pauses would never end.

@@ -18,7 +18,7 @@ from .job_context import JobContext
 def table_inputs(
     job: JobContext, task: Task, digests: Mapping[str, str]
 ) -> Iterator[Callable[[], str | None]]:
-    """For a task to gather in. Gives a check that names an input which has changed, if one has."""
+    """A context for `task.gather`. Gives a function that names a changed input, if there is one."""
     if STEPS_BEFORE not in digests:
         yield lambda: next((n for n, d in digests.items() if not _is_unchanged(task, n, d)), None)
         return

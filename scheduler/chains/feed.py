@@ -55,7 +55,7 @@ class Feed:
         }
         self._indexes: dict[Step, Index] = {}
         self._flows: dict[str, dict[Step, tuple[Any, list[StepRow]]]] = {}
-        """For the latest chunks: the rows as they left each step, and the marks of that time."""
+        """For the latest chunks: each step's marks, and the rows that left it under those marks."""
         if planning:
             self.results[first].take_schema(first.sources.values())
             self.origins = ListedOrigins(first, columns, planning)
@@ -65,7 +65,7 @@ class Feed:
         self._marks_of_others: list[str] = []
 
     def look(self, *, is_settled: bool) -> None:
-        """Note where the steps stand. `is_settled` if none of them has anything left to do."""
+        """Read the steps' progress. `is_settled` says that none of them has anything left to do."""
         self.is_settled = is_settled
         for results in self.results.values():
             results.look(closely=is_settled)
@@ -75,16 +75,16 @@ class Feed:
             self._marks_of_others = [other.digest() for other in self._others.values()]
 
     def stamp(self, chunk: Chunk) -> str:
-        """Differs whenever the chunk's rows may."""
+        """A digest that changes whenever the chunk's rows may have."""
         marks = [results.mark(chunk) for results in self.results.values()]
         return digest_value([chunk.digest, marks, self._marks_of_others])
 
     def last_marks(self, chunk: Chunk) -> list[Any]:
-        """Differs when rows of the chunk may have come through."""
+        """The marks of the steps just before, which change when rows of the chunk come through."""
         return [self.results[step].mark(chunk) for step in self._branches if step in self.results]
 
     def digest(self) -> str:
-        """Differs whenever any cell of any row may, read or not."""
+        """A digest that changes whenever any cell of any row may have, read or not."""
         marks = [[results.mark(c) for results in self.results.values()] for c in self.chunks]
         versions = self.origins.versions if isinstance(self.origins, ScannedOrigins) else None
         return digest_value([versions, marks, self._marks_of_others])
@@ -163,7 +163,7 @@ class Feed:
             yield row, record, made
 
     def chunks_with(self, is_wanted: Callable[[Any], bool]) -> Iterator[Chunk]:
-        """Those in which a row of the input has such an id, or its record such a key."""
+        """The chunks in which a row's id or a record's key is wanted."""
         assert isinstance(self.origins, ScannedOrigins)
         for chunk in self.chunks:
             held = self.results[self.origins.step].held(chunk)

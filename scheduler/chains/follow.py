@@ -94,7 +94,11 @@ class _Follower:
         self._require_same_chain(db)
 
     def _require_same_chain(self, db: Connection) -> Sequence[JobProgressRow]:
-        """A step that was submitted anew may be changing its records under us."""
+        """Give the earlier steps' progress, or raise LeaseLost if this follower must stop.
+
+        It must if any step was submitted anew, since a new scan may be changing that step's
+        records.
+        """
         found = jobs.progress_of(db, self._submitted)
         is_stopped = any(job.id == self._job_id and job.state != JobState.ACTIVE for job in found)
         is_same = {job.id: job.submitted_at for job in found} == self._submitted
@@ -137,7 +141,7 @@ class _Follower:
         self._submitted = {each.job.id: each.job.submitted_at for each in steps if each.job}
         assert step.job and step.job.follow is not None
         spec = spec_of(self._ledger, step.job, step.task, Settings(**step.job.follow))
-        # Rows of the first step's own chunks come as they are made. All others must be there.
+        # Steps that share our first step pass rows on as they make them. Others must finish first.
         streaming = [each for each in step.earlier if each.first is step.first]
         while not self._may_begin(step, [each for each in earlier if each not in streaming]):
             self._poll()
@@ -219,7 +223,10 @@ class _Follower:
 
 
 def _are_settled(db: Connection, steps: Sequence[Step]) -> bool:
-    """Earlier steps first: once those are at rest, a later one gets no more records."""
+    """Whether no step has work left.
+
+    They must be in order, since a busy one feeds those after it.
+    """
     for step in steps:
         scope = selection_of(db, step.number)
         if scans.unsealed(db, step.number) or progress.has(db, step.number, *OPEN, scope=scope):

@@ -11,7 +11,7 @@ from ...storage.scratch import Scratch
 from .rows import Layer, Origin, RowState, StepRow, as_saved
 from .steps import Step
 
-# What one branch says of a row holds for the joined row, in this order.
+# If a row is in one of these states in either branch, the joined row is too. The first wins.
 _PRECEDENCE = (RowState.WAITING, RowState.DROPPED, RowState.BLOCKED)
 _SPLIT_TWICE = "its branches have each split it in their own way. Split it once, before they part"
 
@@ -50,7 +50,7 @@ class Joiner:
         self._steps: Mapping[int, Step] = {step.number: step for step in steps}
 
     def join(self, ours: list[StepRow], theirs: list[StepRow]) -> list[StepRow]:
-        """A row goes with the one of its id, or with the one that it was made from."""
+        """Pair each row with the row of the same id, or with the row that it was split from."""
         if len(ours) == 1 or len(theirs) == 1:
             return [self._pair(one, other) for one in ours for other in theirs]
         pairs = [

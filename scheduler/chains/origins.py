@@ -28,7 +28,7 @@ from ..settings import Settings
 from .rows import WHOLE_ROW, Origin, as_given
 from .steps import Chunk, Step
 
-# In the others, the columns that the first step reads tell which line is the header.
+# Formats that declare their columns. In others, the first step's columns identify the header.
 _DECLARE_COLUMNS = ("parquet", "arrow", "tar", "files")
 
 
@@ -100,7 +100,7 @@ class Origins:
 
 
 class ScannedOrigins(Origins):
-    """As the first step's job has listed them."""
+    """The input's rows, matched with the records that the first step's scan has listed."""
 
     def __init__(self, ledger: Ledger, step: Step, columns: Iterable[Column]) -> None:
         super().__init__(step, columns)
@@ -153,7 +153,7 @@ class ScannedOrigins(Origins):
 
     @property
     def versions(self) -> list[Any]:
-        """Of the input's files."""
+        """The name, digest and selected length of each of the input's files."""
         return [[row.name, _as_scanned(row)["digest"], self._end_of(row)] for row in self._known]
 
     def require_unchanged(self) -> None:
@@ -196,7 +196,7 @@ class ScannedOrigins(Origins):
 
 
 class ListedOrigins(Origins):
-    """As the first step would list them now. For a plan, which must not wait for a scan."""
+    """The input's rows, read afresh. For a plan, which cannot wait for the first step's scan."""
 
     def __init__(self, step: Step, columns: Iterable[Column], settings: Settings) -> None:
         super().__init__(step, columns)

@@ -29,7 +29,7 @@ _KEPT_CHUNKS = 3
 _OPEN_SHARDS = 8
 Made = Cells | list[Cells]
 _Place = tuple[tuple[int, int], int]
-"""Of a result: its row in the ledger and how often that has changed, and its position."""
+"""Identifies a result: the id and `changes` of its row in the ledger, and its position."""
 
 
 class LedgerRecord(NamedTuple):
@@ -67,7 +67,7 @@ class Results:
         self._made: dict[str, dict[_Place, Made]] = {}
 
     def look(self, *, closely: bool) -> None:
-        """Note where the job's records stand. Unless `closely`, only if its counts have moved."""
+        """Read the job's progress. Unless `closely`, skip that if its counters have not changed."""
         if not (job := self._step.job and self._ledger.read(jobs.get, self._step.job.id)):
             return
         counters = (job.total, job.done, job.failed, job.computed)
@@ -93,11 +93,11 @@ class Results:
         return [extent for extent in found if self._step.streams or extent.segment == chunk.segment]
 
     def mark(self, chunk: Chunk) -> list[Any]:
-        """Differs whenever its results for the chunk may."""
+        """A value that changes whenever the step's results for the chunk may have."""
         return [self._step.number, *(extent.tally for extent in self._extents_of(chunk))]
 
     def held(self, chunk: Chunk) -> list[LedgerRecord]:
-        """By position. Those that a scan is replacing are left out."""
+        """The chunk's records by position, without those that a scan is replacing."""
         rows = [
             row for e in self._extents_of(chunk) for row in self._ledger.read(chunks.rows_in, e)
         ]
@@ -182,7 +182,10 @@ class Results:
         ]
 
     def _made_of(self, chunk: Chunk, done: Sequence[LedgerRecord]) -> dict[_Place, Made]:
-        """Without the results that are not to be found just now."""
+        """The cells made for each done record.
+
+        A result that cannot be found just now is left out.
+        """
         if not (self._is_read and done):
             return {record.place: {} for record in done}
         made = self._made[chunk.name] = self._made.pop(chunk.name, {})
@@ -208,7 +211,7 @@ class Results:
         return made
 
     def _parts(self, root: Any, shard_id: int, digests: set[str]) -> dict[str, bytes]:
-        """A store that is kept from before may have seen its files published or replaced since."""
+        """Read parts from the cached store, and from a new one if the shard has changed since."""
         assert self._step.job
         parts: dict[str, bytes] = {}
         for store in dict.fromkeys([self._stores.pop(shard_id, None), None]):

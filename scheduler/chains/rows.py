@@ -28,7 +28,7 @@ class Origin(NamedTuple):
     id: Any
     line: int | None
     cells: dict[Column, Any]
-    """Those that later steps read, under the name that `as_given` gives."""
+    """The cells that later steps read, by the column that `as_given` gives."""
 
 
 class Layer(NamedTuple):
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
     step: int
     cells: Cells
     version: tuple[int, int]
-    """Differs once its record has been computed again."""
+    """Changes when the step's record is computed again."""
     is_split: bool = False
     """Whether the row is one of a list that the step has made."""
 
@@ -137,5 +137,5 @@ def _place(column: Column, header: tuple[str, ...], path: Path) -> tuple[str, li
 
 
 def as_saved(cells: Cells) -> Cells:
-    """A table holds the path of a file."""
+    """The cells as a table stores them: a file becomes its path."""
     return {n: str(cell) if hasattr(cell, "read_bytes") else cell for n, cell in cells.items()}

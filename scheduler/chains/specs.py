@@ -23,7 +23,7 @@ from .step_input import StepInput
 from .steps import Step
 
 StepSpecs = dict[Step, JobSpec]
-"""Earlier steps lead."""
+"""In order, earlier steps first."""
 
 
 def make_step_specs(
@@ -119,12 +119,15 @@ def _check_clash(ours: set[Step], theirs: set[Step]) -> None:
 
 
 def _can_be_read(step: Step) -> bool:
-    """Not while a step before it waits for another's finished output."""
+    """Whether its input's columns are known.
+
+    They are not if a step before awaits a whole output.
+    """
     return not any(each.before and not each.streams for each in step.earlier)
 
 
 def check_later_step(ledger: Ledger, step: Step, spec: JobSpec) -> None:
-    """Refuse what would replace work unasked. That takes a look at its rows, so only if it may."""
+    """Refuse what would replace work unasked. The rows are read only if the output has any."""
     if not (step.streams and _can_be_read(step)) or spec.settings.overwrite:
         return
     source, folder = step.source, step.task.output_folder()

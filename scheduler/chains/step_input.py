@@ -17,7 +17,7 @@ _NOT_YET_KNOWN = "?"
 
 
 class StepInput(Input):
-    """Its windows are for a plan. They take each row that has yet to come for a changed one."""
+    """Only a plan reads its windows, in which a row that has yet to come counts as changed."""
 
     def __init__(self, step: Step, feed: Feed, settings: Settings) -> None:
         self._step, self._feed = step, feed

@@ -58,7 +58,10 @@ class StepScanner(Scanner):
         return {STEPS_BEFORE: self._feed.digest()}
 
     def scan_new_rows(self) -> float:
-        """Gives the share of the rows looked at that were new, and so were passed on."""
+        """Scan the chunks that have changed.
+
+        Gives the share of the rows looked at that were new.
+        """
         feed, self._looked_at, passed = self._feed, 0, 0
         if not self._visits:
             self._skip_unchanged()
@@ -115,7 +118,7 @@ class StepScanner(Scanner):
         return len(fresh)
 
     def finish(self) -> None:
-        """Once every row has come."""
+        """Note the chunks' stamps and handle departed records, once every row has come."""
         whole = {w.id for w in self.ledger.read(writes.of_job, self.job_id) if w.is_whole_table}
         sees_all = self.settings.selects_all or self._is_table
         for chunk in self._feed.chunks:

@@ -46,7 +46,7 @@ class Step:
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
-        """Of a first step."""
+        """The sources of a first step, by name."""
         found: dict[str, Source] = {}
         for source in self.task.sources():
             found.setdefault(storable(source.name), source)
@@ -90,7 +90,7 @@ class Step:
         return next((source.columns for source in self.sources.values()), ())
 
     def records(self, rows: Sequence[StepRow], path: Path) -> Iterator[Record]:
-        """One for each row. Relative paths in the cells count from the folder of `path`."""
+        """A record for each row. Relative paths in the cells count from the folder of `path`."""
         source = self.source
         self.table.shown, self.table.path = rows, path
         listed = [record for record in source.read() if isinstance(record, Record)]
@@ -105,7 +105,7 @@ class Step:
     def entries(
         self, rows: Sequence[StepRow], chunk: "Chunk", *states: RowState
     ) -> list[tuple[Entry, StepRow]]:
-        """Of some of a chunk's rows. A row's place in the chunk is its record's position."""
+        """Entries for the rows in these `states`. A row's place in the chunk gives its position."""
         source = dataclasses.replace(self.source, name=chunk.source)
         places = [place for place, row in enumerate(rows) if row.state in states]
         records = self.records([rows[place] for place in places], chunk.path)
@@ -124,9 +124,9 @@ class Chunk:
     start: int
     path: Path
     digest: str
-    """Of the input's cells that later steps read."""
+    """The digest of the input's cells that later steps read."""
     offset: int
-    """Where those cells wait."""
+    """Where those cells lie in the spool."""
 
     @property
     def name(self) -> str:

@@ -28,7 +28,8 @@ class WholeTable(Table):
         self._has_new_ids, self._made = False, set[str]()
         self._names: dict[str, None] = {}
         self._spool, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
-        # Now, since the outputs that it stands in for must be read as they are.
+        # Read the rows now: once this table stands in for the earlier outputs, those cannot be
+        # opened.
         with contextlib.closing(self._feed):
             for frame, rows in self._made_frames():
                 pickle.dump((frame, [row.id for row in rows]), self._spool)
@@ -44,7 +45,10 @@ class WholeTable(Table):
         return list(self._names) or self._step.table.header(columns)
 
     def arrow_schema(self) -> Any:
-        """The input's, which may name a DataFrame's index, unless a step has replaced a column."""
+        """The input's schema, which may name a DataFrame's index.
+
+        None if a step replaced a column.
+        """
         tables = map(table_of, self._step.first.sources.values())
         first, *others = [table and table.arrow_schema() for table in tables] or [None]
         is_kept = first and self._made.isdisjoint(first.names) and not self._has_new_ids
@@ -54,7 +58,7 @@ class WholeTable(Table):
         return self._step.table.media_columns(kind)
 
     def digest(self) -> str | None:
-        """Of the steps before as they are now. None if the input has changed."""
+        """The present digest of the steps before. None if the input has changed."""
         assert isinstance(self._feed.origins, ScannedOrigins)
         with contextlib.suppress(InputError):
             self._feed.origins.require_unchanged()
