@@ -10,6 +10,9 @@ from .terminal import duration, place, rate, table
 _CELL = reprlib.Repr()
 _CELL.maxstring = _CELL.maxother = 100
 _CELL.maxlist = 3
+# By whether a lane goes on downwards, and whether a line from the left crosses it.
+_JUNCTIONS = {(False, False): "└─", (True, False): "├─", (False, True): "┴─", (True, True): "┼─"}
+_PASSING = {(False, False): "  ", (True, False): "│ ", (False, True): "──", (True, True): "│─"}
 
 
 def graph_lines(steps: Sequence[Status], *, with_places: bool = False) -> list[str]:
@@ -19,7 +22,7 @@ def graph_lines(steps: Sequence[Status], *, with_places: bool = False) -> list[s
         [
             f"{lanes} {s.job}",
             *(s.task, s.state_in_words, f"{s.done:,}", f"{s.total:,}", f"{s.failed:,}"),
-            *(busy_rate(s), duration(s.seconds_left), "slowest" * s.is_slowest),
+            *(busy_rate(s), duration(s.seconds_left), "slowest" if s.is_slowest else ""),
             *(places_of(s) if with_places else ()),
         ]
         for s, lanes in zip(steps, drawn(steps), strict=True)
@@ -57,9 +60,9 @@ def drawn(steps: Sequence[Status]) -> list[str]:
         for lane in range(own):
             goes_on, is_crossed = last_reader.get(lane, 0) > own, lane > min(read, default=own)
             if lane in read:
-                line += "└├┴┼"[goes_on + 2 * is_crossed] + "─"
+                line += _JUNCTIONS[goes_on, is_crossed]
             else:
-                line += ("│" if goes_on else "─" if is_crossed else " ") + " ─"[is_crossed]
+                line += _PASSING[goes_on, is_crossed]
         lines.append(f"{line}●".ljust(2 * len(steps) - 1))
     return lines
 

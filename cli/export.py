@@ -32,7 +32,9 @@ def write_manifest(rows: Iterator[ManifestRow], output: Path | None, kind: str |
 
 
 def _for_a_spreadsheet(value: object) -> str | None:
-    return None if value is None else "'" * bool(_NOT_TEXT.match(str(value))) + inert(value)
+    if value is None:
+        return None
+    return f"'{inert(value)}" if _NOT_TEXT.match(str(value)) else inert(value)
 
 
 @contextlib.contextmanager

@@ -61,7 +61,8 @@ def flags_of(model: "type[BaseModel]") -> list[click.Option]:
             settings["type"] = click.Choice(get_args(item))
         else:
             settings["type"] = json.loads if (get_origin(item) or item) is dict else _Text(item)
-            settings["metavar"] = _METAVARS.get(get_origin(item) or item, "TEXT") + "..." * is_list
+            metavar = _METAVARS.get(get_origin(item) or item, "TEXT")
+            settings["metavar"] = f"{metavar}..." if is_list else metavar
         options.append(click.Option([name, declared], multiple=is_list, **settings))
     return options
 

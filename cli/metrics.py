@@ -34,15 +34,9 @@ class _LedgerCollector(Collector):
         queues = {job.id: job.queue for job in rows}
         for each in self._ledger.read(statuses_of, rows, with_rates=False):
             status, queue = each.own, queues[each.job]
-            labels, left = (
-                [str(status.job), status.task],
-                status.total - status.done - status.failed,
-            )
-            for state, count in {
-                "done": status.done,
-                "failed": status.failed,
-                "left": left,
-            }.items():
+            labels = [str(status.job), status.task]
+            left = status.total - status.done - status.failed
+            for state, count in [("done", status.done), ("failed", status.failed), ("left", left)]:
                 records.add_metric([*labels, state], count)
             computed.add_metric(labels, status.computed)
             faults.add_metric(labels, len(status.faults))

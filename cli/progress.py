@@ -24,7 +24,8 @@ def showing_progress(*, enabled: bool = True) -> Iterator[Callable[[Status], Non
 
 
 def figures(status: Status) -> str:
-    parts = [f"{status.done:,}/{status.total:,}{'+' * (status.state == 'scanning')}"]
+    more = "+" if status.state == "scanning" else ""
+    parts = [f"{status.done:,}/{status.total:,}{more}"]
     if status.failed:
         parts.append(f"{status.failed:,} failed")
     if status.rate:

@@ -70,8 +70,11 @@ def conclude(
 def headline(status: Status) -> str:
     line = f"Job {status.job} ({status.task}) {status.state_in_words}: "
     line += f"{status.done:,} of {status.total:,} done"
-    line += f", {status.failed:,} failed" * bool(status.failed)
-    return line + f", {status.differs:,} did not hold" * bool(status.differs)
+    if status.failed:
+        line += f", {status.failed:,} failed"
+    if status.differs:
+        line += f", {status.differs:,} did not hold"
+    return line
 
 
 def model_line(status: Status) -> str | None:
@@ -86,13 +89,14 @@ def model_line(status: Status) -> str | None:
 def result_lines(results: Results) -> Iterator[str]:
     for text, count in results.notes.items():
         examples = ", ".join(key[:80] for key in results.examples.get(text, ()))
-        yield f"  {text}: {count:,}" + f" (such as {examples})" * bool(examples)
+        yield f"  {text}: {count:,}" + (f" (such as {examples})" if examples else "")
     for number, verdict in enumerate(results.verdicts[:_VERDICTS_SHOWN]):
         yield f"  {verdict.key}: {verdict.summary}"
         for shown in verdict.tables if number < _VERDICTS_WITH_TABLES else ():
             yield from ["", f"    {shown['title']}"]
             yield from (f"    {line}" for line in table(shown["header"], shown["rows"]))
-        yield from [""] * (bool(verdict.tables) and number < _VERDICTS_WITH_TABLES)
+        if verdict.tables and number < _VERDICTS_WITH_TABLES:
+            yield ""
     if (more := len(results.verdicts) - _VERDICTS_SHOWN) > 0:
         yield f"  and {more:,} more, which `batchmill report` shows"
 
@@ -134,7 +138,7 @@ def _job_lines(statuses: Sequence[Status]) -> list[str]:
         ],
         [
             [
-                *(s.job, s.task, s.state_in_words + ", differs" * bool(s.differs)),
+                *(s.job, s.task, s.state_in_words + (", differs" if s.differs else "")),
                 *(f"{s.done:,}", f"{s.total:,}", f"{s.failed:,}"),
                 *(rate(s.rate) if s.rate else "-", duration(s.seconds_left)),
                 "-" if s.model_busy is None else f"{s.model_busy:.0%}",
@@ -179,7 +183,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
 
 
 def _lines_of_plan(plan: Plan) -> Iterator[str]:
-    bound = "at most " * plan.is_upper_bound
+    bound = "at most " if plan.is_upper_bound else ""
     yield f"{bound}{plan.to_run:,} records to run, {plan.current:,} current."
     for reason, count in {**plan.reasons, "bad input": plan.bad_input}.items():
         if count:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, delete, select, update
 
 from .rows import ArtifactRow
-from .schema import AttemptState, artifacts, attempts, roots, sources
+from .schema import UNCLOSED, artifacts, attempts, roots, sources
 from .sql import among, insert_rows
 
 
@@ -28,8 +28,7 @@ def at(db: Connection, root_id: int, paths: Collection[str]) -> dict[str, Artifa
     """The artifacts at those of the paths that have one."""
     if not paths:
         return {}
-    states = (AttemptState.LIVE, AttemptState.REVOKED)
-    unclosed = select(attempts.c.token).where(attempts.c.state.in_(states))
+    unclosed = select(attempts.c.token).where(attempts.c.state.in_(UNCLOSED))
     query = select(artifacts, artifacts.c.attempt.in_(unclosed).label("in_flight"))
     rows = ArtifactRow.fetch_all(db, query.where(*_at(db, root_id, paths)))
     return {row.path: row for row in rows}

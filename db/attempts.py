@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, case, func, select, update
 
 from . import artifacts, counters, jobs, runs, writes
 from .rows import AttemptRow, UnclosedAttemptRow, WriteRow
-from .schema import AttemptState, Mode, State, attempts, records, roots, workers
+from .schema import UNCLOSED, AttemptState, Mode, State, attempts, records, roots, workers
 from .scope import Scope
 from .sql import among, now, storable_message
 from .writes import Written
@@ -148,8 +148,7 @@ def unclosed(db: Connection) -> Sequence[UnclosedAttemptRow]:
     query = query.join(roots, roots.c.id == attempts.c.root_id)
     query = query.add_columns(workers.c.process.label("parent"))
     query = query.join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
-    states = (AttemptState.LIVE, AttemptState.REVOKED)
-    return UnclosedAttemptRow.fetch_all(db, query.where(attempts.c.state.in_(states)))
+    return UnclosedAttemptRow.fetch_all(db, query.where(attempts.c.state.in_(UNCLOSED)))
 
 
 def locations(db: Connection, tokens: Collection[str]) -> dict[str, str]:
@@ -186,10 +185,8 @@ def _narrow_down_crash(db: Connection, attempt: AttemptRow, death: Death) -> Non
     """Give a dead child's records smaller batches. Only a record that was alone is charged."""
     ids = attempt.record_ids
     own = (among(db, records.c.id, ids), records.c.attempt == attempt.token)
-    change, size = (
-        update(records).where(*own),
-        db.scalar(select(func.sum(records.c.size)).where(*own)),
-    )
+    change = update(records).where(*own)
+    size = db.scalar(select(func.sum(records.c.size)).where(*own))
     if not size:
         return
     if size > 1 or not attempt.isolated:

@@ -1,15 +1,14 @@
 """A job's records a segment of a source at a time, as later steps read them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, case, func, select
 
 from . import runs
 from .records import RECORD_ROWS
 from .rows import RecordOrRun, RecordRow
-from .schema import State, records
+from .schema import LISTED, State, records
 
-_LISTED = [state for state in State if state != State.GONE]
 _ENDED = (State.DONE, State.FAILED)
 
 
@@ -25,14 +24,17 @@ class Extent(NamedTuple):
 def extents(db: Connection, job_id: int) -> list[Extent]:
     """One for each segment of the job. This walks all of the job's rows in `records`."""
     state, size, place = records.c.state, records.c.size, records.c["source_id", "segment"]
-    id_, changes = (case((state.in_(_ENDED), c), else_=0) for c in records.c["id", "changes"])
-    ended = (case((state == each, size), else_=0) for each in _ENDED)
-    tally = (func.max(id_), *map(func.sum, [size, id_, changes, *ended]))
+    ended_id = case((state.in_(_ENDED), records.c.id), else_=0)
+    ended_changes = case((state.in_(_ENDED), records.c.changes), else_=0)
+    done = case((state == State.DONE, size), else_=0)
+    failed = case((state == State.FAILED, size), else_=0)
+    tally = (func.max(ended_id), *map(func.sum, [size, ended_id, ended_changes, done, failed]))
     query = select(*place, func.min(records.c.id), func.max(records.c.id), *tally)
-    query = query.where(records.c.job_id == job_id, state.in_(_LISTED)).group_by(*place)
+    query = query.where(records.c.job_id == job_id, state.in_(LISTED)).group_by(*place)
+    rows: Any = db.execute(query.order_by(*place))
     return [
-        Extent._make([*row[:4], tuple(map(int, row[4:]))])
-        for row in db.execute(query.order_by(*place))
+        Extent(source_id, segment, first_id, last_id, tuple(map(int, sums)))
+        for source_id, segment, first_id, last_id, *sums in rows
     ]
 
 

@@ -158,16 +158,17 @@ def _fill(db: Connection, rows: list[Claimed], size: int, chars: int | None) -> 
     taken: list[Claimed] = []
     count = length = 0
     for row in rows:
-        each, room = row.chars or len(row.data) or 1, size - count
+        chars_each, room = row.chars or len(row.data) or 1, size - count
         if chars:
-            room = min(room, max((chars - length) // each, not taken))
+            at_least = 0 if taken else 1
+            room = min(room, max((chars - length) // chars_each, at_least))
         if room < row.size:
             if room > count:  # Split the run only if that more than doubles the batch.
                 (id_,) = runs.split(db, runs.get(db, row.id), [runs.positions_of(row)[:room]])
                 taken += _rows(db, id=id_)
             break
         taken.append(row)
-        count, length = count + row.size, length + each * row.size
+        count, length = count + row.size, length + chars_each * row.size
     return taken
 
 

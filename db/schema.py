@@ -72,8 +72,11 @@ class AttemptState(StrEnum):
     CLOSED = "closed"
 
 
+UNCLOSED = (AttemptState.LIVE, AttemptState.REVOKED)
 OPEN = (State.PENDING, State.RUNNING, State.WAITING)
 COUNTED = (*OPEN, State.DONE, State.FAILED)
+LISTED = (*COUNTED, State.UNSELECTED)
+"""Every state but GONE."""
 
 metadata = MetaData()
 _Id = BigInteger().with_variant(Integer, "sqlite")

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Select, and_, delete, func, insert, select, u
 
 from ..storage.outputs.inventory import PartInfo, pack_rows, unpack_rows
 from .rows import ShardRow, ShardTypesRow, ShardVersionRow, TableRow, WaitingFileRow
-from .schema import AttemptState, artifacts, attempts, inventories, roots, shards, tables
+from .schema import UNCLOSED, artifacts, attempts, inventories, roots, shards, tables
 from .sql import among, insert_rows, upsert
 
 
@@ -124,8 +124,7 @@ def drop(db: Connection, shard_ids: Collection[int]) -> None:
 
 def waiting_files(db: Connection, shard_ids: Collection[int]) -> Sequence[WaitingFileRow]:
     """The files of parts from closed attempts. One is missing if its attempt never published."""
-    states = (AttemptState.LIVE, AttemptState.REVOKED)
-    unclosed = select(attempts.c.token).where(attempts.c.state.in_(states))
+    unclosed = select(attempts.c.token).where(attempts.c.state.in_(UNCLOSED))
     is_in_ledger = inventories.c.content.is_not(None).label("is_in_ledger")
     query = select(*inventories.c["id", "shard_id", "job_id", "recipe", "file"], is_in_ledger)
     query = query.where(among(db, inventories.c.shard_id, shard_ids))

@@ -80,9 +80,8 @@ def vacuum_if_hollow(engine: Engine) -> None:
     """It holds the lock while it copies what is left, so only when that is the smaller part."""
     with contextlib.closing(engine.raw_connection()) as connection:
         db: Any = connection.driver_connection
-        (free,), (pages,) = (
-            db.execute(f"PRAGMA {n}_count").fetchone() for n in ("freelist", "page")
-        )
+        (free,) = db.execute("PRAGMA freelist_count").fetchone()
+        (pages,) = db.execute("PRAGMA page_count").fetchone()
         if 2 * free > pages:
             with contextlib.suppress(sqlite3.OperationalError):  # Others are using it.
                 db.execute("VACUUM")

@@ -9,6 +9,7 @@ from .rows import FaultRow, WorkerRow
 from .schema import faults, workers
 from .sql import now, storable_message, upsert
 
+_FAULT_REST_SECONDS = 5
 FAULT_ROWS = (
     select(faults, workers.c.name, (now() - faults.c.at).label("age"))
     .join(workers, workers.c.id == faults.c.worker_id)
@@ -40,6 +41,16 @@ def report_fault(db: Connection, job_id: int, worker_id: str, message: str) -> N
     values = {"message": storable_message(message), "at": now()}
     row = upsert(db, faults).values(job_id=job_id, worker_id=worker_id, **values)
     db.execute(row.on_conflict_do_update(index_elements=["job_id", "worker_id"], set_=values))
+
+
+def fault_of(db: Connection, job_id: int, worker_id: str) -> FaultRow | None:
+    own = (faults.c.job_id == job_id, faults.c.worker_id == worker_id)
+    return FaultRow.fetch_first(db, FAULT_ROWS.where(*own))
+
+
+def is_recent(fault: FaultRow) -> bool:
+    """Whether its worker should leave the job alone for now, so as not to fail in a tight loop."""
+    return fault.age < _FAULT_REST_SECONDS
 
 
 def clear_fault(db: Connection, job_id: int, worker_id: str) -> None:

@@ -80,11 +80,6 @@ def in_trouble(db: Connection, job_id: int) -> Sequence[TroubledWriteRow]:
     return TroubledWriteRow.fetch_all(db, query.order_by(shards.c.id))
 
 
-def shards_of_others(db: Connection, job_id: int, shard_ids: Collection[int]) -> set[int]:
-    query = select(writes.c.shard_id).where(among(db, writes.c.shard_id, shard_ids))
-    return set(db.scalars(query.where(writes.c.job_id != job_id)))
-
-
 def register(
     db: Connection, job_id: int, checksums: Mapping[int, str | None], **values: Any
 ) -> None:

@@ -31,7 +31,10 @@ def tuned_for_bulk() -> Iterator[None]:
 
 @contextlib.contextmanager
 def exclusive_bulk_work() -> Iterator[None]:
-    """One thread at a time. Else each would hold the ledger's lock while it waits for the GIL."""
+    """Let one thread at a time do bulk work.
+
+    Otherwise each would hold the ledger's lock while it waits for the GIL.
+    """
     with _exclusive, tuned_for_bulk():
         yield
     time.sleep(0.001)  # The lock is not fair, so let a waiting thread have it.

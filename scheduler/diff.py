@@ -12,7 +12,7 @@ from ..db import Ledger, Scope, progress, records, runs, scans
 from ..db.records import FIRST_PAGE, WriteConflict
 from ..db.rows import RecordOrRun, RecordRow, RunRow
 from ..db.runs import Listed
-from ..db.schema import OPEN, State
+from ..db.schema import LISTED, OPEN, State
 from ..storage.inputs.embedded import Embedded
 from ..storage.paths import to_path
 from ..tasks import Source
@@ -368,23 +368,33 @@ class Diff(ABC):
         """Find the single records that were not met. Under a selection they may only have moved."""
         if not self.known:
             return
-        fates = {row.id: State.GONE for name, row in self.known.items() if name not in self.sources}
-        for reading in self.readings:
-            fates[reading.id] = State.GONE if self.settings.selects_all else State.UNSELECTED
-        states = [state for state in State if state != State.GONE]
+        gone_sources = {row.id for name, row in self.known.items() if name not in self.sources}
+        read_sources = {reading.id for reading in self.readings}
+        if self.settings.selects_all:
+            gone_sources |= read_sources
+        if not (gone_sources or read_sources):
+            return
         columns = ("source_id", "position", "key", "digest", "outputs", "state")
-        for rows in pages(self.ledger, self.job_id, states, *columns) if fates else ():
-            unmet = [row for row in rows if row.source_id in fates and self._has_left(row, fates)]
-            for fate in (State.GONE, State.UNSELECTED):
-                if leavers := [row for row in unmet if fates[row.source_id] == fate != row.state]:
-                    self.on_departed(leavers, fate)
+        for rows in pages(self.ledger, self.job_id, LISTED, *columns):
+            gone, unselected = [], []
+            for row in rows:
+                if self.was_seen(row.id):
+                    continue
+                if row.source_id in gone_sources:
+                    gone.append(row)
+                elif row.source_id in read_sources and self._was_selected(row):
+                    unselected.append(row)
+            if gone:
+                self.on_departed(gone, State.GONE)
+            if unselected:
+                self.on_departed(unselected, State.UNSELECTED)
 
-    def _has_left(self, row: RecordRow, fates: dict[int, State]) -> bool:
-        if self.was_seen(row.id):
+    def _was_selected(self, row: RecordRow) -> bool:
+        """Whether this diff would have met the record, had it stayed at its position."""
+        cut_source, cut_position = self._cut
+        if row.state == State.UNSELECTED or not self.settings.selects(row.position):
             return False
-        is_cut_off = row.source_id == self._cut[0] and row.position >= self._cut[1]
-        is_selected = self.settings.selects(row.position) and not is_cut_off
-        return fates[row.source_id] == State.GONE or is_selected
+        return row.source_id != cut_source or row.position < cut_position
 
     def departed_records(self) -> Iterator[list[RecordRow]]:
         """The single records that have left the input, by the ledger, and have not come back."""

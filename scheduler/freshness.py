@@ -81,12 +81,13 @@ class Freshness:
         found: dict[str, _Sibling] = {}
         for job in self._siblings if keys else ():
             for key, row in self._ledger.read(records.by_key, job.id, keys).items():
-                if key not in found or (row.state == State.DONE != found[key].row.state):
+                is_first_done = key in found and found[key].row.state == State.DONE
+                if key not in found or (row.state == State.DONE and not is_first_done):
                     found[key] = _Sibling(row, job.recipe)
         return found
 
     def all_new(self, root: Root) -> bool:
-        """Whether records without rows need no looking at."""
+        """Whether a record that the job does not know is sure to have no outputs yet."""
         return root.was_empty and not self._siblings
 
     def examine(

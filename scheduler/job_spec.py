@@ -48,7 +48,8 @@ class JobSpec:
         options, pins = self.fields["options"], self.fields["pins"]
         names = [n for n in _shaping(self.task) if other.options.get(n, options[n]) != options[n]]
         names += [n for n in pins if _files(pins[n]) != _files(other.pins.get(n))]
-        return [*map(flag, names)] + ["task version"] * (other.version != self.task.version)
+        flags = [flag(name) for name in names]
+        return flags if other.version == self.task.version else [*flags, "task version"]
 
 
 def make_job_spec(
@@ -150,7 +151,9 @@ def _inputs_as_named(task: Task) -> dict[str, Any]:
     for name in inputs.keys() & task.path_options():
         inputs[name] = map_paths(_as_named, inputs[name])
     if steps_before(task):
-        inputs |= {"follows": True} | ({"input": _first_inputs(task)} if task.reads_rows else {})
+        inputs["follows"] = True
+        if task.reads_rows:
+            inputs["input"] = _first_inputs(task)
     return inputs
 
 

@@ -58,7 +58,9 @@ def choose_prefix(
     `adopted` are those under which the output has its rows already.
     """
     holders = scans.numberings_in(db, root_id) if root_id else {}
-    prefixes = prefixes_for(name)[len(names) > 1 :]
+    prefixes = prefixes_for(name)
+    if len(names) > 1:  # Among several files, none goes without a prefix.
+        prefixes.remove("")
     taken = [(prefix, holders[prefix]) for prefix in prefixes if prefix in holders]
     own = (prefix for prefix, holder in taken if holder.source == name)
     moved = (
@@ -116,7 +118,7 @@ class EarlierResults:
                 finding.origin = orjson.dumps(found[content]).decode()
 
     def _finished(self, state: State) -> Iterator[tuple[str, int | str, str]]:
-        """Each with its shard or its file, and its digest."""
+        """For each record: its content's digest, its shard or file, and its own digest."""
         ledger, reader = self._ledger, BlockReader(self._ledger)
         for run in runs.of_source(ledger, self._source_id, [state]):
             data = reader.data(run.block_id)

@@ -24,6 +24,7 @@ from .table_view import TableView
 
 _EXAMPLES = 3
 _SIZE_SAMPLES = 2000
+_LATER_SAMPLE_EVERY = 997  # A prime, so that it does not fall in step with a pattern in the input.
 # How many unknown outputs are checked for being folders. Workers check the rest.
 _CLOSE_LOOKS = 100
 
@@ -192,8 +193,9 @@ class _Planner(Diff):
             self._plan.renumbered += reason is not None
             return
         self._count_key(entry.key, reason)
-        self._plan.files += has_files and (len(output_paths(entry.outputs)) or 1)
-        if len(self._sizes) < _SIZE_SAMPLES or self._plan.to_run % 997 == 0:
+        if has_files:
+            self._plan.files += len(output_paths(entry.outputs)) or 1
+        if len(self._sizes) < _SIZE_SAMPLES or self._plan.to_run % _LATER_SAMPLE_EVERY == 0:
             record = Record(
                 entry.key, orjson.loads(entry.data), weight=entry.weight, files=entry.paths
             )
@@ -215,7 +217,8 @@ class _Planner(Diff):
             if row.key is not None:
                 self._count_key(row.key, reason)
                 self._plan.files += 1
-                self._plan.current -= reason == Reason.OUTPUT_MISSING
+                if reason == Reason.OUTPUT_MISSING:  # `count_unchanged` counts it as done.
+                    self._plan.current -= 1
         for run, members in with_members(self.ledger, (row for row in rows if row.key is None)):
             self._written.add(("", run.shard_id))
             for member in members:
@@ -235,7 +238,9 @@ class _Planner(Diff):
                     self._note("bad input", row.error or "")
 
     def on_departed(self, rows: Sequence[RecordRow], state: State) -> None:
-        for source_id in {row.source_id for row in rows} if state == State.GONE else ():
+        if state != State.GONE:
+            return
+        for source_id in {row.source_id for row in rows}:
             root, own = self.root_of(source_id), [row for row in rows if row.source_id == source_id]
             for path in root.listing.present(
                 [path for row in own for path in output_paths(row.outputs)]
@@ -268,7 +273,9 @@ class _Planner(Diff):
 
     def _count_missing_tables(self) -> None:
         """Count the missing tables and shards, which are written again even if no record runs."""
-        for table in self.tables.values() if not self._plan.to_run else ():
+        if self._plan.to_run:
+            return
+        for table in self.tables.values():
             for write in table.own.values():
                 if write.checksum and table.is_missing(write.id):
                     self._count_key(write.path, Reason.OUTPUT_MISSING)
@@ -306,8 +313,9 @@ class _Planner(Diff):
         counts, settings = self._unconsented, self.settings
         if settings.overwrite:
             return None
-        for refusal in filter(None, (table.refusal() for table in self.tables.values())):
-            return refusal
+        for table in self.tables.values():
+            if refusal := table.refusal():
+                return refusal
         where = ", ".join(dict.fromkeys(root.location for root in self.roots.values()))
         if count := counts[Reason.RECIPE_CHANGED]:
             return (

@@ -70,7 +70,7 @@ class Pruning:
         return sum(self._ledger.write(self._delete, root, some) for some in _chunks(files))
 
     def _delete(self, db: Connection, root: Root, files: list[ArtifactRow]) -> int:
-        """Under the lock that a fence takes, so that no attempt is publishing these paths."""
+        """Takes the lock of a fence, so that no attempt is publishing these paths."""
         assert root.id
         artifacts.lock_root(db, root.id)
         now = artifacts.at(db, root.id, [file.path for file in files])

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 import os
 import pickle
 import tempfile
@@ -26,6 +27,14 @@ _FIRST_FILES = 256
 
 def is_whole_table(source: Source) -> bool:
     return bool(source.gathered_into) and not source.shard_size
+
+
+def sources_by_name(sources: Iterable[Source]) -> dict[str, Source]:
+    """By the names that the ledger stores. A source that is named twice counts once."""
+    found: dict[str, Source] = {}
+    for source in sources:
+        found.setdefault(storable(source.name), source)
+    return found
 
 
 def stamp_of(source: Source) -> str:
@@ -55,9 +64,7 @@ class Input:
 
     def __init__(self, settings: Settings, sources: Iterable[Source]) -> None:
         self._settings = settings
-        self.sources: dict[str, Source] = {}
-        for source in sources:
-            self.sources.setdefault(storable(source.name), source)
+        self.sources = sources_by_name(sources)
         self.is_reading_ahead = False
         self.skipped: dict[str, collections.Counter[str]] = {}
         self.remarks: dict[str, set[str]] = collections.defaultdict(set)
@@ -162,7 +169,7 @@ def _naming_the_line() -> Iterator[None]:
 
 def _windows(entries: Iterator[Entry], shard: int) -> Iterator[list[Entry]]:
     """Windows of whole shards. Those of files, which are slow to read, start small."""
-    first, full = (-(-size // shard) * shard for size in (_FIRST_FILES, WINDOW_SIZE))
+    first, full = (math.ceil(size / shard) * shard for size in (_FIRST_FILES, WINDOW_SIZE))
     size, taken = first, 0
     while window := list(itertools.islice(entries, size)):
         if not any(entry.paths for entry in window):

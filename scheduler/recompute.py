@@ -49,7 +49,8 @@ def _reopen_matching(ledger: Ledger, job: JobRow, search: Callable[[str], object
                 if search(member.key) or search(data[member.position]):
                     places[run.block_id].append(member.position)
                     digests.add(member.digest)
-                    with_files += [run] if run.outputs else []
+                    if run.outputs:
+                        with_files.append(run)
         if places:
             ledger.write(_distrust_files, job, with_files, roots)
             count += ledger.write(_reopen_rows, job, write.id, places, digests)

@@ -11,7 +11,7 @@ from ..common.errors import InputError
 from ..db import Ledger, runs, shards, writes
 from ..db.records import WriteConflict
 from ..db.runs import NewBlock, NewRun, RunState
-from ..db.schema import COUNTED, SEGMENT_SIZE, Mode, State
+from ..db.schema import LISTED, SEGMENT_SIZE, Mode, State
 from ..storage.scratch import Scratch
 from . import takeover
 from .entries import in_batch_order
@@ -21,7 +21,6 @@ from .row_diff import RowWindow
 from .settings import Settings
 from .table_view import Filling, TableView
 
-_LISTED = (*COUNTED, State.UNSELECTED)
 _BLOCK_CHARS = 16 << 20
 Decide = Callable[[Finding], tuple[State, Mode]]
 
@@ -59,11 +58,8 @@ class RowChanges:
 
         def set_up(db: Connection) -> None:
             assert table.root.id
-            row, ids, rewritten = (
-                shards.lock_table(db, table.root.id, table.name),
-                dict(shard_ids),
-                [],
-            )
+            row = shards.lock_table(db, table.root.id, table.name)
+            ids, rewritten = dict(shard_ids), []
             as_found = (table.row.schema if table.row else None, table.shard_counts)
             if (row.schema, shards.counts(db, row.id)) != as_found:
                 raise WriteConflict
@@ -91,7 +87,8 @@ class RowChanges:
         if table.is_whole:
             (shard_id,) = table.shards
             own = table.own.get(shard_id)
-            due |= {shard_id} if own is None or own.inputs != inputs else set()
+            if own is None or own.inputs != inputs:
+                due.add(shard_id)
             values |= {"inputs": inputs, "may_preview": bool(self._settings.limit)}
         registered = table.shards if table.is_whole else due
         writes.register(db, self._job_id, dict.fromkeys(registered), **values)
@@ -127,8 +124,8 @@ class RowChanges:
         if table.is_whole and (window.findings or window.replaced):
             unwritten = set(table.shards)
             writes.revoke_writers(db, job_id, table.shards)
-        runs.isolate(db, window.straddling, _LISTED)
-        runs.remove(db, runs.isolate(db, window.replaced, _LISTED))
+        runs.isolate(db, window.straddling, LISTED)
+        runs.remove(db, runs.isolate(db, window.replaced, LISTED))
         set_aside(db, window.displaced)
         ids: dict[Any, Any] = {
             path: shards.add(db, table.id, path, shards.pack_keys(keys))
@@ -158,12 +155,12 @@ class RowChanges:
     def cut_off(self, db: Connection, table_shards: Collection[int], tail: runs.Places) -> None:
         """Drop records of a table that is one file, which follows its input exactly."""
         writes.revoke_writers(db, self._job_id, table_shards)
-        runs.remove(db, runs.isolate(db, tail, _LISTED))
+        runs.remove(db, runs.isolate(db, tail, LISTED))
         writes.request(db, self._job_id, table_shards)
 
 
 def set_aside(db: Connection, places: runs.Places) -> None:
-    ids = runs.isolate(db, places, _LISTED)
+    ids = runs.isolate(db, places, LISTED)
     runs.set_state(db, ids, state=State.GONE, mode=Mode.COMPUTE, error=None, result=None, differs=0)
 
 

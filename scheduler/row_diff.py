@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..common.parallel import fan_out
 from ..db import Ledger, runs
 from ..db.rows import RunRow
-from ..db.runs import BlockReader, Listed
+from ..db.runs import Listed
 from ..db.schema import COUNTED, OPEN, SEGMENT_SIZE, State
 from ..storage.digests import digest_value
 from ..storage.scratch import Scratch
@@ -77,7 +77,6 @@ class RowDiff:
         self._ledger, self._settings = ledger, settings
         self._source_names, self._ownership = source_names, ownership
         self._known_sources = list(source_names)
-        self._reader = BlockReader(ledger)
         self._before: Scratch | None = None
         self._seen = Scratch(5)
 
@@ -209,7 +208,8 @@ class RowDiff:
         segments = (first // SEGMENT_SIZE, last // SEGMENT_SIZE)
         window = RowWindow(source_id, table, segments, {run.block_id for run in around})
         old = self._by_position([run for run in around if run.position <= last])
-        old = {e.position: old[e.position] for e in read if e.position in old} if old else old
+        if old:
+            old = {entry.position: old[entry.position] for entry in read if entry.position in old}
         fresh = self._keep(window, entries, old) if old else entries
         keys = {entry.key for entry in fresh} if old else set()
         for position, (run, member) in old.items():
@@ -336,8 +336,9 @@ class RowDiff:
             assert isinstance(finding.shard, int)
             _, recipe, conflict = contents[finding.shard]
             if part := parts.get(finding.entry.digest):
-                finding.reason, finding.result = None, part[0]
-                if not part[1]:
+                finding.reason = None
+                finding.result, is_published = part
+                if not is_published:
                     window.unwritten.add(finding.shard)
             elif finding.entry.key in unproven or (table.is_whole and recipe == UNPROVEN):
                 finding.reason, finding.has_files = Reason.UNKNOWN_FILE, True

@@ -21,7 +21,7 @@ from .scanner import Scanner
 
 
 class Scan:
-    """Made in steps, so that a chain is checked as a whole, and workers start before it runs."""
+    """Checking, beginning and running are apart, so that a chain is checked before it starts."""
 
     def __init__(self, ledger: Ledger, spec: JobSpec) -> None:
         """Check that the job may start."""

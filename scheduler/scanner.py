@@ -12,7 +12,7 @@ from ..common.errors import InputError
 from ..db import Ledger, jobs, records, runs, scans, writes
 from ..db.records import WriteConflict
 from ..db.rows import RecordOrRun, RecordRow
-from ..db.schema import COUNTED, OPEN, SEGMENT_SIZE, Mode, State
+from ..db.schema import LISTED, OPEN, SEGMENT_SIZE, Mode, State
 from ..storage.outputs.output import Writer
 from .diff import Diff, Reading, Window
 from .entries import Entry, in_batch_order
@@ -148,10 +148,12 @@ class Scanner(Diff):
         if finding.entry.problem and finding.entry.selected:  # The shard's write drops its old row.
             return State.FAILED, Mode.COMPUTE
         state, mode = self._state_of(finding)
-        return state, Mode.COMPUTE if mode == Mode.ADOPT and not finding.has_files else mode
+        if mode == Mode.ADOPT and not finding.has_files:
+            mode = Mode.COMPUTE
+        return state, mode
 
     def _set_departed_rows_aside(self) -> None:
-        """Those beyond the end of their source leave too. Those that have only moved do not."""
+        """Set aside the rows beyond their source's end. Moved rows do not count as gone."""
         own = {w.id: w for w in self.ledger.read(writes.of_job, self.job_id)} if self.known else {}
         whole_tables = {write.id for write in own.values() if write.is_whole_table}
         for name, source in self.known.items() if own else ():
@@ -176,9 +178,7 @@ class Scanner(Diff):
         first_segment: int = 0,
     ) -> None:
         """Take the rows of a source out of the job, but for those at the `kept` positions."""
-        for run in runs.of_source(
-            self.ledger, source_id, (*COUNTED, State.UNSELECTED), first_segment
-        ):
+        for run in runs.of_source(self.ledger, source_id, LISTED, first_segment):
             if leaving := [place for place in runs.positions_of(run) if place not in kept]:
                 places = {run.block_id: leaving}
                 if run.shard_id in whole_tables:
@@ -199,8 +199,10 @@ class Scanner(Diff):
                 self.ledger.write(records.drop_gone, bare)
         for source in self.known.values():
             table = next((t for t in self.tables.values() if t.id == source.table_id), None)
-            for run, departed, _ in self.unmet_rows(source.id, [State.GONE]) if table else ():
-                if table and (members := self.pruning.rows(table, run, departed)):
+            if table is None:
+                continue
+            for run, departed, _ in self.unmet_rows(source.id, [State.GONE]):
+                if members := self.pruning.rows(table, run, departed):
                     self.ledger.write(self.pruning.drop_rows, run, members, self._token)
                     count += len(members)
         return count
@@ -230,7 +232,7 @@ class Scanner(Diff):
         entry, row = finding.entry, finding.row
         state, mode = self._state_of(finding)
         result = finding.result
-        fate = (
+        outcome = (
             state.value,
             mode.value,
             entry.problem,
@@ -238,33 +240,21 @@ class Scanner(Diff):
             int(differs(result)),
             finding.origin,
         )
-        place = _place(entry, source_id)
         if row is None:
-            plain = (
-                self.job_id,
-                source_id,
-                entry.key,
-                *(place[name] for name in _BASIC_COLUMNS[3:6]),
-            )
-            references = (entry.files, entry.stamp)
             changes.added.append(
-                (
-                    *plain,
-                    entry.data,
-                    entry.digest,
-                    finding.outputs,
-                    entry.declared,
-                    *references,
-                    *fate,
-                )
-            )
+                (self.job_id, source_id, entry.key, entry.position, entry.position // SEGMENT_SIZE,
+                 entry.line, entry.data, entry.digest, finding.outputs, entry.declared,
+                 entry.files, entry.stamp, *outcome)
+            )  # fmt: skip
         elif not _is_up_to_date(row, entry, state, mode):
             content = {"data": entry.data, "digest": entry.digest, "outputs": finding.outputs}
-            content |= dict(zip(_STATE_COLUMNS, fate, strict=True), declared=entry.declared)
+            content |= dict(zip(_STATE_COLUMNS, outcome, strict=True), declared=entry.declared)
             were = (row.digest, row.state)
-            changes.revised.append({"record_id": row.id, "were": were, **place, **content})
+            changes.revised.append(
+                {"record_id": row.id, "were": were, **_place(entry, source_id), **content}
+            )
         elif _has_moved(row, entry, source_id):
-            changes.moved.append({"record_id": row.id, **place})
+            changes.moved.append({"record_id": row.id, **_place(entry, source_id)})
 
     def _state_of(self, finding: Finding) -> tuple[State, Mode]:
         entry, settings = finding.entry, self.settings
@@ -272,10 +262,10 @@ class Scanner(Diff):
             return State.DONE, Mode.COMPUTE
         if not entry.selected:
             return State.UNSELECTED, Mode.COMPUTE
+        if entry.problem and finding.has_files:  # A worker must first move its old files away.
+            return State.PENDING, Mode.REJECT
         if entry.problem:
-            return (
-                (State.PENDING, Mode.REJECT) if finding.has_files else (State.FAILED, Mode.COMPUTE)
-            )
+            return State.FAILED, Mode.COMPUTE
         if finding.origin:
             return State.PENDING, Mode.MOVE
         if settings.adopt and finding.reason == Reason.UNKNOWN_FILE:

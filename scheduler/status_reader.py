@@ -119,7 +119,8 @@ class _Reader:
         if state == "finished":
             exit_code = int(bool(counts.failed or differs or lacks_output))
         else:
-            exit_code = 2 if state == "halted" and not (job.alarms or counts.done) else 1
+            never_started = state == "halted" and not (job.alarms or counts.done)
+            exit_code = 2 if never_started else 1
         rate, use = 0.0, ModelUse()
         if self._with_rates and job.last_batch_at:
             rate = progress.rate(db, job.id) if state in ("running", "scanning") else 0.0

@@ -233,18 +233,23 @@ class TableView:
             if shard_id > 0:
                 held = self._ledger.read(shards.keys_of, shard_id)
             else:
-                held = [info.key for info in self.found[~shard_id].parts()]
+                held = [info.key for info in self._found_as(shard_id).parts()]
             self._homes.add((key, shard_id) for key in held)
         return {key: shard_id for key, (shard_id,) in self._homes.get(keys).items()}
 
     def assume_taken_over(self) -> None:
         """Treat the found files as shards, under negative ids. A plan cannot register them."""
-        self._unindexed += [~number for number in range(len(self.found))]
+        self._unindexed += [-number for number in range(1, len(self.found) + 1)]
+
+    def _found_as(self, shard_id: int) -> Found:
+        return self.found[-shard_id - 1]
 
     @property
     def only_shard(self) -> int | None:
         """The id of the one shard of a table that is one file."""
-        return ~0 if self.found and self._unindexed[-1:] == [~0] else next(iter(self.shards), None)
+        if self.found and self._unindexed[-1:] == [-1]:  # See `assume_taken_over`.
+            return -1
+        return next(iter(self.shards), None)
 
     def contents_of(self, shard_id: int | None) -> Contents:
         """What lies in a shard's place. Its parts can be looked up from here on."""
@@ -257,7 +262,7 @@ class TableView:
 
     def _index(self, shard_id: int) -> Contents:
         if shard_id < 0:
-            found = self.found[~shard_id]
+            found = self._found_as(shard_id)
             if found.recipe in (self._spec.recipe, UNPROVEN):
                 self._add_parts(found.parts(), is_published=True)
             return self._contents_with(None, found.recipe, is_there=True)

@@ -46,7 +46,7 @@ def examine(task: Task, root: Path, path: str, *, is_table: bool, closely: bool)
             rows = [(key, part_checksum(part or b"")) for key, part in task.ungather(file)]
             held = set(rows)
             sound = [info for info in listed if (info.key, info.checksum) in held]
-            is_damaged = not len(sound) == len(listed) == len(rows)
+            is_damaged = len(sound) != len(listed) or len(listed) != len(rows)
         return Found(path, found, label.recipe, label.schema, [pack_rows(sound)], is_damaged)
     except Exception as error:
         if blames_the_machine(error):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Iterator
 
@@ -58,7 +59,7 @@ def _fair_size(db: Connection, job: JobContext) -> int:
     pending = progress.claimable(db, job.id, job.scope, cap)
     if pending == cap or (pending and job.row.batch_size):
         return size
-    return -(-pending // job.peers)
+    return math.ceil(pending / job.peers)
 
 
 def _open(job: JobContext, claim: Claim) -> Batch | None:
@@ -72,31 +73,17 @@ def _open(job: JobContext, claim: Claim) -> Batch | None:
 
 
 def _records_of(job: JobContext, claim: Claim) -> list[Claimed]:
-    rows, new = [], tuple.__new__
+    """Expand each run into its records, which share the run's fields from `id` on."""
+    rows, new = [], tuple.__new__  # Quicker than the named tuple's own constructor.
     for row in claim.rows:
         if row.block_id is None:
             rows.append(row)
             continue
         data, of_run = job.blocks.data(row.block_id), row[Claimed._fields.index("id") :]
+        members = job.blocks.members(row)
         rows += [
-            new(
-                Claimed,
-                (
-                    key,
-                    data[position],
-                    outputs,
-                    line,
-                    files,
-                    position,
-                    digest,
-                    stamp,
-                    origin,
-                    *of_run,
-                ),
-            )
-            for position, key, digest, line, outputs, files, stamp, origin in job.blocks.members(
-                row
-            )
+            new(Claimed, (key, data[at], outputs, line, files, at, digest, stamp, origin, *of_run))
+            for at, key, digest, line, outputs, files, stamp, origin in members
         ]
     return rows
 

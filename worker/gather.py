@@ -238,9 +238,8 @@ class _ShardWriter:
         assert shard_parts.version
         written.version, written.checksum = shard_parts.version.attempt, shard_parts.checksum
         written.has_label = shard_parts.shard.has_label
-        if (
-            shard_parts.shard.file_checksum != shard_parts.checksum
-        ):  # Its writer was killed before its commit.
+        # The two differ if the file's writer was killed before its commit.
+        if shard_parts.shard.file_checksum != shard_parts.checksum:
             self._reserve(shard_parts.file.stat().st_size, shard_parts.checksum)
 
     def _list_new_parts(self) -> bool:
@@ -316,7 +315,10 @@ class _ShardWriter:
         return list({shard.own_types for shard in typed if shard.id != self._write.id})
 
     def _keep_what_is_not_read_back(self, staged: Staged, layout: str) -> None:
-        """Such as 1 in a column of floats, or an empty text in a CSV, which may have been null."""
+        """Keep the parts that the file does not give back exactly.
+
+        Examples are 1 in a column of floats, and an empty text in a CSV, which may have been null.
+        """
         batch, name = self._batch, staged.location.rpartition("/")[2]
         file = batch.output.root / STAGING_FOLDER / batch.claim.token / name
         held = (info for packed in self._segments for info in unpack_rows(PartInfo, packed))
@@ -359,7 +361,7 @@ class _ShardWriter:
             self._files.retired.append(self._write.path)
 
     def _drops_another_jobs_rows(self) -> bool:
-        """As when the output of one input is named for another by mistake."""
+        """Whether another job's rows would be lost, as when --output names the wrong file."""
         if self._shard_parts.shard.file_job_id in (None, self._job.id) or self._write.may_overwrite:
             return False
         wanted = Scratch(0)
@@ -413,8 +415,10 @@ class _ShardWriter:
 
         def is_spent(file: WaitingFileRow) -> bool:
             is_obsolete = is_whole and file.job_id == self._job.id
-            if is_obsolete != must_stay:
-                return is_obsolete
+            if is_obsolete and not must_stay:
+                return True
+            if must_stay and not is_obsolete:
+                return False
             slots = {info.slot for info in shard_parts.parts_in(file)}
             held = len(published().get(slots))
             return not held if must_stay else held == len(slots)
@@ -425,5 +429,7 @@ class _ShardWriter:
                 self._files.spend(self._written, file)
         if must_stay:
             return self._fresh
-        held = () if is_whole else published().get(self._fresh)
-        return {} if is_whole else {k: v for k, v in self._fresh.items() if k not in held}
+        if is_whole:
+            return {}
+        held = published().get(self._fresh)
+        return {digest: part for digest, part in self._fresh.items() if digest not in held}

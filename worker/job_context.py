@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import re
 import sys
 import threading
@@ -125,7 +126,7 @@ class JobContext:
         """How many may be claimed beside the one at the model: enough to occupy every helper."""
         if not self.sizer.is_quick:
             return 0
-        return 1 + -(-self.hooks.helpers // self.sizer.size)
+        return 1 + math.ceil(self.hooks.helpers / self.sizer.size)
 
     @property
     def batches_behind(self) -> int:

@@ -232,9 +232,8 @@ def _report(job: JobContext, batch: Batch) -> Report:
     report.written = batch.shard_files.written
     for item in batch.items:
         report.endings.setdefault((item.row.id, _ending(item)), []).append(item.row.position)
-        report.computed += type(done := item.outcome) is Done and not (
-            done.adopted or done.is_reused
-        )
+        if type(done := item.outcome) is Done and not (done.adopted or done.is_reused):
+            report.computed += 1
     return report
 
 

@@ -5,6 +5,7 @@ import contextlib
 
 import orjson
 
+from ..db.schema import Mode
 from ..scheduler.part_store import DamagedParts, PartStore
 from ..scheduler.shard_parts import ShardParts
 from ..storage.digests import digest_bytes
@@ -13,7 +14,7 @@ from .batch import Batch, ClaimedItem
 from .job_context import JobContext
 from .outcomes import Done, Unstarted
 
-_TO_COMPUTE = {"mode": "compute"}
+_TO_COMPUTE = {"mode": Mode.COMPUTE.value}
 
 
 def renumber(job: JobContext, batch: Batch) -> None:

@@ -221,7 +221,9 @@ def check_outputs(job: JobContext, batch: Batch) -> None:
             continue
         elif row.outputs and not (len(done.staged) == 1 and done.staged[0].path == row.outputs):
             given = {staged.path for staged in done.staged}
-            declared = row.outputs.split("\n")[: None if row.shard_id else row.declared or 0]
+            declared = row.outputs.split("\n")
+            if not row.shard_id:  # The paths behind the declared ones are from an earlier result.
+                declared = declared[: row.declared or 0]
             if missing := [path for path in declared if path not in given]:
                 item.outcome = Rejected(
                     f"{job.task.name} gave no artifact for {', '.join(missing)}, which it declares"

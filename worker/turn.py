@@ -26,7 +26,6 @@ _TURN_SECONDS = 10
 _TURN_PER_LOAD = 10
 # The pipeline runs dry between turns, so one that keeps no other job waiting is this much longer.
 _TURNS_WHEN_ALONE = 6
-_FAULT_REST_SECONDS = 5
 _MAX_JOBS = 64
 
 
@@ -45,9 +44,8 @@ class Turns:
     def take(self, job: JobRow, scope: Scope) -> Tally:
         child, tally = self._child, Tally()
         ledger, worker_id = child.ledger, child.claimant.worker_id
-        faults = ledger.read(workers.faults_of, job.id)
-        fault = next((row for row in faults if row.worker_id == worker_id), None)
-        if fault and fault.age < _FAULT_REST_SECONDS:
+        fault = ledger.read(workers.fault_of, job.id, worker_id)
+        if fault and workers.is_recent(fault):
             return Tally(fault=fault.message)
         child.heartbeat.update(job=job.id)
         try:

@@ -13,7 +13,7 @@ from .join import Index, Joiner, by_origin
 from .origins import ListedOrigins, ScannedOrigins
 from .results import LedgerRecord, Results
 from .rows import RowState, StepRow
-from .steps import Chunk, Step
+from .steps import Chunk, ChunkCache, Step, with_earlier
 
 _KEPT_CHUNKS = 2
 Passed = tuple[StepRow, LedgerRecord | None, list[StepRow]]
@@ -37,8 +37,7 @@ class Feed:
         """`columns` are read from the rows. For `planning`, the first step need not be scanned."""
         self._ledger, self._branches, self._planning = ledger, branches, planning
         first = branches[0].first
-        earlier = list(dict.fromkeys(s for branch in branches for s in (*branch.earlier, branch)))
-        self._joiner = Joiner(earlier)
+        self._joiner = Joiner(with_earlier(branches))
         own = _own_steps(branches)
         columns = [*columns, *(column for step in own if step.streams for column in step.columns)]
         names = {fold(name) for c in columns for name in (c.name, c.name.partition(".")[0])}
@@ -54,7 +53,7 @@ class Feed:
             if branch.first is not first
         }
         self._indexes: dict[Step, Index] = {}
-        self._flows: dict[str, dict[Step, tuple[Any, list[StepRow]]]] = {}
+        self._flows = ChunkCache[Step, tuple[Any, list[StepRow]]](_KEPT_CHUNKS)
         """For the latest chunks: each step's marks, and the rows that left it under those marks."""
         if planning:
             self.results[first].take_schema(first.sources.values())
@@ -117,9 +116,7 @@ class Feed:
         return self._indexes[branch]
 
     def _rows_from(self, step: Step, chunk: Chunk) -> list[StepRow]:
-        flow = self._flows[chunk.name] = self._flows.pop(chunk.name, {})
-        if len(self._flows) > _KEPT_CHUNKS:
-            del self._flows[next(iter(self._flows))]
+        flow = self._flows.of(chunk)
         marks = [self.results[each].mark(chunk) for each in _own_steps([step])]
         noted, rows = flow.get(step, (None, []))
         if noted != marks or (self.is_settled and any(r.state == RowState.WAITING for r in rows)):

@@ -36,24 +36,19 @@ _POLL_SECONDS = 0.1
 # A follower rests this many times as long as it has spent on rows that were not new.
 _REST_PER_WASTE = 8
 _EXIT_SECONDS = 5
-_FAULT_REST_SECONDS = 5
 
 
 class Followers:
     def __init__(
         self, ledger: Ledger, worker_id: str, kind_of: KindOf, on_work: Callable[[], object]
     ) -> None:
-        self.ledger, self.worker_id, self.kind_of, self.on_work = (
-            ledger,
-            worker_id,
-            kind_of,
-            on_work,
-        )
+        self.ledger, self.worker_id = ledger, worker_id
+        self.kind_of, self.on_work = kind_of, on_work
         self.stopping = threading.Event()
         self._threads: dict[int, threading.Thread] = {}
 
     def start_for(self, some: Iterable[JobRow]) -> None:
-        """Follow for those of the jobs that are behind, unless another process does."""
+        """Start a follower for each job that owes a scan which no live process holds."""
         self._threads = {id_: thread for id_, thread in self._threads.items() if thread.is_alive()}
         for job in some:
             if job.follow is None or job.state != JobState.ACTIVE or job.id in self._threads:
@@ -61,7 +56,8 @@ class Followers:
             scan, holder = self.ledger.read(links.owed_scan, job.id), secrets.token_hex(8)
             if not scan or scan.error or not (scan.lapsed or processes.died_here(scan.process)):
                 continue
-            if self.stopping.is_set() or self._rests_from(job):
+            fault = self.ledger.read(workers.fault_of, job.id, self.worker_id)
+            if self.stopping.is_set() or (fault and workers.is_recent(fault)):
                 continue
             if self.ledger.write(
                 links.acquire, scan, holder, processes.identify(), lease_seconds()
@@ -69,10 +65,6 @@ class Followers:
                 follower = _Follower(self, job.id, holder)
                 self._threads[job.id] = threading.Thread(target=follower.run, daemon=True)
                 self._threads[job.id].start()
-
-    def _rests_from(self, job: JobRow) -> bool:
-        faults = self.ledger.read(workers.faults_of, job.id)
-        return any(f.worker_id == self.worker_id and f.age < _FAULT_REST_SECONDS for f in faults)
 
     def close(self) -> None:
         self.stopping.set()
@@ -157,15 +149,14 @@ class _Follower:
         return self._ledger.read(self._require_same_chain)
 
     def _await_more(self, step: Step, rest: float) -> None:
-        """Until the steps before have moved and the `rest` is over, or they have all settled."""
+        """Wait until the earlier steps settle, or have progressed and `rest` is over."""
         until = time.monotonic() + rest
         while True:
             earlier = self._poll()
             if earlier != self._earlier and time.monotonic() > until:
                 self._earlier = earlier
                 return
-            has_ended = all(job.selection or job.done + job.failed >= job.total for job in earlier)
-            if has_ended and self._ledger.read(_are_settled, step.earlier):
+            if all(map(_may_have_ended, earlier)) and self._ledger.read(_are_settled, step.earlier):
                 return
 
     def _stream(self, step: Step, spec: JobSpec) -> Scanner:
@@ -220,6 +211,14 @@ class _Follower:
         workers.clear_fault(db, self._job_id, self._followers.worker_id)
         # Consent was given for this scan. A later one, such as after a retry, has none.
         links.set_settings(db, self._job_id, {"limit": scanner.settings.limit})
+
+
+def _may_have_ended(job: JobProgressRow) -> bool:
+    """A cheap test that spares most calls of `_are_settled`.
+
+    The counters cover all of a job's records, so under a selection they rule nothing out.
+    """
+    return bool(job.selection) or job.done + job.failed >= job.total
 
 
 def _are_settled(db: Connection, steps: Sequence[Step]) -> bool:

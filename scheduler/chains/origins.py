@@ -157,7 +157,7 @@ class ScannedOrigins(Origins):
         return [[row.name, _as_scanned(row)["digest"], self._end_of(row)] for row in self._known]
 
     def require_unchanged(self) -> None:
-        """Rows are matched with records by their position, which an edit may have shifted."""
+        """Refuse an input edited since its scan: rows are matched to records by position."""
         for row in self._known:
             source, scanned = self.step.sources.get(row.name), _as_scanned(row)
             if source and not table_of(source):

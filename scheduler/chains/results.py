@@ -9,7 +9,7 @@ from ...db import Ledger, bad_input, chunks, jobs, scans, writes
 from ...db.chunks import Extent
 from ...db.records import WriteConflict
 from ...db.rows import RecordOrRun, RecordRow, SourceRow
-from ...db.runs import BlockReader
+from ...db.runs import BlockReader, Listed
 from ...db.schema import State
 from ...storage.digests import stamp_files
 from ...storage.outputs import open_output
@@ -23,7 +23,7 @@ from ..part_store import DamagedParts, PartStore, UnlockedPartStore
 from ..results import BLOCKED
 from ..shard_parts import ShardParts
 from .rows import Layer, RowState, StepRow
-from .steps import Chunk, Step
+from .steps import Chunk, ChunkCache, Step
 
 _KEPT_CHUNKS = 3
 _OPEN_SHARDS = 8
@@ -64,7 +64,7 @@ class Results:
         self._counters: object = None
         self._blocks, self._has_schema = BlockReader(ledger), False
         self._stores: dict[int, PartStore] = {}
-        self._made: dict[str, dict[_Place, Made]] = {}
+        self._made = ChunkCache[_Place, Made](_KEPT_CHUNKS)
 
     def look(self, *, closely: bool) -> None:
         """Read the job's progress. Unless `closely`, skip that if its counters have not changed."""
@@ -106,18 +106,16 @@ class Results:
         for row in sorted(rows, key=lambda row: row.state != State.UNSELECTED):
             with contextlib.suppress(WriteConflict):
                 listed = self._blocks.members(row) if row.key is None else [_as_listed(row)]
-                alike, version = (
-                    (row.outputs, row, row.state == State.DONE, row.shard_id),
-                    (row.id, row.changes),
-                )
-                found |= {
-                    m[0]: LedgerRecord._make((*m[:4], *m[5:7], *alike, (version, m[0])))
-                    for m in listed
-                }
+                common = (row.outputs, row, row.state == State.DONE, row.shard_id)
+                version = (row.id, row.changes)
+                for position, key, digest, line, _, files, stamp, _ in listed:
+                    found[position] = LedgerRecord._make(
+                        (position, key, digest, line, files, stamp, *common, (version, position))
+                    )
         return [found[position] for position in sorted(found)]
 
     def take_schema(self, sources: Iterable[Any]) -> None:
-        """A task lists its records by the schema of its shards, so it must know that first."""
+        """Give the task the schema of its shards, which it needs to list its records."""
         if not self._has_schema:
             own = self._ledger.read(writes.of_job, self._step.job.id) if self._step.job else ()
             for source in sources:
@@ -146,7 +144,8 @@ class Results:
 
     def has_repeats(self, chunk: Chunk) -> bool:
         """Whether its scan has left out rows with the id and the content of another."""
-        return REPEATS in (((source := self._source(chunk)) and source.skipped) or ())
+        source = self._source(chunk)
+        return source is not None and REPEATS in (source.skipped or ())
 
     def apply(
         self,
@@ -188,9 +187,7 @@ class Results:
         """
         if not (self._is_read and done):
             return {record.place: {} for record in done}
-        made = self._made[chunk.name] = self._made.pop(chunk.name, {})
-        if len(self._made) > _KEPT_CHUNKS:
-            del self._made[next(iter(self._made))]
+        made = self._made.of(chunk)
         root, by_shard = remap(self.location(chunk)), collections.defaultdict(list)
         for record in done:
             if record.place not in made:
@@ -237,8 +234,10 @@ class Results:
             self._stores.popitem()[1].close()
 
 
-def _as_listed(row: RecordRow) -> tuple[Any, ...]:
-    return row.position, row.key, row.digest, row.line, row.outputs, row.files, row.stamp
+def _as_listed(row: RecordRow) -> Listed:
+    return Listed(
+        row.position, row.key, row.digest, row.line, row.outputs, row.files, row.stamp, None
+    )
 
 
 def _has_changed(entry: Entry, held: LedgerRecord) -> bool:

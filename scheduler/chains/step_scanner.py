@@ -71,8 +71,11 @@ class StepScanner(Scanner):
                 feed.stamp(chunk),
                 feed.last_marks(chunk),
             )
-            is_due = visit.stamp != stamp or not visit.is_complete
-            if is_due if feed.is_settled else visit.last_marks != last_marks:
+            if feed.is_settled:
+                is_due = visit.stamp != stamp or not visit.is_complete
+            else:
+                is_due = visit.last_marks != last_marks
+            if is_due:
                 visit.stamp, visit.last_marks = stamp, last_marks
                 with exclusive_bulk_work():
                     passed += self._visit(chunk, visit)
@@ -110,8 +113,9 @@ class StepScanner(Scanner):
         reading = visit.reading or self._begin_reading(chunk.name, self._table_of(chunk.name))
         visit.reading = reading
         listed: list[tuple[Entry, StepRow | None]] = [*self._step.entries(rows, chunk, *passing)]
-        if self._is_table and self._feed.origins.is_cut_short and chunk is self._feed.chunks[-1]:
-            listed += [] if unknown else [(_gap_at(chunk.start + len(rows)), None)]
+        ends_at_limit = self._feed.origins.is_cut_short and chunk is self._feed.chunks[-1]
+        if self._is_table and ends_at_limit and not unknown:
+            listed.append((_gap_at(chunk.start + len(rows)), None))
         if fresh := _not_yet_passed(visit.passed, listed, chunk.start, unknown):
             self._take_window(fresh, reading)
             self._catch_up(reading)
@@ -152,7 +156,8 @@ def _not_yet_passed(
 ) -> list[Entry]:
     signatures = {entry.position - start: _signature(entry, row) for entry, row in listed}
     for place, before in enumerate(passed):
-        if before and signatures.get(place, before if place in unknown else 0) != before:
+        is_undecided = place in unknown and place not in signatures
+        if before and not is_undecided and signatures.get(place) != before:
             raise Revised
     passed.extend([0] * (max(signatures, default=0) + 1 - len(passed)))
     fresh = [entry for entry, _ in listed if not passed[entry.position - start]]

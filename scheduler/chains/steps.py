@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from ...db import Ledger, jobs, links
 from ...db.rows import JobRow
-from ...db.sql import storable
 from ...storage.inputs.columns import Column
 from ...storage.inputs.datasets import standing_in
 from ...storage.inputs.media import kind_by_name
@@ -18,10 +18,12 @@ from ...tasks import Record, Source, Task
 from ...tasks.contract.task import output_of
 from ...tasks.models.pins import local_folder
 from ..entries import Entry, entry_of
-from ..reading import is_whole_table
+from ..reading import is_whole_table, sources_by_name
 from ..task_spec import TaskSpec
 from .rows import RowState, StepRow, StepTable
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 KindOf = Callable[[JobRow], type[Task]]
 _MEDIA: tuple[Media, ...] = ("image", "audio")
 
@@ -37,8 +39,7 @@ class Step:
         self.number, self.task, self.job, self.before = number, task, job, tuple(before)
         self.streams = bool(before) and task.reads_rows
         self.first: Step = before[0].first if self.streams else self
-        earlier = (each for step in before if self.streams for each in (*step.earlier, step))
-        self.earlier: list[Step] = list(dict.fromkeys(earlier))
+        self.earlier: list[Step] = with_earlier(before) if self.streams else []
         """The steps whose rows come to it, in order."""
 
     def __str__(self) -> str:
@@ -47,10 +48,7 @@ class Step:
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
         """The sources of a first step, by name."""
-        found: dict[str, Source] = {}
-        for source in self.task.sources():
-            found.setdefault(storable(source.name), source)
-        return found
+        return sources_by_name(self.task.sources())
 
     @functools.cached_property
     def table(self) -> StepTable:
@@ -131,6 +129,26 @@ class Chunk:
     @property
     def name(self) -> str:
         return f"{self.source} (from record {self.start + 1})" if self.segment else self.source
+
+
+class ChunkCache(Generic[Key, Value]):
+    """A dictionary for each of the chunks that were used last."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._by_chunk: dict[str, dict[Key, Value]] = {}
+
+    def of(self, chunk: Chunk) -> dict[Key, Value]:
+        found = self._by_chunk.pop(chunk.name, {})
+        self._by_chunk[chunk.name] = found
+        if len(self._by_chunk) > self._size:
+            del self._by_chunk[next(iter(self._by_chunk))]
+        return found
+
+
+def with_earlier(steps: Sequence[Step]) -> list[Step]:
+    """These steps and all whose rows come to them, in order."""
+    return list(dict.fromkeys(each for step in steps for each in (*step.earlier, step)))
 
 
 def recorded_steps(ledger: Ledger, job_id: int, kind_of: KindOf) -> list[Step]:

@@ -40,7 +40,7 @@ class Stop:
 
 
 def trace(ledger: Ledger, steps: Sequence[Step], id_: str) -> list[Stop]:
-    """Of the row with this id, those made from it, and those that it was made from."""
+    """The stops of the row with this id, of the rows split from it, and of its parents."""
     stops: list[Stop] = []
     for step in steps:
         if ledger.read(scans.sources_of, step.first.number):

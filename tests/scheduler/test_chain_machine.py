@@ -1,7 +1,6 @@
 """Whatever happens to a chain in whichever order, its files end equal to a fresh run's."""
 
 import collections
-import contextlib
 import itertools
 import json
 import os
@@ -11,7 +10,7 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-from test_state_machine import BATCH_SIZES, KILL_POINTS, PICK, die_at
+from test_state_machine import BATCH_SIZES, KILL_POINTS, PICK, run_until_killed
 
 from batchmill import api
 from batchmill.db import Ledger
@@ -112,14 +111,7 @@ class Machine(RuleBasedStateMachine):
     @rule(changes=CHANGES, point=st.sampled_from([*DEADLY]), nth=st.integers(0, 4), then=CHANGES)
     def kill_and_resume(self, changes, point, nth, then):
         self.change([("edit", nth, 0, "{}|b"), ("edit", nth + 1, 0, "{}"), *changes])
-        task = self.task()
-        self.ledger.close()  # No connection may cross the fork.
-        if not (pid := os.fork()):
-            with contextlib.suppress(BaseException):
-                die_at(*DEADLY[point], nth)
-                api.run(task, ledger=self.url, workers=0, batch_size=2)
-            os._exit(0)
-        os.waitpid(pid, 0)
+        run_until_killed(self.task(), self.ledger, DEADLY[point], nth)
         self.change(then)
         self.run()
         self.check()

@@ -144,13 +144,7 @@ class Machine(RuleBasedStateMachine):
         for each in [key, *own[:3]]:
             self.edit(each)
         task = self.table_task() if name == "t" else self.task(name)
-        self.ledger.close()  # No connection may cross the fork.
-        if not (pid := os.fork()):
-            with contextlib.suppress(BaseException):
-                die_at(*KILL_POINTS[point], nth)
-                api.run(task, ledger=self.url, workers=0, batch_size=2)
-            os._exit(0)
-        os.waitpid(pid, 0)
+        run_until_killed(task, self.ledger, KILL_POINTS[point], nth)
         self.read_shards()  # Even now, each file is whole and no row is doubled.
         job = self.run(task)
         if name == "t":
@@ -213,6 +207,17 @@ class Machine(RuleBasedStateMachine):
 
 def rows_in(file, kind=dict):
     return kind(map(json.loads, file.read_text().splitlines()[1:]))
+
+
+def run_until_killed(task, ledger, point, nth):
+    """Run a task in a forked process, which dies at the nth call of the function at `point`."""
+    ledger.close()  # No connection may cross the fork.
+    if not (pid := os.fork()):
+        with contextlib.suppress(BaseException):
+            die_at(*point, nth)
+            api.run(task, ledger=ledger.url, workers=0, batch_size=2)
+        os._exit(0)
+    os.waitpid(pid, 0)
 
 
 def die_at(owner, name, nth):
