@@ -48,8 +48,9 @@ def main():
         sys.exit("torch finds no GPU. To rehearse on the CPU: make gpu ARGS=--tiny")
     device, started = "cuda" if torch.cuda.is_available() else "cpu", time.monotonic()
     tests_failed = not options.skip_tests and run_tests(device)
+    chosen = [contest for contest in CONTESTS if contest[1] in options.only]
     with tempfile.TemporaryDirectory(prefix="batchmill-gpu-") as work:
-        rows = [try_contest(Path(work), options.tiny, *contest) for contest in CONTESTS]
+        rows = [try_contest(Path(work), options.tiny, *contest) for contest in chosen]
     print(torch.cuda.get_device_name() if device == "cuda" else "The CPU", end=", ")
     print(f"torch {torch.__version__}, {time.monotonic() - started:.0f} s in all")
     print(*table(HEADER, rows), sep="\n")
@@ -62,6 +63,8 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="small models and jobs, on any device")
     parser.add_argument("--skip-tests", action="store_true", help="only the table")
+    kinds = list(dict.fromkeys(kind for _, kind, _, _ in CONTESTS))
+    parser.add_argument("--only", nargs="+", choices=kinds, default=kinds, help="rows of the table")
     return parser.parse_args()
 
 

@@ -38,7 +38,10 @@ from batchmill.db import attempts  # noqa: E402
 LEASE_SECONDS = 1
 BATCH_SIZE = 8
 SHARE_REMOVED = 0.1
-PLACES = ("sqlite", "postgres", "bucket")
+# A file in a bucket takes several requests, so a soak there has this many times fewer records.
+FEWER_IN_A_BUCKET = 4
+# Each place's and each workload's share of the faults.
+PLACES = {"sqlite": 0.4, "postgres": 0.4, "bucket": 0.2}
 SHARES = {"files": 0.3, "shards": 0.3, "tables": 0.25, "chains": 0.15}
 WEIGHTS = {
     "kill_helper": 4,
@@ -62,7 +65,8 @@ class Soak:
         self.workload, self.mill, self.redis, self.postgres = WORKLOADS[name], mill, redis, postgres
         self.output, self.chance = output, random.Random(seed)
         self.judge = Judge(self.workload, mill.folder, output)
-        self.keys = [f"r{n}" for n in range(self.workload.records)]
+        fewer = FEWER_IN_A_BUCKET if output.startswith("s3:") else 1
+        self.keys = [f"r{n}" for n in range(self.workload.records // fewer)]
         self.texts, self.numbers = dict.fromkeys(self.keys), itertools.count()
         self.workers, self.first_calls = [], []
         self.recoveries = collections.defaultdict(list)
@@ -279,12 +283,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=3000, help="over all workloads and places")
     parser.add_argument("--workloads", nargs="+", choices=SHARES, default=list(SHARES))
-    parser.add_argument("--places", nargs="+", choices=PLACES, default=PLACES)
+    parser.add_argument("--places", nargs="+", choices=PLACES, default=list(PLACES))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=2, help="how many soaks run side by side")
     parser.add_argument("--keep", type=Path, help="a new folder to work in, which is kept")
     options = parser.parse_args()
-    whole = sum(SHARES[name] for name in options.workloads) * len(options.places)
+    whole = sum(SHARES[name] for name in options.workloads) * sum(map(PLACES.get, options.places))
     with (
         tempfile.TemporaryDirectory(prefix="batchmill-soak-") as work,
         ProcessPoolExecutor(options.at_once, max_tasks_per_child=1) as pool,
@@ -292,7 +296,7 @@ def main():
         soaks = {}
         for place, workload in itertools.product(options.places, options.workloads):
             (folder := Path(options.keep or work, f"{workload}-{place}")).mkdir(parents=True)
-            faults = round(options.faults * SHARES[workload] / whole)
+            faults = round(options.faults * SHARES[workload] * PLACES[place] / whole)
             soaks[pool.submit(soak, folder, workload, place, faults, options.seed)] = folder.name
         for ended in as_completed(soaks):
             if error := ended.exception():

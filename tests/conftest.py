@@ -7,6 +7,7 @@ from unittest import mock
 
 import hypothesis
 import pytest
+from fork_server import ForkServer
 from harness import Mill
 from hypothesis.internal.conjecture import providers
 from services import S3, Postgres, Redis
@@ -66,10 +67,15 @@ def redis():
         yield server
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    return ForkServer()
+
+
 @pytest.fixture
-def mill(tmp_path, monkeypatch):
+def mill(tmp_path, monkeypatch, fork_server):
     """batchmill on a SQLite ledger of its own."""
-    with Mill(tmp_path, f"sqlite:///{tmp_path}/ledger.sqlite") as mill:
+    with Mill(tmp_path, f"sqlite:///{tmp_path}/ledger.sqlite", fork_server) as mill:
         for name, value in mill.settings.items():
             monkeypatch.setenv(name, value)
         yield mill

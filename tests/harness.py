@@ -10,6 +10,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -25,11 +26,42 @@ PROGRESS = re.compile(r"job \d+ \S+: [\d,]+/")
 SHORT_LEASE = {"BATCHMILL_LEASE_SECONDS": "1.5"}
 
 
-class Process:
+class Logged:
+    """What a command has printed."""
+
+    def __init__(self, log):
+        self._logs = log.with_suffix(".out"), log.with_suffix(".err")
+
+    out = property(lambda self: self._logs[0].read_text())
+    err = property(lambda self: self._logs[1].read_text())
+    text = property(lambda self: self.out + self.err)
+    json = property(lambda self: json.loads(self.out))
+
+    def expect(self, code):
+        assert code in (None, self.returncode), f"exit {self.returncode}\n{self.text}"
+        return self
+
+
+class Forked(Logged):
+    """A command that the fork server has run to its end."""
+
+    def __init__(self, server, arguments, folder, environment, log):
+        super().__init__(log)
+        pid = server.start(list(map(str, arguments)), folder, environment, self._logs)
+        try:
+            self.returncode = server.wait()
+        except BaseException:  # The test has timed out.
+            os.killpg(pid, signal.SIGKILL)
+            server.wait()
+            print(arguments, self.text[-4000:])
+            raise
+
+
+class Process(Logged):
     """A command in a process group of its own."""
 
     def __init__(self, arguments, folder, settings, log):
-        self._logs = log.with_suffix(".out"), log.with_suffix(".err")
+        super().__init__(log)
         with open(self._logs[0], "wb") as out, open(self._logs[1], "wb") as err:
             self.popen = subprocess.Popen(
                 list(map(str, arguments)),
@@ -41,17 +73,11 @@ class Process:
                 start_new_session=True,
             )
 
-    out = property(lambda self: self._logs[0].read_text())
-    err = property(lambda self: self._logs[1].read_text())
-    text = property(lambda self: self.out + self.err)
-    json = property(lambda self: json.loads(self.out))
+    returncode = property(lambda self: self.popen.returncode)
 
     def finish(self, code=0, stdin=b"", seconds=240):
         self.popen.communicate(stdin, timeout=seconds)
-        assert code is None or self.popen.returncode == code, (
-            f"exit {self.popen.returncode}\n{self.text}"
-        )
-        return self
+        return self.expect(code)
 
     def signal_all(self, number):
         with contextlib.suppress(ProcessLookupError):
@@ -91,9 +117,16 @@ def assert_gone(pids):
     wait_until(lambda: not any(map(is_running, pids)), seconds=20, what="processes to end")
 
 
+def _command(arguments):
+    is_toy_run = " ".join(map(str, arguments)).startswith("run shout")
+    if is_toy_run and "--workers" not in arguments:  # Starting children is most of its cost.
+        arguments = (*arguments, "--workers", 1)
+    return [PROGRAMS / "batchmill", *arguments]
+
+
 class Mill:
-    def __init__(self, folder, ledger_url):
-        self.folder = folder
+    def __init__(self, folder, ledger_url, fork_server=None):
+        self.folder, self._fork_server = folder, fork_server
         self.input, self.output, self.signs = (
             folder / "rows.jsonl",
             folder / "out",
@@ -101,6 +134,7 @@ class Mill:
         )
         self.signs.mkdir()
         self.processes = []
+        self._logs = (self.signs / f"process-{number}" for number in itertools.count())
         self.settings = {
             "BATCHMILL_TASKS": ",".join(
                 f"{TOYS}:{name}" for name in ("Shout", "ShoutLines", "ShoutShards", "ShoutFiles")
@@ -132,18 +166,20 @@ class Mill:
         return api.job(job_id, ledger=self.ledger)
 
     def spawn(self, *arguments, cwd=None, **settings):
-        log = self.signs / f"process-{len(self.processes)}"
-        self.processes.append(Process(arguments, cwd or self.folder, self.settings | settings, log))
+        folder, log = cwd or self.folder, next(self._logs)
+        self.processes.append(Process(arguments, folder, self.settings | settings, log))
         return self.processes[-1]
 
     def start(self, *arguments, **settings):
-        is_toy_run = " ".join(map(str, arguments)).startswith("run shout")
-        if is_toy_run and "--workers" not in arguments:  # Starting children is most of its cost.
-            arguments = (*arguments, "--workers", 1)
-        return self.spawn(PROGRAMS / "batchmill", *arguments, **settings)
+        return self.spawn(*_command(arguments), **settings)
 
-    def __call__(self, *arguments, code=0, **settings):
-        return self.start(*arguments, **settings).finish(code)
+    def __call__(self, *arguments, code=0, cwd=None, **settings):
+        server, environment = self._fork_server, os.environ | self.settings | settings
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if not (server and server.suits(environment) and is_main_thread):
+            return self.start(*arguments, cwd=cwd, **settings).finish(code)
+        folder, log = cwd or self.folder, next(self._logs)
+        return Forked(server, _command(arguments), folder, environment, log).expect(code)
 
     def json(self, *arguments, code=0, **settings):
         return self(*arguments, "--json", code=code, **settings).json

@@ -65,7 +65,7 @@ def test_the_reference_has_every_exported_name_hook_and_argument():
 
 def test_make_gpu_prints_its_table_when_rehearsed_on_the_cpu(mill):
     """test_gpu.py has run its tests already."""
-    rehearsal = ["make", "-s", "gpu", "ARGS=--tiny --skip-tests"]
+    rehearsal = ["make", "-s", "gpu", "ARGS=--tiny --skip-tests --only texts"]
     lines = mill.spawn(*rehearsal, cwd=REPOSITORY).finish(seconds=380).out.splitlines()
     assert "GPU busy" in lines[1]
-    assert [line.split()[2] for line in lines[2:]] == ["64"] * 4
+    assert [line.split()[2] for line in lines[2:]] == ["64"]

@@ -152,7 +152,7 @@ def _snapshot(
     name: str, revision: str | None, weights: bool, any_kind: bool, download: bool
 ) -> Path | None:
     folder = hub.cached_snapshot(name, revision)
-    is_marked = folder is not None and _whole_mark(folder, weights, any_kind).exists()
+    is_marked = folder is not None and _download_marker(folder, weights, any_kind).exists()
     # A branch may have moved, and other programs fetch only some files. Offline, go on.
     if folder and download and (revision not in (None, folder.name) or not is_marked):
         with contextlib.suppress(InputError):
@@ -179,11 +179,11 @@ def _download(name: str, revision: str | None, weights: bool, any_kind: bool) ->
         files += other_files(listed, beside_usual=False)
     folder = hub.fetch(name, revision, files)
     with contextlib.suppress(OSError):
-        _whole_mark(folder, weights, any_kind).mkdir(parents=True)
+        _download_marker(folder, weights, any_kind).mkdir(parents=True)
     return folder
 
 
-def _whole_mark(snapshot: Path, *wanted: bool) -> Path:
+def _download_marker(snapshot: Path, *wanted: bool) -> Path:
     entry = digest_value([str(snapshot), *wanted])
     return platformdirs.user_cache_path("batchmill") / "fetched" / entry
 
