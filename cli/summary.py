@@ -138,7 +138,7 @@ def _job_lines(statuses: Sequence[Status]) -> list[str]:
         ],
         [
             [
-                *(s.job, s.task, s.state_in_words + (", differs" if s.differs else "")),
+                *(s.job, s.task, _state_and_caveat(s)),
                 *(f"{s.done:,}", f"{s.total:,}", f"{s.failed:,}"),
                 *(rate(s.rate) if s.rate else "-", duration(s.seconds_left)),
                 "-" if s.model_busy is None else f"{s.model_busy:.0%}",
@@ -207,3 +207,11 @@ def _lines_of_plan(plan: Plan) -> Iterator[str]:
         if kept := plan.left_the_input - plan.to_prune:
             yield f"{kept:,} are not deleted. --prune deletes those that are this job's alone."
     yield from filter(None, [plan.refusal])
+
+
+def _state_and_caveat(status: Status) -> str:
+    """`differs` counts tables with gaps too, and only those give a finished job a `why`."""
+    if not status.differs:
+        return status.state_in_words
+    has_gaps = status.state == "finished" and status.why
+    return f"{status.state_in_words}, {'with gaps' if has_gaps else 'differs'}"

@@ -76,7 +76,7 @@ def load_named(reference: str) -> type[Task] | Task:
         raise InputError(f"Name the task too, as {reference}:my_task.")
     try:
         is_file = location.endswith(".py")
-        module = _import_file(Path(location)) if is_file else importlib.import_module(location)
+        module = _import_file(Path(location)) if is_file else _import_module(location)
     except Exception as error:
         raise InputError(f"Cannot import {location}: {describe(error)}") from error
     named = getattr(module, name, None)
@@ -125,6 +125,14 @@ def _export(name: str, path: Path) -> None:
             "del sys.modules[__name__]\n"
             f"registry._import_file(pathlib.Path({str(path)!a}))\n"
         )
+
+
+def _import_module(name: str) -> ModuleType:
+    """The script that began a job may have imported its task from the working folder."""
+    package = name.partition(".")[0]
+    if importlib.util.find_spec(package) is None and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
 
 
 @functools.cache

@@ -273,6 +273,7 @@ class TestGatheredFile:
         assert mill.tables() == {}
         mill("run", *task, "--allow-partial", code=1)
         assert mill.tables() == {"all.txt": "A\nB\n?\n"}
+        assert "finished, with gaps" in mill("status", code=None).out
         mill.sign("mended")
         assert mill.json("retry")["computed"] == 1
         assert mill.tables() == {"all.txt": "A\nB\nRAISE C\n"}

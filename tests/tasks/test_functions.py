@@ -579,6 +579,17 @@ def source():
     return Path("mine.py").resolve()
 
 
+def test_a_command_repairs_a_job_whose_script_imported_its_task(mill, source):
+    Path("script.py").write_text(
+        "from batchmill import api\nfrom mine import double\n"
+        "api.run(double, input='in.csv', output='out.parquet', workers=0)\n"
+    )
+    mill.spawn(sys.executable, "script.py").finish()
+    Path("out.parquet").unlink()
+    mill("verify", "--repair", "--workers", 1)
+    assert column("double") == [2 * n for n in range(200)]
+
+
 def test_a_command_takes_flags_survives_a_kill_and_notices_an_edit(mill, source):
     command = [*DOUBLE, "--offset", 1, "--negate"]
     mill.sign("hold")
