@@ -112,7 +112,7 @@ def _disk(folder: Path) -> Check:
 
 
 def _runtime(runtime: str, device: str, gpu: str, fix: str) -> Check:
-    """In a process of its own, since a broken runtime may crash or hang."""
+    """Probe a runtime in a process of its own, since a broken one may crash or hang."""
     subject = f"{runtime} on {device}"
     command = [
         sys.executable,

@@ -34,7 +34,7 @@ class JobState(StrEnum):
 
 
 class State(StrEnum):
-    """Of a record. docs/architecture.md has the diagram."""
+    """A record's state. docs/architecture.md has the diagram."""
 
     PENDING = "pending"
     RUNNING = "running"
@@ -135,7 +135,7 @@ jobs = Table(
     Column("next_call", Double),  # When its rate allows the next call.
     Column("not_before", Double),  # A service has asked it to wait until then.
     Column("wait_reason", Text),
-    Column("follow", JSON(none_as_null=True)),  # Of a later step: the settings for its scan.
+    Column("follow", JSON(none_as_null=True)),  # A later step's settings for its scan.
     Column("inputs", JSON(none_as_null=True)),  # `inputs` and `output` are only for display.
     Column("output", Text),
     Column("selection", JSON(none_as_null=True)),  # The scope of its last scan, if partial.
@@ -208,7 +208,7 @@ records = Table(
     Column("job_id", Integer, nullable=False),
     Column("key", Text),
     Column("source_id", Integer, nullable=False),
-    Column("position", BigInteger, nullable=False),  # Of a run, the lowest.
+    Column("position", BigInteger, nullable=False),  # A run has its lowest position here.
     Column("band", Integer, nullable=False, key="segment"),
     Column("line", BigInteger),
     Column("data", Text, nullable=False),  # JSON
@@ -278,13 +278,13 @@ artifacts = Table(
     Column("path", Text, primary_key=True),
     Column("job_id", Integer, nullable=False),
     Column("key", Text, nullable=False),
-    Column("digest", Text, nullable=False),  # Of the record that it was made from.
+    Column("digest", Text, nullable=False),  # The digest of the record that it was made from.
     Column("recipe", Text, nullable=False),
     Column("size", BigInteger, nullable=False),
     Column("checksum", Text),  # None: the file is ours, but not to be trusted.
     Column("attempt", Text, nullable=False),
     Column("adopted", Boolean, nullable=False),
-    Column("result", Text),  # Of its record, for a job that finds the artifact current.
+    Column("result", Text),  # Its record's result, for a job that finds the artifact current.
     sqlite_with_rowid=False,
 )
 
@@ -294,7 +294,7 @@ tables = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     Column("root_id", Integer, nullable=False),
-    Column("name", Text, nullable=False),  # For shards, with {} in it.
+    Column("name", Text, nullable=False),  # A pattern with {} in it, for a folder of shards.
     Column("schema", JSON(none_as_null=True)),
     UniqueConstraint("root_id", "name"),
 )
@@ -327,7 +327,7 @@ inventories = Table(
     Column("attempt", Text, nullable=False),
     Column("recipe", Text, nullable=False),  # Empty for a shard that is yet to be adopted.
     Column("file", Text),
-    Column("checksum", Text),  # Of the version.
+    Column("checksum", Text),  # The checksum of this version of the shard.
     Column("parts", LargeBinary, nullable=False),
     Column("content", LargeBinary),  # In place of the file, for parts that schema 0001 stored.
     Column("layout", Text),  # What the task needs to read the version back.
@@ -348,7 +348,7 @@ writes = Table(
     Column("schema", Text),  # Digest of the schema that the job writes.
     Column("inputs", JSON(none_as_null=True)),  # The digest of each file that a table follows.
     *map(_flag, ["may_overwrite", "must_rewrite", "may_preview"]),
-    Column("checksum", Text),  # Of the file, as this job last left it.
+    Column("checksum", Text),  # The file's checksum, as this job last left it.
     Column("trouble", Text),
     Column("message", Text),
     _partial_index("writes_owed", "job_id", where="changes > written"),

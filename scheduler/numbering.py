@@ -52,10 +52,10 @@ def choose_prefix(
     adopted: Collection[str],
     planned: Collection[str] = (),
 ) -> str:
-    """For the rows of a source, which is one of a job's `names`: the shortest that is free.
+    """The shortest free prefix for the rows of the source `name`, one of the job's `names`.
 
-    A file with the same content as one that had a prefix, and is not in the job, is that file.
-    `adopted` are those under which the output has its rows already.
+    A source takes over the prefix of a file with the same content that is not in the job, since it
+    is probably that file, moved. `adopted` are prefixes under which the output has its rows.
     """
     holders = scans.numberings_in(db, root_id) if root_id else {}
     prefixes = prefixes_for(name)

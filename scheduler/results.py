@@ -18,7 +18,7 @@ from .paging import pages, runs_of, with_members
 _VARYING = re.compile(r"""  "[^"]*" | '[^']*' | \S*/\S+ | \S*\d\S*  """, re.VERBOSE)
 _PLACE = re.compile(r"^(/|\w+://|records,).*?: ")
 BLOCKED = "blocked, since"
-"""In the error of a record that an earlier step has failed on."""
+"""The words that mark the error of a record on which an earlier step has failed."""
 _MAX_CAUSES = 1000
 _EXAMPLES = 3
 

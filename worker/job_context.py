@@ -170,7 +170,7 @@ class JobContext:
 
     @contextlib.contextmanager
     def one_at_a_time(self, stage: Stage) -> Iterator[None]:
-        """For a hook that runs in the child: never beside itself, and within the job's timeout."""
+        """Run a hook in the child: one call of a stage at a time, within the job's timeout."""
         with self.lock(stage), self.child.heartbeat.within(self.row.timeout):
             yield
 
@@ -230,7 +230,7 @@ class JobContext:
             raise WorkerFault(f"The model did not load: {describe(error)}") from error
 
     def _may_load_transformers(self) -> bool:
-        """For a user's own `load`. The import takes seconds, so it is not made on suspicion."""
+        """Whether a user's `load` is likely to use transformers, which takes seconds to import."""
         files = [file for pin in self.row.pins.values() for file in pin["files"]]
         is_likely = "config.json" in files and any(map(_TORCH_WEIGHTS.match, files))
         load = getattr(self.task, "source_functions", [None, type(self.task).load])[1:]

@@ -13,7 +13,7 @@ _MOST_CAUSES = 5
 
 
 def as_retry_later(error: BaseException | None) -> RetryLater | None:
-    """For the errors of httpx, requests, aiohttp and urllib, and of clients built on them."""
+    """Recognise "later" in errors of httpx, requests, aiohttp, urllib and clients built on them."""
     for _ in range(_MOST_CAUSES):
         if error is None or isinstance(error, RetryLater):
             return error

@@ -17,7 +17,7 @@ _MALLOC["arena_max"] = 1
 
 
 def allocator_settings() -> dict[str, str]:
-    """For the environment of a child. The user's own settings come last, and so win."""
+    """Environment variables for a child. The user's own settings come last, and so win."""
     ours = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()]
     return {"GLIBC_TUNABLES": ":".join(filter(None, [*ours, os.environ.get("GLIBC_TUNABLES")]))}
 

@@ -54,10 +54,10 @@ class Raised:
 
 @dataclass(slots=True)
 class Postponed:
-    """It goes back uncharged, and waits a moment."""
+    """It waits a moment and is tried again, and this try does not count."""
 
     changes: dict[str, Any] | None = None
-    """For its row in the ledger."""
+    """Columns to set in the record's row in the ledger."""
 
 
 @dataclass(slots=True)

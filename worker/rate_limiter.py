@@ -25,7 +25,7 @@ class RateLimiter:
         return time.monotonic() < self._paused_until
 
     def pause(self, later: RetryLater) -> None:
-        """For all the job's workers. Calls that were refused together count as one."""
+        """Pause the job on all its workers. Calls that were refused together count as one."""
         seconds, now = later.seconds, time.monotonic()
         if seconds is None:
             if self.is_paused():

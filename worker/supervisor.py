@@ -54,7 +54,7 @@ class WorkerInfo:
     queues: Sequence[str]
     concurrency: int
     helpers: int | None = None
-    """For each child. None lets each job's needs decide."""
+    """The number of helpers for each child. None lets each job's needs decide."""
 
 
 class Supervisor:

@@ -25,7 +25,7 @@ def sweep(mark: int) -> None:
         met.update(found)
         for pid in found:
             with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
-                # Once it is alone, this one removes the others' semaphores and segments, and exits.
+                # Spare the resource tracker: it removes the others' semaphores, and then exits.
                 if b"multiprocessing.resource_tracker" not in command.read():
                     os.kill(pid, signal.SIGKILL)
 
