@@ -6,7 +6,7 @@ A row counts for its `size`, which is 1 unless it is a run.
 - An UPDATE needs no care. The trigger `count_records` (migration 0002) applies the same rule.
 - An INSERT must be followed by `count_inserted`. A trigger would double the cost of a scan.
 - A DELETE has no trigger either, so it goes through `delete_records`, unless the rows are gone
-  already, and so count for nothing, or their job is being deleted too.
+  already, and so count for nothing.
 
 `computed` is no sum over records. It counts work that was done, and only grows.
 """

@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, case, delete, func, or_, select, update
 
+from . import counters
 from .rows import JobProgressRow, JobRow, QueuedJobRow
 from .schema import (
     OPEN,
@@ -143,7 +144,7 @@ def forget_some(db: Connection, job_id: int) -> bool:
     """Delete a part of a job, so that no lock is held long. True when all of it is gone."""
     ids = db.scalars(select(records.c.id).filter_by(job_id=job_id).limit(_FORGET_STEP)).all()
     db.execute(update(sources).filter_by(job_id=job_id).values(digest=None))
-    db.execute(delete(records).where(among(db, records.c.id, ids)))
+    counters.delete_records(db, ids)  # The job lives on if `forget` is killed before its end.
     if len(ids) == _FORGET_STEP:
         return False
     own_sources = select(sources.c.id).filter_by(job_id=job_id)

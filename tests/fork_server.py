@@ -37,7 +37,8 @@ class ForkServer:
 
     def start(self, arguments, folder, environment, logs):
         """Gives the id of the process, which leads a session of its own."""
-        request = [arguments, folder, environment, logs]
+        os.umask(umask := os.umask(0))  # Only setting it tells what it is.
+        request = [arguments, folder, environment, umask, logs]
         print(json.dumps(request, default=str), file=self._server.stdin, flush=True)
         return int(self._server.stdout.readline())
 
@@ -56,8 +57,9 @@ def _serve():
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
 
 
-def _become_the_command(arguments, folder, environment, logs):
+def _become_the_command(arguments, folder, environment, umask, logs):
     os.setsid()
+    os.umask(umask)
     os.chdir(folder)
     os.environ.update(environment)
     for number, path in enumerate([os.devnull, *logs]):

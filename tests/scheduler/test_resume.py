@@ -6,6 +6,8 @@ import stat
 
 import pytest
 
+from batchmill.db import jobs
+
 
 def counts(result):
     return result["total"], result["done"], result["failed"], result["computed"]
@@ -112,6 +114,14 @@ def test_an_output_is_current_for_every_job_even_after_forget(any_mill):
     mill.assert_whole()
     mill.input = mill.input.rename(mill.folder / "renamed.jsonl")
     assert counts(mill.json("run", *mill.shout())) == (8, 8, 0, 0)
+
+
+def test_a_job_whose_forgetting_was_cut_short_counts_right_when_run_again(mill, monkeypatch):
+    mill("run", *mill.shout(8))
+    monkeypatch.setattr(jobs, "_FORGET_STEP", 3)
+    assert not mill.ledger.write(jobs.forget_some, mill.job().id)
+    mill("run", *mill.shout())
+    assert counts(mill.json("status", 1))[:3] == (8, 8, 0)
 
 
 def test_totals_and_exit_codes_cover_the_selection(any_mill):
