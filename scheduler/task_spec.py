@@ -72,6 +72,9 @@ def pack_class(kind: type[Task]) -> PackedClass:
         return reference
     import cloudpickle
 
+    # For forward references, pydantic keeps all locals of the function that defines a class, which
+    # need not pickle. The class has been instantiated, so its references are resolved.
+    kind.__pydantic_parent_namespace__ = None
     return cloudpickle.dumps(kind)
 
 
