@@ -83,6 +83,8 @@ class Pruning:
 
 
 def _is_unchanged(root: Root, artifact: ArtifactRow) -> bool:
+    if artifact.checksum is None:  # It was due to be replaced, as after a kill before its commit.
+        return True
     try:
         return checksum(root.output.root / artifact.path).digest == artifact.checksum
     except FileNotFoundError:

@@ -196,6 +196,16 @@ def test_prune_deletes_only_files_that_are_this_jobs_alone_and_unchanged(any_mil
     assert sorted(mill.outputs()) == ["notes.txt", "r0.txt", "r1.txt", "r2.txt"]
 
 
+def test_prune_deletes_a_file_whose_worker_was_killed_before_its_commit(mill):
+    mill.sign("trap-renamed")
+    killed = mill.start("run", *mill.shout({"leaves": "text"}))
+    mill.await_event("trapped")
+    killed.kill()
+    assert mill.outputs()["leaves.txt"] == "TEXT"
+    mill("run", *mill.shout({"stays": "text"}), "--prune")
+    mill.assert_whole()
+
+
 def test_a_moved_dataset_is_adopted_from_its_labels_and_a_damaged_row_is_not(mill):
     run(shards(mill, range(10)))
     moved = shutil.move(mill.output, mill.folder / "moved")
