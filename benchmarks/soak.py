@@ -122,7 +122,8 @@ class Soak:
         self._enqueue()  # --prune has left what was in flight, or what the other job still had.
         self._wait()
         self.judge.compare(undisturbed, is_pruned=True)
-        assert not any(job.verify().damaged for job in self.jobs)
+        damaged = [each for job in self.jobs for each in job.verify().damaged]
+        assert not damaged, damaged
 
     def _wait(self):
         for job in self.jobs:

@@ -101,6 +101,8 @@ class TableAudit:
         else:
             sound, flaws = self._sound_rows(shard_parts)
             lost = self._find_lost(shard_parts, sound, flaws) if write else {}
+            if not shard_parts.is_there and shard.file_recipe is None:
+                problem = None  # Another job has pruned its last row, and removed the file.
         if problem:  # Damage to the whole file explains the flaws of its rows.
             flaws = [self._flaw(name, shard.path, problem)]
         if repair and any(flaw.problem != REPLACED for flaw in flaws):

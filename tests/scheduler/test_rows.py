@@ -206,6 +206,15 @@ def test_prune_deletes_a_file_whose_worker_was_killed_before_its_commit(mill):
     mill.assert_whole()
 
 
+def test_a_shard_that_another_job_has_pruned_to_nothing_is_not_missing(mill):
+    for keys in ([0, 1], [0, 1, 2]):  # The last record gets a shard of its own.
+        for name in ("left.jsonl", "right.jsonl"):
+            run(shards(mill, keys, name))
+    jobs = [run(shards(mill, [0, 1], name), prune=True) for name in ("left.jsonl", "right.jsonl")]
+    assert mill.shard_rows() == shouted([0, 1]) and len(list(mill.output.glob("part-*"))) == 1
+    assert [job.verify().damaged for job in jobs] == [[], []]
+
+
 def test_a_moved_dataset_is_adopted_from_its_labels_and_a_damaged_row_is_not(mill):
     run(shards(mill, range(10)))
     moved = shutil.move(mill.output, mill.folder / "moved")
