@@ -93,7 +93,7 @@ class Soak:
             try:
                 self._keep_busy()
                 getattr(self, fault)()
-                self.judge.check_in_flight()
+                self.judge.check_in_flight(self._published_texts())
                 assert all(w.popen.poll() is None for w in self.workers), "a worker has exited"
             except Exception as error:
                 error.add_note(f"At fault {number}. The latest were {chosen[: number + 1][-8:]}.")
@@ -124,6 +124,7 @@ class Soak:
         self.judge.compare(undisturbed, is_pruned=True)
         damaged = [each for job in self.jobs for each in job.verify().damaged]
         assert not damaged, damaged
+        wait_until(lambda: not self.judge.hidden_files(), what="the last staged files to go")
 
     def _wait(self):
         for job in self.jobs:
@@ -136,6 +137,11 @@ class Soak:
 
     def _present_texts(self):
         return {key: text for key, text in self.texts.items() if text}
+
+    def _published_texts(self):
+        """A row reaches its table or shard some time after its commit, but a file before."""
+        rows = (row for job in self.jobs for row in job.manifest() if self.workload.has_files)
+        return {row.key: self.texts[row.key] for row in rows if row.state == "done"}
 
     def _edit(self, keys):
         self._write(keys)

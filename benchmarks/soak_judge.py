@@ -18,12 +18,21 @@ class Judge:
         for result in self._workload.results_of(key, text):
             self._results[result["id"]].append(result)
 
-    def check_in_flight(self):
-        """Every visible file is whole, and each of its rows is of one version of its record."""
-        for place, rows in self._read(self._output).items():
+    def check_in_flight(self, done):
+        """Every visible file is whole, and each of its rows is of one version of its record.
+
+        `done` gives the texts of the records whose latest result must be there.
+        """
+        found = self._read(self._output)
+        for place, rows in found.items():
             for row in rows:
                 versions = self._results[row["id"]]
                 assert any(row.items() <= each.items() for each in versions), (place, row)
+        by_id = {row["id"]: row for rows in found.values() for row in rows}
+        for key, text in done.items():
+            wanted = self._workload.results_of(key, text)
+            assert [by_id.get(key)] == wanted, f"{key} is done, but has {by_id.get(key)}"
+        return found
 
     def run_undisturbed(self, texts):
         """The rows that the jobs give with no fault, in a folder and a ledger of their own."""
@@ -40,8 +49,7 @@ class Judge:
 
     def compare(self, undisturbed, *, is_pruned):
         """Until they are pruned, files and shards may hold records that have left the input."""
-        self.check_in_flight()
-        found = self._read(self._output)
+        found = self.check_in_flight({})
         for place in sorted({*found, *undisturbed}):
             ours, theirs = found.get(place, []), undisturbed.get(place, [])
             if not (is_pruned or place in self._workload.tables):
@@ -55,6 +63,9 @@ class Judge:
 
     def visible_files(self):
         return _visible_files(self._output)
+
+    def hidden_files(self):
+        return [name for name in _all_files(self._output) if "/." in name]
 
     def delete(self, names):
         files, root = _open(self._output)
@@ -83,11 +94,15 @@ def _open(output):
     return fsspec.url_to_fs(output, use_listings_cache=False)
 
 
-def _visible_files(output):
+def _all_files(output):
     files, root = _open(output)
     # A store may list its folders too.
-    names = (
+    return [
         path.removeprefix(root) for path in files.find(root) if path[-1] != "/" and path != root
-    )
+    ]
+
+
+def _visible_files(output):
+    names = _all_files(output)
     # A failed record's old result goes to `<output>.outdated`, and engine files are hidden.
     return sorted(name[1:] for name in names if "/." not in name and ".outdated/" not in name)

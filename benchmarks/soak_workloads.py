@@ -19,7 +19,7 @@ class Workload:
     """Of the texts. Each gets a number of its own, so that no two versions are alike."""
     tables = ()
     """The outputs that follow the input exactly, with no need to prune."""
-    queues, has_helpers = "cpu", False
+    queues, has_helpers, has_files = "cpu", False, False
 
     def write_inputs(self, folder, texts):
         """A third of the ids are in both `left` and `right`, so that their jobs overlap."""
@@ -50,7 +50,8 @@ class Workload:
 class Files(Workload):
     """Two jobs that overlap write a file per record into one folder, through helpers."""
 
-    records, forms, has_helpers = 240, ["slow 0.004{:07}"], True
+    records, forms = 240, ["slow 0.004{:07}"]
+    has_helpers = has_files = True
 
     def tasks(self, folder, output):
         return [Staged(input=folder / f"{side}.jsonl", output=output) for side in ("left", "right")]
