@@ -19,7 +19,7 @@ from .ledger import Ledger
 from .records import RECORD_ROWS, WriteConflict
 from .rows import RunRow
 from .schema import SEGMENT_SIZE, State, blocks, records, sources
-from .sql import among, insert_rows
+from .sql import among, insert_rows, is_sqlite
 
 Places = Mapping[int, Collection[int]]
 """Records, as their positions by block."""
@@ -221,10 +221,12 @@ def _lock_runs(
     """All runs of some blocks in some states, which then cannot split until the commit."""
     query = RECORD_ROWS.where(among(db, records.c.block_id, block_ids))
     query = query.where(records.c.state.in_(states)).with_for_update()
+    locked = RunRow.fetch_all(db, query) if block_ids else []
     # A PostgreSQL statement that has waited for a claim does not see the runs that it split off.
-    locked = []
-    while block_ids and {*(found := RunRow.fetch_all(db, query))} != {*locked}:
-        locked = found
+    while block_ids and not is_sqlite(db):
+        before, locked = locked, RunRow.fetch_all(db, query)
+        if {*locked} == {*before}:
+            break
     return locked
 
 
