@@ -54,8 +54,8 @@ class Pruning:
             and (artifact.job_id == self._job_id or artifact.digest == owners[path].digest)
         ]
         ours = self._ledger.read(self._unclaimed, root, ours)
-        is_unchanged = fan_out(lambda file: _is_unchanged(root, file), ours)
-        return [file for file, unchanged in zip(ours, is_unchanged, strict=True) if unchanged]
+        verdicts = fan_out(lambda file: _may_delete(root, file), ours)
+        return [file for file, may_delete in zip(ours, verdicts, strict=True) if may_delete]
 
     def _unclaimed(self, db: Connection, root: Root, files: list[ArtifactRow]) -> list[ArtifactRow]:
         same = {job.id for job in jobs.newest_first(db, command=self._command)} - {self._job_id}
@@ -82,8 +82,9 @@ class Pruning:
         return len(paths)
 
 
-def _is_unchanged(root: Root, artifact: ArtifactRow) -> bool:
-    if artifact.checksum is None:  # It was due to be replaced, as after a kill before its commit.
+def _may_delete(root: Root, artifact: ArtifactRow) -> bool:
+    """A file that someone has edited since its commit stays."""
+    if artifact.checksum is None:  # Its worker was killed before the commit.
         return True
     try:
         return checksum(root.output.root / artifact.path).digest == artifact.checksum

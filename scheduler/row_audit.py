@@ -101,8 +101,6 @@ class TableAudit:
         else:
             sound, flaws = self._sound_rows(shard_parts)
             lost = self._find_lost(shard_parts, sound, flaws) if write else {}
-            if not shard_parts.is_there and shard.file_recipe is None:
-                problem = None  # Another job has pruned its last row, and removed the file.
         if problem:  # Damage to the whole file explains the flaws of its rows.
             flaws = [self._flaw(name, shard.path, problem)]
         if repair and any(flaw.problem != REPLACED for flaw in flaws):
@@ -193,11 +191,14 @@ class TableAudit:
 
 
 def _problem_of_file(shard_parts: ShardParts) -> str | None:
+    shard = shard_parts.shard
     if not shard_parts.is_there:
-        return "missing"
+        # A job that prunes the last row of a shard removes the file, and with it the recipe.
+        is_emptied = not shard.is_whole_table and shard.file_recipe is None
+        return None if is_emptied else "missing"
     if shard_parts.is_intact:
         return None
-    size, noted = shard_parts.file.stat().st_size, shard_parts.shard.file_size
+    size, noted = shard_parts.file.stat().st_size, shard.file_size
     return (
         f"{size:,} bytes in place of {noted:,}"
         if noted not in (None, size)
