@@ -14,7 +14,7 @@ from ..storage.digests import checksum
 from ..storage.outputs.inventory import PartInfo, part_checksum
 from ..storage.scratch import Scratch, SmallScratch
 from ..tasks import Task
-from .shard_parts import ShardParts
+from .shard_parts import ShardParts, was_replaced
 
 _OPEN_FILES = 64
 _SPOOL = 0
@@ -125,6 +125,14 @@ class UnlockedPartStore(PartStore):
 
     def published(self) -> Iterator[tuple[PartInfo, bytes]]:
         """Raises WriteConflict at the end if the rows came from another file than the one noted."""
+        try:
+            yield from self._checked_rows()
+        except OSError as error:
+            if was_replaced(error):
+                raise WriteConflict from error
+            raise
+
+    def _checked_rows(self) -> Iterator[tuple[PartInfo, bytes]]:
         noted = self._shard_parts
         try:
             yield from super().published()

@@ -1,13 +1,14 @@
 """The finished parts that a shard has: in its published file, and in files that wait beside it."""
 
 import contextlib
+import errno
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from ..common.errors import blames_the_machine
 from ..db import Ledger, shards
 from ..db.records import WriteConflict
-from ..db.rows import InventoryRow, ShardRow
+from ..db.rows import InventoryRow, ShardRow, ShardVersionRow
 from ..storage.digests import checksum
 from ..storage.outputs.inventory import PartInfo, part_checksum, unpack_rows
 from ..storage.outputs.output import Output
@@ -16,6 +17,23 @@ from ..tasks import Task
 
 UNPROVEN = ""
 """The recipe of a file that is known only by its rows' ids, until a sample has agreed."""
+
+_TRIES = 5
+
+
+def was_replaced(error: OSError) -> bool:
+    """Whether a writer has removed or replaced a file under its reader. s3fs says EBUSY."""
+    return error.errno == errno.EBUSY or isinstance(error, FileNotFoundError)
+
+
+def _anew_if_replaced(read: Callable[[], Sequence[ShardVersionRow]]) -> Sequence[ShardVersionRow]:
+    for _ in range(_TRIES - 1):
+        try:
+            return read()
+        except OSError as error:
+            if not was_replaced(error):
+                raise
+    return read()
 
 
 class ShardParts:
@@ -31,14 +49,7 @@ class ShardParts:
         hidden = {f"{STAGING_FOLDER}/{n}" for n in (output.names(STAGING_FOLDER) if listed else ())}
         self.waiting = [row for row in self.files if row.is_in_ledger or row.file in hidden]
         self.file = output.root / self._read_shard(shard_id).path
-        self.is_there = self.file.is_file()
-        self.shard = self._read_shard(shard_id)
-        versions = ledger.read(shards.versions, shard_id) if self.is_there else []
-        self.checksum: str | None = None
-        if versions:
-            is_certain = {row.checksum for row in versions} == {self.shard.file_checksum}
-            is_taken = is_certain and not hashes
-            self.checksum = self.shard.file_checksum if is_taken else checksum(self.file).digest
+        versions = _anew_if_replaced(lambda: self._identify_file(shard_id, hashes))
         matching = [row for row in versions if row.checksum == self.checksum]
         self.is_intact = bool(matching)
         self.version = (matching or versions or [None])[-1]
@@ -50,6 +61,18 @@ class ShardParts:
         if self.is_there and not matching:
             self.recipe = self.shard.file_recipe
         self.is_ours = bool(self.version) and self.recipe in (recipe, UNPROVEN)
+
+    def _identify_file(self, shard_id: int, hashes: bool) -> Sequence[ShardVersionRow]:
+        """Set whether the file is there, and its checksum. Gives the versions that it may be."""
+        self.is_there = self.file.is_file()
+        self.shard = self._read_shard(shard_id)
+        versions = self._ledger.read(shards.versions, shard_id) if self.is_there else []
+        self.checksum: str | None = None
+        if versions:
+            is_certain = {row.checksum for row in versions} == {self.shard.file_checksum}
+            is_taken = is_certain and not hashes
+            self.checksum = self.shard.file_checksum if is_taken else checksum(self.file).digest
+        return versions
 
     def _read_shard(self, shard_id: int) -> ShardRow:
         if shard := self._ledger.read(shards.get, shard_id):

@@ -10,8 +10,11 @@ import pandas as pd
 import pytest
 from fsspec.asyn import sync_wrapper
 from harness import SHORT_LEASE
+from s3fs import S3FileSystem
 from services import wait_until
+from toy_tasks import ShoutShards
 
+from batchmill import api
 from batchmill.storage.outputs import open_output
 from batchmill.storage.outputs.output import SILENT_SECONDS, Withdrawn, Writer
 from batchmill.storage.paths import to_path
@@ -222,3 +225,21 @@ def test_uploads_have_parts_of_one_size_and_none_outlasts_its_attempt(s3, bucket
     assert output.stagings() == {TOKEN: None}
     output.withdraw(TOKEN)
     assert not uploads(s3, bucket)
+
+
+def test_a_shard_that_is_replaced_while_it_is_hashed_is_hashed_again(s3, bucket, mill, monkeypatch):
+    (rows := mill.folder / "rows.jsonl").write_text('{"id": "a", "text": "one"}\n')
+    job = api.run(ShoutShards(input=rows, output=f"{bucket}/out"), workers=0)
+    (shard,) = s3.files().glob(f"{bucket}/out/part-*")
+    content, real_open, opened = s3.files().cat(shard), S3FileSystem._open, []
+
+    def open_the_old_version_first(files, path, *arguments, **options):
+        if opened or path != shard:
+            return real_open(files, path, *arguments, **options)
+        s3.files().pipe(shard, b"the version before")
+        opened.append(real_open(files, path, *arguments, **options))
+        s3.files().pipe(shard, content)
+        return opened[0]
+
+    monkeypatch.setattr(S3FileSystem, "_open", open_the_old_version_first)
+    assert not job.verify().damaged and opened
