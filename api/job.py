@@ -142,7 +142,7 @@ class Job:
                 f"Job {self.id} is not whole: {status.done:,} of {status.total:,} records are "
                 f"done ({cause or status.state}). For what there is, pass partial=True."
             )
-        return arrow_table(self.ledger, self.row())
+        return arrow_table(self.ledger, self.row(), partial=partial)
 
     def to_pandas(self, *, partial: bool = False) -> Any:
         return self.to_arrow(partial=partial).to_pandas()

@@ -1,27 +1,29 @@
 """A job's output as an Arrow table."""
 
 import collections
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import InputError
-from ..db import Ledger, writes
-from ..db.rows import JobRow
+from ..db import Ledger, runs, writes
+from ..db.rows import JobRow, WriteRow
 from ..db.schema import State
 from ..scheduler import audit
+from ..scheduler.paging import with_members
+from ..scheduler.shard_parts import ShardParts
 from ..storage.inputs.datasets import TableOpener
 from ..storage.inputs.table import Frame
 from ..storage.inputs.tables import suffix_of
 from ..storage.inputs.text import read_lines
+from ..storage.outputs import open_output
 from ..storage.outputs.table_writer import as_text
 from ..storage.paths import remap
 
 
-def table_files(ledger: Ledger, job: JobRow) -> list[Path]:
+def _written_files(ledger: Ledger, job: JobRow) -> dict[Path, WriteRow]:
     """Its table, or the shards that hold its rows. No files, if it writes one for each record."""
     own = ledger.read(writes.of_job, job.id)
-    files = [remap(write.location) / write.path for write in own if write.file_recipe]
+    files = {remap(write.location) / write.path: write for write in own if write.file_recipe}
     for write in own:
         is_rewritten = write.is_whole_table and write.file_checksum != write.checksum
         if is_rewritten or write.file_recipe not in (None, job.recipe):
@@ -31,35 +33,67 @@ def table_files(ledger: Ledger, job: JobRow) -> list[Path]:
     for file in files:
         if not file.is_file():
             raise InputError(f"{file} is missing. Run job {job.id} again.")
-    return sorted(files)
+    return dict(sorted(files.items()))
 
 
-def arrow_table(ledger: Ledger, job: JobRow) -> Any:
+def arrow_table(ledger: Ledger, job: JobRow, *, partial: bool) -> Any:
     import pyarrow
 
-    if not (files := table_files(ledger, job)):
+    if not (files := _written_files(ledger, job)):
         done = (row for row in audit.manifest(ledger, job) if row.state == State.DONE and row.path)
         pairs = [{"id": row.key, "path": row.path} for row in done]
         return pyarrow.Table.from_pylist(pairs, pyarrow.schema({"id": "string", "path": "string"}))
-    if suffix_of(files[0]) in ("tar", "safetensors"):
-        raise InputError(f"Job {job.id} wrote {files[0].suffix} shards. Read them as such.")
-    return pyarrow.concat_tables(_tables_in(files), promote_options="permissive")
+    tables = []
+    for file, write in files.items():
+        if suffix_of(file) in ("tar", "safetensors"):
+            raise InputError(f"Job {job.id} wrote {file.suffix} shards. Read them as such.")
+        is_own = {} if write.is_whole_table else _ownership(ledger, job, write, partial)
+        tables += (_own_rows(table, is_own, file) for table in _tables_in(file))
+    return pyarrow.concat_tables(tables, promote_options="permissive")
 
 
-def _tables_in(files: list[Path]) -> Iterator[Any]:
+def _ownership(ledger: Ledger, job: JobRow, write: WriteRow, partial: bool) -> dict[str, bool]:
+    """For each key in a shard, whether it has this job's current result.
+
+    A shard also holds the rows of other jobs, and of records that have left the input.
+    """
+    done_runs = [r for r in ledger.read(runs.of_shard, job.id, write.id) if r.state == State.DONE]
+    done = {m.key: m.digest for _, members in with_members(ledger, done_runs) for m in members}
+    shard = ShardParts(ledger, write.id, job.recipe, open_output(remap(write.location)))
+    is_own = {info.key: done.get(info.key) == info.digest for info in shard.published()}
+    if not partial and (lost := [key for key in done if not is_own.get(key)]):
+        raise InputError(
+            f'Another job has replaced the row "{lost[0]}" in {write.path}. Run job {job.id} again.'
+        )
+    return is_own
+
+
+def _own_rows(table: Any, is_own: dict[str, bool], file: Path) -> Any:
     import pyarrow
 
-    for file in files:
-        table = TableOpener("utf-8", quotes="csv").open(file)
-        if (schema := table.arrow_schema()) is not None:
-            batches = (
-                pyarrow.record_batch(list(f.values()), schema=schema) for f in table.frames([])
-            )
-            yield pyarrow.Table.from_batches(batches, schema)
-        elif table.format == "lines":
-            yield pyarrow.table({"text": list(read_lines(file, "utf-8"))})
-        else:
-            yield from _typed(list(table.frames([])))
+    if all(is_own.values()):
+        return table
+    if "id" not in table.column_names:
+        raise InputError(
+            f'{file} also has rows that are not this job\'s, and no column "id" to tell them by. '
+            "Read the file itself."
+        )
+    ids = table["id"].cast("string").to_pylist()
+    # A row that was split from a record has the id KEY#0, KEY#1 and so on.
+    kept = [is_own.get(id_ if id_ in is_own else id_.rpartition("#")[0], False) for id_ in ids]
+    return table.filter(pyarrow.array(kept, pyarrow.bool_()))
+
+
+def _tables_in(file: Path) -> list[Any]:
+    import pyarrow
+
+    table = TableOpener("utf-8", quotes="csv").open(file)
+    if (schema := table.arrow_schema()) is not None:
+        batches = (pyarrow.record_batch(list(f.values()), schema=schema) for f in table.frames([]))
+        return [pyarrow.Table.from_batches(batches, schema)]
+    if table.format == "lines":
+        return [pyarrow.table({"text": list(read_lines(file, "utf-8"))})]
+    return _typed(list(table.frames([])))
 
 
 def _typed(frames: list[Frame]) -> list[Any]:
