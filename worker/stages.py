@@ -13,7 +13,7 @@ from ..db.schema import Mode
 from ..scheduler.entries import with_contents
 from ..scheduler.model_use import Stage
 from ..storage.digests import stamp_files
-from ..tasks import Part
+from ..tasks import Note, Part
 from ..tasks.contract.calls import CallingTask
 from ..tasks.models.devices import allotted_cores
 from .batch import Batch, ClaimedItem
@@ -144,7 +144,9 @@ def _process(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None:
             item.take(outcome, batch.staging)
     encodes = type(job.task).encodes()
     for item in items:
-        if (encodes or item.row.outputs or item.row.shard_id) and item.is_untouched:
+        if not item.is_untouched:
+            continue
+        if encodes or item.row.outputs or item.row.shard_id:
             # Raised for the whole batch: a missing result may have shifted those of the others.
             missing = ", ".join(
                 item.record.outputs or ["its Part" if item.row.shard_id else "its result"]
@@ -153,6 +155,8 @@ def _process(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None:
                 f"{job.task.name}.process gave nothing for it, so {missing} would be missing. "
                 "Yield an outcome for each record"
             )
+        # It may work by side effects alone, or it may lack a `yield`.
+        item.take(Note(item.record, "records for which process yielded nothing"), batch.staging)
 
 
 def fetch(job: JobContext, batch: Batch) -> None:

@@ -194,6 +194,20 @@ def test_a_record_without_a_result_fails_and_does_not_shift_those_of_the_others(
     assert mill.outputs() == {key: key for key in "acde"}
 
 
+def test_records_that_declare_no_output_and_get_none_are_counted(mill):
+    class Forgetful(Task):
+        output: Path
+
+        def records(self):
+            return [Record(key) for key in "abc"]
+
+        def process(self, model, batch):
+            return (Artifact(record, record.key, "") for record in batch if record.key != "b")
+
+    results = api.run(Forgetful(output=mill.output), workers=0).results()
+    assert results.examples == {"records for which process yielded nothing": ["b"]}
+
+
 class Numbers(Task):
     output: Path
 
