@@ -25,6 +25,10 @@ def is_url(location: object) -> bool:
     return bool(_URL.match(str(location)))
 
 
+def as_path(path: Path | str) -> Path:
+    return to_path(path) if isinstance(path, str) else path
+
+
 def to_path(location: str | os.PathLike[str]) -> Path:
     """A local path, or for a URL an object that acts like one."""
     if not is_url(location):

@@ -14,7 +14,7 @@ from typing import Any
 
 from ...common.errors import InputError
 from ..hub_datasets import HubPath
-from ..paths import PLACEHOLDER, is_clutter, to_path, walk
+from ..paths import PLACEHOLDER, as_path, is_clutter, walk
 from . import Skipped
 from .columns import Column, Row
 from .delimited import Quotes
@@ -47,7 +47,7 @@ def read_table(
     line number or the sequence's name fills the second, unless a plain file has the wanted header.
     """
     wanted = [Column(column) if isinstance(column, str) else column for column in columns]
-    location = to_path(path) if isinstance(path, str) else path
+    location = as_path(path)
     return TableOpener(encoding, names, quotes).open(location).rows(wanted)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ...common.errors import InputError
+from ..paths import as_path
 from .compression import open_bytes
 from .remarks import remark
 
@@ -33,8 +34,9 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         raise _undecodable(path, encoding) from error
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path | str, encoding: str | None = None) -> str:
     """All of a file that is a single record."""
+    path = as_path(path)
     with open_text(path, encoding) as file:
         text = file.read(MAX_RECORD_CHARS + 1)
     if len(text) > MAX_RECORD_CHARS:
@@ -42,8 +44,9 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     return text
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+def read_lines(path: Path | str, encoding: str | None = None) -> Iterator[str]:
     """Every line, blank ones too. As for `wc -l`, U+2028 and a stray CR do not end a line."""
+    path = as_path(path)
     encoding = choose_encoding(path, encoding)
     with open_text(path, encoding) as file:
         has_line_feeds = "\n" in file.read(1 << 16)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from ...storage.inputs import Skipped
 from ...storage.inputs.columns import Column
 from ...storage.inputs.table import Table
+from ...storage.paths import as_path
 
 
 @dataclass(slots=True)
@@ -34,13 +35,14 @@ class Record:
     @classmethod
     def of_file(
         cls,
-        path: Path,
+        path: Path | str,
         key: str | None = None,
         *,
         data: Any = None,
         outputs: Sequence[str] | None = None,
     ) -> Self:
         """The record of one file. The key defaults to the file's name."""
+        path = as_path(path)
         return cls(key or path.name, data, outputs, files=(path,))
 
     @property

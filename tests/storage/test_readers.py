@@ -16,7 +16,7 @@ from batchmill.storage.inputs import delimited as delimited_module
 from batchmill.storage.inputs import json_values, text
 from batchmill.storage.inputs.columns import Block
 from batchmill.storage.inputs.tables import TableFile
-from batchmill.tasks import Column, InputError, read_lines, read_table
+from batchmill.tasks import Column, InputError, Record, read_lines, read_table, read_text
 
 COLUMNS = [Column("caption", "--text-column"), Column("clip_id", "--id-column")]
 ROWS = [["A café, “busy”.", "007"], ['Two\nlines; "quoted"', "NA"]]
@@ -200,3 +200,9 @@ def test_data_is_not_taken_for_a_header_nor_a_header_for_data(tmp_path, name, co
     assert [
         row.values[0] for row in read_table(tmp_path / name, [Column("text", "--text-column")])
     ] == texts
+
+
+def test_a_path_may_be_given_as_text(tmp_path):
+    (file := tmp_path / "notes.txt").write_text("a\nb\n")
+    assert (read_text(str(file)), list(read_lines(str(file)))) == ("a\nb\n", ["a", "b"])
+    assert Record.of_file(str(file)) == Record.of_file(file)
