@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import orjson
+
 from ...common.errors import InputError
 from ...common.secrets import redact
 from ...db import Ledger, scans, workers
@@ -12,6 +14,7 @@ from ...db.schema import State
 from ...storage.inputs.tables import cell_text
 from ...storage.paths import remap
 from ...tasks.models.pins import revision_of
+from ...tasks.rows.base import drop_reason
 from ..freshness import output_paths
 from .feed import Feed
 from .join import are_related
@@ -80,6 +83,8 @@ def _stop(
         why = f"dropped by {row.why}" if row.state == RowState.DROPPED else row.why
     if held and held.row.state == State.FAILED:
         why = redact(held.row.error or "").partition("\n")[0]
+    if held and held.row.result and state == "dropped":
+        why = drop_reason(orjson.loads(held.row.result)["notes"])
     worker = held and held.row.worker_id and ledger.read(workers.get, held.row.worker_id)
     root = remap(feed.results[step].location(chunk)) if held else None
     own = (each.layers[-1].cells for each in made if each.state == RowState.READY)

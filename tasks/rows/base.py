@@ -44,6 +44,12 @@ from .parameters import REQUIRED, Parameter
 
 _NAMES_A_FILE = re.compile(r"txt|srt|vtt|np[yz]|png|jpe?g|wav|bin|pt|pkl|arrow|tar|zip|xls|pq")
 _AS_THEY_ARE = {str, bool, type(None)}
+_DROPPED = "rows dropped ("
+
+
+def drop_reason(notes: Iterable[str]) -> str | None:
+    """The reason that a function gave to `Drop`, from the notes on its record."""
+    return next((note[len(_DROPPED) : -1] for note in notes if note.startswith(_DROPPED)), None)
 
 
 class RowTask(ReadsTables):
@@ -224,7 +230,7 @@ class RowTask(ReadsTables):
             return [Rejection(record, str(error))]
 
     def dropped(self, record: Record, reason: str) -> list[Outcome]:
-        return [*self.outcomes(record, []), Note(record, f"rows dropped ({reason[:200]})")]
+        return [*self.outcomes(record, []), Note(record, f"{_DROPPED}{reason[:200]})")]
 
     def _as_file(self, record: Record, made: Cells | list[Cells]) -> Outcome:
         if isinstance(made, list):

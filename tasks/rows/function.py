@@ -111,7 +111,7 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
             return self._awaited(arguments, records)
         try:
             returned = self._bound(*arguments)
-            returned = list(returned) if isinstance(returned, Iterator) else returned
+            returned = _drained(returned) if isinstance(returned, Iterator) else returned
         except Drop as drop:
             returned = drop
         return self._answers(records, returned)
@@ -162,6 +162,16 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
             outcomes = [Rejection(record, f"{self.name} gave {returned!r:.60}. {advice}")]
         notes, record.decoded = record.decoded[1], None
         return outcomes + [Note(record, text) for text in notes] if notes else outcomes
+
+
+def _drained(rows: Iterator[Any]) -> Any:
+    """The rows that a function yields. If there are none, it may return a row or a Drop."""
+    made = []
+    try:
+        while True:
+            made.append(next(rows))
+    except StopIteration as end:
+        return end.value if not made and isinstance(end.value, Mapping | Drop) else made
 
 
 def _row_of(returned: Any) -> Cells | None:

@@ -29,7 +29,7 @@ from services import wait_until
 from batchmill import api
 from batchmill.storage import cells
 from batchmill.storage.outputs.column_types import MadeType, TypeClash
-from batchmill.tasks import Audio, Drop, Image, read_table, task
+from batchmill.tasks import Audio, Drop, Image, InputError, read_table, task
 
 TOKYO = datetime(2024, 3, 1, 9, tzinfo=ZoneInfo("Asia/Tokyo"))
 CALLS = []
@@ -237,6 +237,51 @@ def test_rows_are_dropped_with_counted_reasons_and_lists_split_them():
     rows[1]["text"] = "a few"
     assert run(split, jsonl(rows)).outcome.computed == 1
     assert column("text") == ["to be", "to be", "a few", "a few", "or"]
+
+
+def test_a_function_that_yields_may_return_a_row_or_a_drop_instead():
+    @task
+    def split(text):
+        if text == "spam":
+            return Drop("spam")
+        if " " not in text:
+            return {"word": text}
+        yield from ({"word": word} for word in text.split())
+
+    job = run(split, texts("to be", "spam", "or"))
+    assert column("word") == ["to", "be", "or"]
+    assert job.results().notes == {"rows dropped (spam)": 1}
+
+
+@pytest.mark.parametrize("id_", [str, int])
+def test_shards_are_read_back_with_only_the_current_rows_of_the_job(id_):
+    @task
+    def split(text):
+        return [{"word": word} for word in text.split()] if " " in text else {"word": text}
+
+    def into_shards(name, by_id):
+        rows = (json.dumps({"id": id_(n), "text": text}) for n, text in by_id.items())
+        Path(name).write_text("\n".join(rows))
+        return run(split, name, "shards")
+
+    def words_of(job, **arguments):
+        return sorted(job.to_arrow(**arguments)["word"].to_pylist())
+
+    into_shards("ours.jsonl", {1: "a", 2: "b", 3: "c d", 4: "e f"})
+    ours = into_shards("ours.jsonl", {1: "a", 3: "c d"})
+    assert len(rows_of("shards")) == 6
+    assert words_of(ours) == ["a", "c", "d"]
+
+    assert words_of(into_shards("theirs.jsonl", {1: "x"})) == ["x"]
+    with pytest.raises(InputError, match='Another job has replaced the row "1"'):
+        ours.to_arrow()
+    assert words_of(ours, partial=True) == ["c", "d"]
+
+
+def test_shards_of_rows_without_ids_are_read_back_without_a_row_that_has_moved():
+    run(words, texts("one", "two two", "three 3 3"), "shards")
+    job = run(words, texts("three 3 3", "one"), "shards")
+    assert sorted(job.to_arrow()["words"].to_pylist()) == [1, 3]
 
 
 def test_what_is_not_a_row_fails_its_record():
