@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .flags import helpers_flag, job_argument, json_flag, ledger_flag, workers_flag
-from .terminal import say, say_json, warn
+from .terminal import counted, say, say_json, warn
 
 if TYPE_CHECKING:
     from ..api import Job
@@ -108,7 +108,7 @@ def retry(job_id: int | None, ledger: str | None, as_json: bool, **processes: An
     """Try the failed records again."""
     job = _open(job_id, ledger)
     job.count_anew()
-    warn(f"Trying {job.retry():,} records again.")
+    warn(f"Trying {counted(job.retry(), 'record')} again.")
     status = job.status()  # What is blocked counts as failed until the step before has done it.
     if lasting := sum(step.failed for step in status.steps or [status] if not step.after):
         warn(f"{lasting:,} have bad input. Mend it, and give the job's command again.")
@@ -224,7 +224,7 @@ def verify(
     before = job.status()
     audit = job.verify(repair=repair)
     lines = [f"{damage.path}: {damage.problem}" for damage in audit.damaged[:_DAMAGE_SHOWN]]
-    lines.append(f"{audit.checked:,} artifacts checked, {len(audit.damaged):,} damaged.")
+    lines.append(f"{counted(audit.checked, 'artifact')} checked, {len(audit.damaged):,} damaged.")
     if missing := sum(step.total - step.done for step in before.steps or [before]):
         lines.append(f"{missing:,} records are not done, and have no artifact to check.")
     if audit.damaged and not repair:
@@ -237,7 +237,11 @@ def verify(
             after = job.wait(on_progress=show)
         is_no_worse = after.done >= before.done and after.exit_code <= before.exit_code
         is_whole = is_no_worse and after.state == "finished" and not audit.replaced
-        say(f"{after.computed:,} records computed again.", *filter(None, [after.why]), err=as_json)
+        say(
+            f"{counted(after.computed, 'record')} computed again.",
+            *filter(None, [after.why]),
+            err=as_json,
+        )
     if as_json:
         damaged = [damage._asdict() for damage in audit.damaged]
         computed = job.status().computed

@@ -76,7 +76,8 @@ class _Lines:
             return
         notes = set(filter(None, [status.why, *status.faults]))
         for note in sorted(notes - self._said):
-            warn(f"job {status.job}: {note}")
+            # The reason of a chain names its own step.
+            warn(note if status.steps and note == status.why else f"job {status.job}: {note}")
         self._said = notes
         if now - self._shown >= _LINE_SECONDS:
             self._shown = now

@@ -11,7 +11,7 @@ from ..api import Job, Plan, Results, Status
 from ..scheduler.results import Cause, by_cause
 from ..scheduler.status import WorkerStatus
 from .chains import graph_lines, places_of
-from .terminal import duration, rate, say, say_json, table
+from .terminal import counted, duration, rate, say, say_json, table
 
 _VERDICTS_SHOWN = 10
 _VERDICTS_WITH_TABLES = 3
@@ -36,6 +36,11 @@ def conclude(
     ]
     lines += graph_lines(status.steps) if status.steps else []
     lines += filter(None, [status.why, model_line(status) if status.computed else None])
+    if status.steps and not job.scope.is_whole:
+        lines.append(
+            "With --limit, only the first rows were brought up to date. The counts of later steps "
+            "may include older results."
+        )
     for step in job.steps()[:-1]:
         lines += (f"  job {step.id}:{line[1:]}" for line in result_lines(step.results()) if line)
     lines += result_lines(results)
@@ -184,7 +189,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
 
 def _lines_of_plan(plan: Plan) -> Iterator[str]:
     bound = "at most " if plan.is_upper_bound else ""
-    yield f"{bound}{plan.to_run:,} records to run, {plan.current:,} current."
+    yield f"{bound}{counted(plan.to_run, 'record')} to run, {plan.current:,} current."
     for reason, count in {**plan.reasons, "bad input": plan.bad_input}.items():
         if count:
             yield f"  {count:,} {reason}, such as {', '.join(plan.examples[reason])}"
@@ -193,7 +198,7 @@ def _lines_of_plan(plan: Plan) -> Iterator[str]:
     if plan.to_run:
         size = "of unknown size" if plan.bytes is None else f"about {decimal(plan.bytes)}"
         free = "" if plan.free_bytes is None else f"; {decimal(plan.free_bytes)} free"
-        yield f"To write: {plan.files:,} files, {size}{free}."
+        yield f"To write: {counted(plan.files, 'file')}, {size}{free}."
     if plan.free_bytes is not None and (plan.bytes or 0) > plan.free_bytes:
         yield "That will not fit. Free some space, or choose another output."
     if plan.left_the_input:

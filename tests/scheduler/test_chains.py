@@ -92,6 +92,7 @@ def test_the_commands_show_a_failed_row_and_retry_lets_it_go_on(mill):
 
     assert way("b")[:2] == [("clean", "failed"), ("cut", "blocked")]
     assert way("c")[:2] == [("clean", "dropped"), ("cut", "not reached")]
+    assert mill.job().trace("c")[0].why == "unwanted"
     stop = mill.json("trace", "a#1")["steps"][2]
     assert (stop["input"], stop["result"]) == ({"piece": "two"}, [{"loud": "TWO"}])
     assert stop["worker"].startswith("run@")
@@ -279,6 +280,16 @@ def test_limit_tries_the_first_rows_through_every_step():
     assert [row["id"] for row in rows_in(Path("out/all.jsonl"))] == ["r0#0", "r0#1", "r1#0", "r1#1"]
     assert computed(run(chain(".")))[:2] == [4, 4]
     assert_fresh(".", texts)
+
+
+def test_a_limited_chain_into_shards_says_that_it_has_not_seen_all_rows(mill):
+    write(6)
+    Path("steps.py").write_text(
+        "from chain_tasks import clean, cut\n"
+        "last = cut(input=clean(input='rows.jsonl', output='clean'), output='cut')\n"
+    )
+    assert "With --limit" not in mill("run", "steps.py:last").out
+    assert "only the first rows were brought" in mill("run", "steps.py:last", "--limit", 2).out
 
 
 class Tally(Task):
