@@ -62,6 +62,8 @@ class Followers:
             if self.ledger.write(
                 links.acquire, scan, holder, processes.identify(), lease_seconds()
             ):
+                if scan.process:
+                    _log.info("Following for job %d in place of a process that fell silent", job.id)
                 follower = _Follower(self, job.id, holder)
                 self._threads[job.id] = threading.Thread(target=follower.run, daemon=True)
                 self._threads[job.id].start()
