@@ -97,6 +97,7 @@ class Soak:
                 assert all(w.popen.poll() is None for w in self.workers), "a worker has exited"
             except Exception as error:
                 error.add_note(f"At fault {number}. The latest were {chosen[: number + 1][-8:]}.")
+                error.add_note("\n".join(map(str, self._states())))
                 raise
         self._rest()
         return collections.Counter(chosen)
@@ -131,6 +132,11 @@ class Soak:
             status = job.wait(timeout=300)
             assert status.exit_code == 0, (status, list(job.failures())[:3], self._troubles())
 
+    def _states(self):
+        for status in (job.status() for job in self.jobs):
+            for step in status.steps or [status]:
+                yield step.job, step.task, step.state, step.done, step.total, step.why, step.faults
+
     def _troubles(self):
         query = "SELECT message FROM writes WHERE message IS NOT NULL"
         return self.mill.ledger.read(lambda db: db.exec_driver_sql(query).scalars().all())
@@ -140,7 +146,8 @@ class Soak:
 
     def _published_texts(self):
         """A row reaches its table or shard some time after its commit, but a file before."""
-        rows = (row for job in self.jobs for row in job.manifest() if self.workload.has_files)
+        jobs = self.jobs if self.workload.has_files else []
+        rows = (row for job in jobs for row in job.manifest())
         return {row.key: self.texts[row.key] for row in rows if row.state == "done"}
 
     def _edit(self, keys):
@@ -170,6 +177,7 @@ class Soak:
                     is_its = processes.pid_of(attempt.parent) == worker.popen.pid
                     if is_its and processes.find(attempt.process) and condition(attempt.process):
                         return worker, attempt.process
+            time.sleep(0.1)  # Asking for the status without a pause would starve the workers.
             self._keep_busy()
             return None
 

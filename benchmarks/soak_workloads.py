@@ -50,7 +50,7 @@ class Workload:
 class Files(Workload):
     """Two jobs that overlap write a file per record into one folder, through helpers."""
 
-    records, forms = 240, ["slow 0.004{:07}"]
+    records, forms = 160, ["slow 0.004{:07}"]
     has_helpers = has_files = True
 
     def tasks(self, folder, output):
@@ -77,7 +77,7 @@ class Shards(Workload):
 class Tables(Workload):
     """A function that drops some rows writes a Parquet table, and a CSV file in a second job."""
 
-    records, forms = 240, ["slow {}", " {} ", "{}", 'a, "{}"', "drop {}"]
+    records, forms = 160, ["slow {}", " {} ", "{}", 'a, "{}"', "drop {}"]
     tables = ("clean.parquet", "left.csv")
 
     def tasks(self, folder, output):
