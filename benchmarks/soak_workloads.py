@@ -63,7 +63,7 @@ class Files(Workload):
 class Shards(Workload):
     """Two jobs that overlap write one folder of shards, through helpers."""
 
-    records, forms, has_helpers = 240, Files.forms, True
+    records, forms, has_helpers = Files.records, Files.forms, True
 
     def tasks(self, folder, output):
         inputs = (folder / "left.jsonl", folder / "right.jsonl")

@@ -24,6 +24,7 @@ from .sql import among, insert_rows, is_sqlite
 Places = Mapping[int, Collection[int]]
 """Records, as their positions by block."""
 
+_HAS_RUNS = exists().where(records.c.block_id == blocks.c.id)
 _CACHED_BLOCKS = 4
 _RUNS_PER_PAGE = 256
 _COPIED_ON_SPLIT = [column.key for column in records.c if not column.primary_key]
@@ -153,7 +154,8 @@ def _of_blocks(db: Connection, ids: Sequence[int], states: Collection[State]) ->
 
 
 def block_ids(db: Connection, source_id: int, first: int, last: int) -> set[int]:
-    query = select(blocks.c.id).filter_by(source_id=source_id)
+    """The blocks that have runs, as `in_segments` finds them."""
+    query = select(blocks.c.id).filter_by(source_id=source_id).where(_HAS_RUNS)
     return set(db.scalars(query.where(blocks.c.segment.between(first, last))))
 
 
@@ -244,4 +246,6 @@ def remove(db: Connection, ids: Collection[int]) -> None:
     if not ids:
         return
     emptied = among(db, blocks.c.id, counters.delete_records(db, ids))
-    db.execute(delete(blocks).where(emptied, ~exists().where(records.c.block_id == blocks.c.id)))
+    # Without this lock, two transactions that remove a block's last runs would each leave it.
+    db.execute(select(blocks.c.id).where(emptied).with_for_update(key_share=True))
+    db.execute(delete(blocks).where(emptied, ~_HAS_RUNS))

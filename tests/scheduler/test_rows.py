@@ -404,3 +404,45 @@ def test_a_scan_replaces_the_rows_that_a_claim_is_just_splitting_off(
     assert has_split.is_set()
     run(task, ledger=mill.ledger)
     assert task.output.read_text() == "FOUR\nFIVE\nSIX\n"
+
+
+def test_two_transactions_that_remove_the_last_runs_of_a_block_remove_it_too(mill, postgres):
+    mill.use_ledger(postgres.new_database())
+    mill.input.write_text("one\ntwo\n")
+    run(ShoutLines(input=mill.input, output=mill.output / "all.txt"), ledger=mill.ledger)
+    (block,) = mill.ledger.read(block_ids)
+    ours, theirs = (mill.ledger.write(runs.isolate, {block: [position]}) for position in (0, 1))
+    # Records that are gone count for nothing, so the job's counters do not order the two.
+    mill.ledger.write(runs.set_state, ours + theirs, state="gone")
+    other = threading.Thread(target=mill.ledger.write, args=[runs.remove, theirs])
+
+    def has_other_ended_or_blocked():
+        with postgres.connect() as db:
+            blocked = db.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall()
+        return blocked or not other.is_alive()
+
+    def remove_beside_the_other(db):
+        runs.remove(db, ours)
+        other.start()
+        wait_until(has_other_ended_or_blocked)
+
+    mill.ledger.write(remove_beside_the_other)
+    other.join()
+    assert not mill.ledger.read(block_ids)
+
+
+@pytest.mark.timeout(60)
+def test_a_scan_passes_over_a_block_that_an_earlier_release_left_without_runs(mill):
+    task = ShoutLines(input=mill.input, output=mill.output / "all.txt")
+    mill.input.write_text("one\n")
+    run(task)
+    copy = "INSERT INTO blocks (source_id, band, listing, data) "
+    copy += "SELECT source_id, band, listing, data FROM blocks"
+    mill.ledger.write(lambda db: db.exec_driver_sql(copy))
+    mill.input.write_text("two\n")
+    run(task)
+    assert task.output.read_text() == "TWO\n"
+
+
+def block_ids(db):
+    return db.exec_driver_sql("SELECT id FROM blocks").scalars().all()
