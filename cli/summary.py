@@ -41,14 +41,15 @@ def conclude(
             "With --limit, only the first rows were brought up to date. The counts of later steps "
             "may include older results."
         )
-    for step in job.steps()[:-1]:
-        lines += (f"  job {step.id}:{line[1:]}" for line in result_lines(step.results()) if line)
+    earlier = {step.id: step.results() for step in job.steps()[:-1]}
+    for job_id, theirs in earlier.items():
+        lines += (f"  job {job_id}:{line[1:]}" for line in result_lines(theirs) if line)
     lines += result_lines(results)
     if job.pruned:
         lines.append(f"  files and rows pruned: {job.pruned:,}")
-    if results.departed:
+    if departed := sum(each.departed for each in [*earlier.values(), results]):
         lines.append(
-            f"  records that have left the input: {results.departed:,}. Their results stay until "
+            f"  records that have left the input: {departed:,}. Their results stay until "
             "--prune; `plan` lists them."
         )
     if job.pruned_in_vain:

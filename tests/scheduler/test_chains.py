@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -282,7 +283,7 @@ def test_limit_tries_the_first_rows_through_every_step():
     assert_fresh(".", texts)
 
 
-def test_a_limited_chain_into_shards_says_that_it_has_not_seen_all_rows(mill):
+def test_the_summary_of_a_chain_into_shards_says_which_rows_it_has_left_alone(mill):
     write(6)
     Path("steps.py").write_text(
         "from chain_tasks import clean, cut\n"
@@ -290,6 +291,9 @@ def test_a_limited_chain_into_shards_says_that_it_has_not_seen_all_rows(mill):
     )
     assert "With --limit" not in mill("run", "steps.py:last").out
     assert "only the first rows were brought" in mill("run", "steps.py:last", "--limit", 2).out
+    write(5)
+    departed = re.search(r"left the input: (\d+)", mill("run", "steps.py:last").out)
+    assert departed and int(departed[1]) == mill.json("run", "steps.py:last", "--prune")["pruned"]
 
 
 class Tally(Task):
