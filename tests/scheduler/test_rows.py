@@ -381,15 +381,11 @@ def test_a_scan_replaces_the_rows_that_a_claim_is_just_splitting_off(
     task = ShoutLines(input=mill.input, output=mill.output / "all.txt")
     isolate, has_split = runs.isolate, threading.Event()
 
-    def is_a_session_blocked():
-        with postgres.connect() as db:
-            return db.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall()
-
     def split_as_a_claim_does(db):
         run_id = db.exec_driver_sql("SELECT id FROM records").scalar_one()
         runs.split(db, runs.get(db, run_id), [[0, 1]])
         has_split.set()
-        wait_until(is_a_session_blocked, what="the scan to wait for the claim")
+        wait_until(lambda: is_a_session_blocked(postgres), what="the scan to wait for the claim")
 
     def isolate_during_a_claim(db, places, *states):
         if places and not has_split.is_set():
@@ -416,15 +412,10 @@ def test_two_transactions_that_remove_the_last_runs_of_a_block_remove_it_too(mil
     mill.ledger.write(runs.set_state, ours + theirs, state="gone")
     other = threading.Thread(target=mill.ledger.write, args=[runs.remove, theirs])
 
-    def has_other_ended_or_blocked():
-        with postgres.connect() as db:
-            blocked = db.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall()
-        return blocked or not other.is_alive()
-
     def remove_beside_the_other(db):
         runs.remove(db, ours)
         other.start()
-        wait_until(has_other_ended_or_blocked)
+        wait_until(lambda: is_a_session_blocked(postgres) or not other.is_alive())
 
     mill.ledger.write(remove_beside_the_other)
     other.join()
@@ -442,6 +433,11 @@ def test_a_scan_passes_over_a_block_that_an_earlier_release_left_without_runs(mi
     mill.input.write_text("two\n")
     run(task)
     assert task.output.read_text() == "TWO\n"
+
+
+def is_a_session_blocked(postgres):
+    with postgres.connect() as db:
+        return db.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall()
 
 
 def block_ids(db):
