@@ -200,7 +200,7 @@ def _stage_seconds(ledger):
 
 
 def commits(work, inputs, scale):
-    """Batches a second through one PostgreSQL ledger, with one record in each."""
+    """Batches a second through one PostgreSQL ledger, with two records in each."""
     count = int(2000 * scale)
     with Postgres(syncs=True) as postgres:
         ledger, table = postgres.new_database(), inputs.many_captions(work, count)
