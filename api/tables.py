@@ -80,7 +80,17 @@ def _own_rows(table: Any, is_own: dict[str, bool], file: Path) -> Any:
         )
     ids = table["id"].cast("string").to_pylist()
     # A row that was split from a record has the id KEY#0, KEY#1 and so on.
-    kept = [is_own.get(id_ if id_ in is_own else id_.rpartition("#")[0], False) for id_ in ids]
+    unsplit, kept = set(ids), []
+    for id_ in ids:
+        parent = id_.rpartition("#")[0]
+        keys = [id_] if parent in unsplit and id_ in is_own else [id_, parent]
+        owned = {is_own[key] for key in keys if key in is_own}
+        if len(owned) > 1:
+            raise InputError(
+                f'In {file}, "{id_}" may be a record or a row split from "{parent}", and only one '
+                'of them is this job\'s. Run the job with --prune, or use ids without "#".'
+            )
+        kept.append(True in owned)
     return table.filter(pyarrow.array(kept, pyarrow.bool_()))
 
 

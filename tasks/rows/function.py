@@ -111,7 +111,7 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
             return self._awaited(arguments, records)
         try:
             returned = self._bound(*arguments)
-            returned = _drained(returned) if isinstance(returned, Iterator) else returned
+            returned = _drained(returned, records) if isinstance(returned, Iterator) else returned
         except Drop as drop:
             returned = drop
         return self._answers(records, returned)
@@ -164,14 +164,22 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
         return outcomes + [Note(record, text) for text in notes] if notes else outcomes
 
 
-def _drained(rows: Iterator[Any]) -> Any:
-    """The rows that a function yields. If there are none, it may return a row or a Drop."""
+def _drained(rows: Iterator[Any], records: list[Record]) -> Any:
+    """The rows that a function yields. It may return a Drop, or rows if it has yielded none."""
     made = []
     try:
         while True:
             made.append(next(rows))
     except StopIteration as end:
-        return end.value if not made and isinstance(end.value, Mapping | Drop) else made
+        last = end.value
+    if last is None:
+        return made
+    is_rows = type(last) is list or _row_of(last) is not None
+    if isinstance(last, Drop) or (is_rows and not made):
+        return last
+    for record in records:
+        record.decoded[1].append(f"its returned {type(last).__name__} is ignored. Yield every row")
+    return made
 
 
 def _row_of(returned: Any) -> Cells | None:

@@ -253,6 +253,37 @@ def test_a_function_that_yields_may_return_a_row_or_a_drop_instead():
     assert job.results().notes == {"rows dropped (spam)": 1}
 
 
+def test_what_a_function_that_yields_returns_is_never_lost_in_silence():
+    @task
+    def split(text):
+        if text == "list":
+            return [{"word": "listed"}]
+        yield {"word": text}
+        return {"late": Drop("late"), "both": {"word": "last"}}.get(text)
+
+    job = run(split, texts("list", "late", "both", "plain"))
+    assert column("word") == ["listed", "both", "plain"]
+    assert job.results().notes == {
+        "rows dropped (late)": 1,
+        "its returned dict is ignored. Yield every row": 1,
+    }
+
+
+def test_shards_are_not_read_back_when_an_id_may_be_of_a_record_that_has_left():
+    @task
+    def split(text):
+        return [{"word": word} for word in text.split()] if " " in text else {"word": text}
+
+    kept = [{"id": "a", "text": "x y"}, {"id": "b", "text": "z"}]
+    run(split, jsonl([*kept, {"id": "a#0", "text": "k"}, {"id": "b#0", "text": "l"}]), "shards")
+    job = run(split, jsonl(kept), "shards")
+    with pytest.raises(InputError, match='"a#0" may be a record or a row split from "a"'):
+        job.to_arrow()
+
+    job = run(split, jsonl([*kept, {"id": "a#0", "text": "k"}]), "shards")
+    assert sorted(job.to_arrow()["word"].to_pylist()) == ["k", "x", "y", "z"]
+
+
 @pytest.mark.parametrize("id_", [str, int])
 def test_shards_are_read_back_with_only_the_current_rows_of_the_job(id_):
     @task
