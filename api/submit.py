@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from sqlalchemy import Connection
 
 from ..common.errors import InputError, ScanError, describe
+from ..common.failpoints import Failpoint
 from ..common.periodic import Periodic
 from ..db import Scope, jobs, links
 from ..db.rows import JobRow
@@ -137,6 +138,7 @@ class _Submission:
         self._scans = {s: Scan(opened, spec) for s, spec in self._specs.items() if not s.before}
         self.rows = opened.write(self._record)
         self.job = job = Job(opened, self.rows[-1])
+        Failpoint.AFTER_JOB_RECORDED.reach()
         job.kinds = {r.id: type(s.task) for r, s in zip(self.rows, self._specs, strict=True)}
         job.scope = (
             PREVIEW if settings.limit and self.is_chain else Scope(settings.start, settings.end)

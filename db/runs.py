@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from isal import isal_zlib
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
+from ..common import chunk_size
 from ..storage.outputs.inventory import pack_rows, unpack_rows
 from . import bad_input, counters
 from . import records as single_records
 from .ledger import Ledger
 from .records import RECORD_ROWS, WriteConflict
 from .rows import RunRow
-from .schema import SEGMENT_SIZE, State, blocks, records, sources
+from .schema import State, blocks, records, sources
 from .sql import among, insert_rows, is_sqlite
 
 Places = Mapping[int, Collection[int]]
@@ -71,7 +72,7 @@ class NewBlock(NamedTuple):
     def of(cls, listed: Sequence[Sequence[Any]], data: Sequence[str]) -> "NewBlock":
         text = "\n".join(data).encode()  # JSON has no line breaks of its own.
         packed = pack_rows(listed), isal_zlib.compress(text, 1)
-        return cls(listed[0][0] // SEGMENT_SIZE, *packed, len(text) // len(data))
+        return cls(listed[0][0] // chunk_size.ROWS, *packed, len(text) // len(data))
 
 
 class BlockReader:
@@ -105,12 +106,12 @@ class BlockReader:
 
 
 def positions_of(run: Any) -> list[int]:
-    first = run.segment * SEGMENT_SIZE
+    first = run.segment * chunk_size.ROWS
     return [first + offset for offset in array.array("H", run.members)]
 
 
 def _as_members(positions: Sequence[int]) -> dict[str, Any]:
-    members = array.array("H", [position % SEGMENT_SIZE for position in positions]).tobytes()
+    members = array.array("H", [position % chunk_size.ROWS for position in positions]).tobytes()
     return {"members": members, "size": len(positions), "position": min(positions)}
 
 

@@ -20,10 +20,9 @@ from sqlalchemy import (
     text,
 )
 
-# A segment is this many positions of a source. Records are indexed by segment, not by position,
-# so that a slice is found quickly while each segment keeps the order in which it batches best.
-# In the database, the column `segment` is named "band".
-SEGMENT_SIZE = 8192
+# A segment is `chunk_size.ROWS` positions of a source. Records are indexed by segment, not by
+# position, so that a slice is found quickly while each segment keeps the order in which it batches
+# best. In the database, the column `segment` is named "band".
 
 
 class JobState(StrEnum):

@@ -5,7 +5,8 @@ from typing import Any
 
 from sqlalchemy import Connection, and_, or_, select
 
-from .schema import SEGMENT_SIZE, jobs, records
+from ..common import chunk_size
+from .schema import jobs, records
 from .sql import among
 
 
@@ -27,11 +28,14 @@ class Scope:
 
         They can test a run by one position, as scans split runs at the edges.
         """
-        found = [records.c.segment >= self.start // SEGMENT_SIZE]
+        found = [records.c.segment >= self.start // chunk_size.ROWS]
         if self.start:
             found.append(records.c.position >= self.start)
         if self.end is not None:
-            found += [records.c.segment <= self.end // SEGMENT_SIZE, records.c.position < self.end]
+            found += [
+                records.c.segment <= self.end // chunk_size.ROWS,
+                records.c.position < self.end,
+            ]
         if self.sources is not None:
             source, position = self.cut or (0, 0)
             in_cut = and_(records.c.source_id == source, records.c.position < position)

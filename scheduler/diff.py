@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from ..common.failpoints import Failpoint
 from ..common.parallel import fan_out
 from ..db import Ledger, Scope, progress, records, runs, scans
 from ..db.records import FIRST_PAGE, WriteConflict
@@ -127,6 +128,7 @@ class Diff(ABC):
 
     def read_sources(self) -> dict[int, Root]:
         """Diff the sources that have changed. Gives the ids of the others, each with its output."""
+        Failpoint.BEFORE_SOURCES_READ.reach()
         unchanged = {}
         for name in self.sources:
             if self.input.is_beyond_limit(name):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import orjson
 
+from ..common import chunk_size
 from ..common.errors import InputError
 from ..db import Ledger, Scope, artifacts, progress
 from ..db.rows import RecordOrRun, RecordRow
@@ -17,7 +18,7 @@ from .freshness import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, ou
 from .job_spec import JobSpec
 from .numbering import choose_prefix
 from .paging import with_members
-from .reading import WINDOW_SIZE, Input
+from .reading import Input
 from .row_diff import RowWindow
 from .shard_parts import UNPROVEN
 from .table_view import TableView
@@ -124,7 +125,7 @@ class _Planner(Diff):
         return self._thorough and not (root.was_empty and not self.known)
 
     def needs_diff(self, root: Root, table: TableView | None) -> bool:
-        if self._thorough or self._looked_at < WINDOW_SIZE:
+        if self._thorough or self._looked_at < chunk_size.ROWS:
             return True
         may_replace = table.may_conflict if table else not root.was_empty
         return may_replace and not self.settings.overwrite

@@ -11,9 +11,9 @@ import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 
+from ..common import chunk_size
 from ..common.errors import BatchmillError, InputError, describe
 from ..db.rows import SourceRow
-from ..db.schema import SEGMENT_SIZE
 from ..db.sql import storable
 from ..storage.digests import checksum, digest_files, digest_value, stamp_files
 from ..storage.inputs.remarks import collecting
@@ -21,7 +21,6 @@ from ..tasks import Record, Skipped, Source, Task
 from .entries import Entry, entry_of
 from .settings import Settings
 
-WINDOW_SIZE = SEGMENT_SIZE
 _FIRST_FILES = 256
 
 
@@ -169,7 +168,8 @@ def _naming_the_line() -> Iterator[None]:
 
 def _windows(entries: Iterator[Entry], shard: int) -> Iterator[list[Entry]]:
     """Windows of whole shards. Those of files, which are slow to read, start small."""
-    first, full = (math.ceil(size / shard) * shard for size in (_FIRST_FILES, WINDOW_SIZE))
+    sizes = (min(_FIRST_FILES, chunk_size.ROWS), chunk_size.ROWS)
+    first, full = (math.ceil(size / shard) * shard for size in sizes)
     size, taken = first, 0
     while window := list(itertools.islice(entries, size)):
         if not any(entry.paths for entry in window):

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
+from ..common import chunk_size
 from ..common.errors import InputError
+from ..common.failpoints import Failpoint
 from ..db import Ledger, runs, shards, writes
 from ..db.records import WriteConflict
 from ..db.runs import NewBlock, NewRun, RunState
-from ..db.schema import LISTED, SEGMENT_SIZE, Mode, State
+from ..db.schema import LISTED, Mode, State
 from ..storage.scratch import Scratch
 from . import takeover
 from .entries import in_batch_order
@@ -96,6 +98,7 @@ class RowChanges:
 
     def apply(self, window: RowWindow, decide: Decide) -> None:
         blocks = [_block_of(some, decide) for some in _by_block(window.findings)]
+        Failpoint.BEFORE_ROWS_APPLIED.reach()
         grown = self._ledger.write(self._apply, window, blocks)
         window.table.note_added([shard.shard_id for shard in grown])
         for shard in grown:
@@ -166,7 +169,7 @@ def set_aside(db: Connection, places: runs.Places) -> None:
 
 def _by_block(findings: list[Finding]) -> list[list[Finding]]:
     found = []
-    for _, grouped in itertools.groupby(findings, lambda f: f.entry.position // SEGMENT_SIZE):
+    for _, grouped in itertools.groupby(findings, lambda f: f.entry.position // chunk_size.ROWS):
         segment = list(grouped)
         step = max(1, len(segment) * _BLOCK_CHARS // sum([len(f.entry.data) for f in segment]))
         found += [segment[first : first + step] for first in range(0, len(segment), step)]

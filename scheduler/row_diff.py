@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..common import chunk_size
 from ..common.parallel import fan_out
 from ..db import Ledger, runs
 from ..db.rows import RunRow
 from ..db.runs import Listed
-from ..db.schema import COUNTED, OPEN, SEGMENT_SIZE, State
+from ..db.schema import COUNTED, OPEN, State
 from ..storage.digests import digest_value
 from ..storage.scratch import Scratch
 from ..tasks import Source
@@ -177,7 +178,7 @@ class RowDiff:
         return set(self._seen.get(keys))
 
     def _runs_around(self, entries: Sequence[Entry], source_id: int) -> Sequence[RunRow]:
-        segments = (entries[0].position // SEGMENT_SIZE, entries[-1].position // SEGMENT_SIZE)
+        segments = (entries[0].position // chunk_size.ROWS, entries[-1].position // chunk_size.ROWS)
         return self._ledger.read(runs.in_segments, source_id, *segments)
 
     def _by_position(self, around: Sequence[RunRow]) -> dict[int, tuple[RunRow, Listed]]:
@@ -205,7 +206,7 @@ class RowDiff:
         """`entries` are what is left of those that were `read`, once their keys are settled."""
         first, last = read[0].position, read[-1].position
         around = self._runs_around(read, source_id)
-        segments = (first // SEGMENT_SIZE, last // SEGMENT_SIZE)
+        segments = (first // chunk_size.ROWS, last // chunk_size.ROWS)
         window = RowWindow(source_id, table, segments, {run.block_id for run in around})
         old = self._by_position([run for run in around if run.position <= last])
         if old:

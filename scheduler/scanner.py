@@ -7,12 +7,13 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from ..common import processes
+from ..common import chunk_size, processes
 from ..common.errors import InputError
+from ..common.failpoints import Failpoint
 from ..db import Ledger, jobs, records, runs, scans, writes
 from ..db.records import WriteConflict
 from ..db.rows import RecordOrRun, RecordRow
-from ..db.schema import LISTED, OPEN, SEGMENT_SIZE, Mode, State
+from ..db.schema import LISTED, OPEN, Mode, State
 from ..storage.outputs.output import Writer
 from .diff import Diff, Reading, Window
 from .entries import Entry, in_batch_order
@@ -83,6 +84,7 @@ class Scanner(Diff):
 
     def handle_departed(self) -> None:
         """Set aside, and perhaps prune, the records that have left. Needs the whole input read."""
+        Failpoint.BEFORE_DEPARTURES.reach()
         self.find_departed()
         self._set_departed_rows_aside()
         self.pruned = self._prune() if self.settings.prune else 0
@@ -91,6 +93,7 @@ class Scanner(Diff):
 
     def close(self, db: Connection) -> None:
         """Note what was read, in the transaction that seals the scan."""
+        Failpoint.BEFORE_SEAL.reach()
         read = {reading.id: self._source_values(reading) for reading in self.readings}
         unlisted = [row for name, row in self.known.items() if name not in self.sources]
         nothing = {"skipped": {}, "remarks": []}
@@ -159,7 +162,7 @@ class Scanner(Diff):
         for name, source in self.known.items() if own else ():
             length = self.input.lengths.get(name) if name in self.sources else 0
             if length is not None:
-                self.remove_rows(source.id, range(length), whole_tables, length // SEGMENT_SIZE)
+                self.remove_rows(source.id, range(length), whole_tables, length // chunk_size.ROWS)
         is_listed = {table.id for table in self.tables.values()}
         unlisted = [write.id for write in own.values() if write.table_id not in is_listed]
         self.ledger.write(writes.drop, self.job_id, unlisted)
@@ -215,7 +218,7 @@ class Scanner(Diff):
             findings += [Finding(entry, None, Reason.NEW, entry.outputs) for entry in window.new]
         else:
             changes.plain = [
-                (job_id, source_id, e.key, e.position, e.position // SEGMENT_SIZE, e.line,
+                (job_id, source_id, e.key, e.position, e.position // chunk_size.ROWS, e.line,
                  e.data, e.digest, e.outputs, e.declared)
                 for e in in_batch_order(window.new)
             ]  # fmt: skip
@@ -242,9 +245,9 @@ class Scanner(Diff):
         )
         if row is None:
             changes.added.append(
-                (self.job_id, source_id, entry.key, entry.position, entry.position // SEGMENT_SIZE,
-                 entry.line, entry.data, entry.digest, finding.outputs, entry.declared,
-                 entry.files, entry.stamp, *outcome)
+                (self.job_id, source_id, entry.key, entry.position,
+                 entry.position // chunk_size.ROWS, entry.line, entry.data, entry.digest,
+                 finding.outputs, entry.declared, entry.files, entry.stamp, *outcome)
             )  # fmt: skip
         elif not _is_up_to_date(row, entry, state, mode):
             content = {"data": entry.data, "digest": entry.digest, "outputs": finding.outputs}
@@ -289,7 +292,7 @@ def _place(entry: Entry, source_id: int) -> dict[str, Any]:
     return {
         "source_id": source_id,
         "position": entry.position,
-        "segment": entry.position // SEGMENT_SIZE,
+        "segment": entry.position // chunk_size.ROWS,
         "line": entry.line,
         "files": entry.files,
         "stamp": entry.stamp,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
+from ..common import chunk_size
 from ..common.errors import blames_the_machine
 from ..db import artifacts, shards
 from ..db.artifacts import Reservation
@@ -14,7 +15,6 @@ from ..db.shards import Inventory
 from ..storage.digests import Checksum, checksum
 from ..storage.outputs.inventory import Label, PartInfo, pack_rows, part_checksum, unpack_rows
 from ..tasks import Task
-from .reading import WINDOW_SIZE
 from .shard_parts import UNPROVEN
 
 
@@ -61,7 +61,7 @@ def _unlabelled(task: Task, file: Path, path: str, found: Checksum, is_table: bo
         )
         for number, (key, part) in enumerate(task.ungather(file))
     )
-    segments = iter(lambda: list(itertools.islice(rows, WINDOW_SIZE)), [])
+    segments = iter(lambda: list(itertools.islice(rows, chunk_size.ROWS)), [])
     return Found(path, found, UNPROVEN, None, list(map(pack_rows, segments)) or [pack_rows([])])
 
 

@@ -7,12 +7,13 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..common import chunk_size
 from ..common.errors import InputError, JobError
 from ..db import attempts, shards
 from ..db.artifacts import Reservation
 from ..db.records import WriteConflict
 from ..db.rows import WaitingFileRow, WriteRow
-from ..db.schema import SEGMENT_SIZE, Trouble
+from ..db.schema import Trouble
 from ..db.shards import Inventory
 from ..db.writes import Written, WrittenTypes
 from ..scheduler.model_use import Stage
@@ -93,7 +94,7 @@ def _stage_parts(
     suffix: str = ".parts",
 ) -> None:
     def contents(infos: list[PartInfo]) -> Iterator[bytes]:
-        for info, part in itertools.chain([first], itertools.islice(rest, SEGMENT_SIZE - 1)):
+        for info, part in itertools.chain([first], itertools.islice(rest, chunk_size.ROWS - 1)):
             infos.append(info)
             yield part
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from sqlalchemy import Connection
 
 from ..common.errors import JobError
+from ..common.failpoints import Failpoint
 from ..db import artifacts, attempts, scans, shards
 from ..db import records as ledger_records
 from ..db.artifacts import Reservation
@@ -47,10 +48,12 @@ def sync(job: JobContext, batch: Batch) -> None:
 
 
 def fence(job: JobContext, batch: Batch) -> None:
+    Failpoint.BEFORE_FENCE.reach()
     batch.outdated = job.ledger.write(_Fence(job, batch).reserve)
 
 
 def publish(job: JobContext, batch: Batch) -> None:
+    Failpoint.BEFORE_RENAME.reach()
     with batch.timing(Stage.WRITE):
         renames = [each for _, done in batch.done() if not done.adopted for each in done.staged]
         if _is_for_a_helper(job, batch):
@@ -84,6 +87,7 @@ def _publish_shards(batch: Batch) -> None:
 
 
 def commit(job: JobContext, batch: Batch) -> None:
+    Failpoint.BEFORE_COMMIT.reach()
     job.ledger.write(attempts.commit, batch.claim.token, _report(job, batch))
 
 

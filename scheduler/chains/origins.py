@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...common import chunk_size
 from ...common.errors import InputError
 from ...db import Ledger, chunks, scans
 from ...db.rows import SourceRow
-from ...db.schema import SEGMENT_SIZE
 from ...db.scope import selection_of
 from ...storage.digests import digest_bytes, digest_value
 from ...storage.inputs.columns import ABSENT, Column, cell_in
@@ -57,7 +57,7 @@ class Origins:
         offset = self._spool.seek(0, 2)
         self._spool.write(packed)
         self.chunks.append(
-            Chunk(name, segment, segment * SEGMENT_SIZE, path, digest_bytes(packed), offset)
+            Chunk(name, segment, segment * chunk_size.ROWS, path, digest_bytes(packed), offset)
         )
 
     def _load(self, chunk: Chunk) -> Any:
@@ -123,7 +123,7 @@ class ScannedOrigins(Origins):
                     self._add(row.name, segment, some)
             else:
                 for segment in (each.segment for each in extents if each.source_id == row.id):
-                    if end is None or segment * SEGMENT_SIZE < end:
+                    if end is None or segment * chunk_size.ROWS < end:
                         self._add(row.name, segment, None)
         self._has_repeats = any(REPEATS in (row.skipped or ()) for row in self._known)
         if self._has_repeats:
@@ -218,5 +218,5 @@ def _as_scanned(source: SourceRow) -> dict[str, Any]:
 
 
 def _segments(items: Iterator[Any]) -> Iterator[list[Any]]:
-    while some := list(itertools.islice(items, SEGMENT_SIZE)):
+    while some := list(itertools.islice(items, chunk_size.ROWS)):
         yield some

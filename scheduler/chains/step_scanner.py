@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from ...common.errors import InputError
+from ...common.failpoints import Failpoint
 from ...db import Ledger, writes
 from ...db.scope import PREVIEW
 from ..bulk import exclusive_bulk_work
@@ -119,6 +120,7 @@ class StepScanner(Scanner):
         if fresh := _not_yet_passed(visit.passed, listed, chunk.start, unknown):
             self._take_window(fresh, reading)
             self._catch_up(reading)
+            Failpoint.AFTER_ROWS_PASSED_ON.reach()
         return len(fresh)
 
     def finish(self) -> None:

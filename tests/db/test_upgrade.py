@@ -1,5 +1,6 @@
 """What a release stored, and what was written against it, works with today's code."""
 
+import csv
 import json
 import re
 import shlex
@@ -10,6 +11,7 @@ import sys
 import make_samples
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pytest
 import random_models
 from harness import REPOSITORY
@@ -18,21 +20,28 @@ from batchmill import api
 from batchmill.tasks.ct2.translate import Translate
 from batchmill.tasks.encoders.embed import Embed
 
-RELEASE = "c73379a"
 SCRIPT = REPOSITORY / "tests/released/user_script.py"
 UPGRADING = REPOSITORY / "docs/upgrading.md"
 NUMBERS = range(100, 112)
 LINES = [f"I have {number} books." for number in NUMBERS]
 
 
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """A folder from which the released commit is imported as batchmill."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = ["git", "archive", "--prefix=batchmill/", "-o", folder / "code.tar", RELEASE]
+def unpacked(commit, folder):
+    """A folder from which a released commit is imported as batchmill."""
+    archive = ["git", "archive", "--prefix=batchmill/", "-o", folder / "code.tar", commit]
     assert not subprocess.run(archive, cwd=REPOSITORY).returncode, "Run: git fetch --unshallow"
     subprocess.run(["tar", "-xf", "code.tar"], cwd=folder, check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    return unpacked("c73379a", tmp_path_factory.mktemp("first-release"))
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    return unpacked("9e6de21", tmp_path_factory.mktemp("second-release"))
 
 
 def published(folder):
@@ -56,7 +65,7 @@ def assert_right(folder, reference):
     german = (folder / "german/de.txt").read_text().splitlines()
     assert german == [f"Ich habe {number} Bücher." for number in NUMBERS]
     shards = pd.read_parquet(folder / "shards")
-    assert sorted(shards["id"]) == list(map(str, NUMBERS))
+    assert sorted(map(int, shards["id"])) == list(NUMBERS)
     for key, row in zip(shards["id"], shards["states"], strict=True):
         for found in (np.stack(row), states(folder / f"states/{key}.npz")):
             np.testing.assert_allclose(found, states(reference / f"{key}.npz"), atol=1e-4)
@@ -65,9 +74,12 @@ def assert_right(folder, reference):
         assert (folder / f"changed/{key}.npz.txt").read_text() == LINES[0]
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_todays_code_finishes_what_the_release_began(mill, released, database, request):
-    folder = mill.folder
+@pytest.mark.parametrize(
+    ("release", "database"),
+    [("released", "sqlite"), ("released", "postgres"), ("second_release", "sqlite")],
+)
+def test_todays_code_finishes_what_a_release_began(mill, release, database, request):
+    folder, released = mill.folder, request.getfixturevalue(release)
     mill.settings["BATCHMILL_TASKS"] = ""
     if database == "postgres":
         mill.use_ledger(request.getfixturevalue("postgres").new_database())
@@ -98,6 +110,51 @@ def test_todays_code_finishes_what_the_release_began(mill, released, database, r
     assert mill.json("run", *task, "new", "--helpers", "its own option")["computed"] == 12
     assert mill.json("status", 1)["state"] == "finished"
     mill("report", 1)
+
+
+def rows_by_output(folder):
+    tables = ["table.parquet", "shards", "arrays", "first"]
+    found = {name: pyarrow.parquet.read_table(folder / name).to_pylist() for name in tables}
+    found["csv"] = list(csv.DictReader((folder / "table.csv").read_text().splitlines()))
+    found["chain"] = list(map(json.loads, (folder / "chain.jsonl").read_text().splitlines()))
+    found["files"] = [{"id": f.stem} | json.loads(f.read_text()) for f in folder.glob("files/*")]
+    return {name: {row["id"]: row for row in rows} for name, rows in found.items()}
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_functions_and_chains_of_the_second_release_go_on(mill, second_release, database, request):
+    def script(*arguments, **settings):
+        file = SCRIPT.with_name("function_script.py")
+        return mill.spawn(sys.executable, file, *arguments, **settings).finish().json
+
+    def write_input():
+        rows = (json.dumps({"id": f"r{n}", "text": text}) + "\n" for n, text in enumerate(texts))
+        (mill.folder / "rows.jsonl").write_text("".join(rows))
+        (mill.folder / "lines.txt").write_text("".join(f"{line}\n" for line in lines))
+
+    if database == "postgres":
+        mill.use_ledger(request.getfixturevalue("postgres").new_database())
+    texts = ["text 1", "text 2", "same", "same", "drop", *(f"text {n}" for n in range(5, 12))]
+    lines = list(LINES)
+    write_input()
+    script("finished", PYTHONPATH=str(second_release))
+    script("halved", "half", PYTHONPATH=str(second_release))
+    files, before = published(mill.folder), rows_by_output(mill.folder / "finished")
+    done = [job.status().own.done for job in reversed(api.jobs(ledger=mill.ledger))][8:]
+
+    assert set(script("finished").values()) == {0}
+    *single, first, last = done
+    left = [12 - count for count in single] + [12 - first + 11 - last]
+    assert list(script("halved").values()) == left and all(0 < count < 12 for count in single)
+    assert files.items() <= published(mill.folder).items()
+
+    texts[7], lines = "edited", ["A new first line.", *lines]
+    write_input()
+    computed = script("finished")
+    assert computed.pop("chain") == 2 and set(computed.values()) == {1}
+    for name, rows in rows_by_output(mill.folder / "finished").items():
+        assert rows.keys() == before[name].keys()
+        assert [key for key in rows if rows[key] != before[name][key]] == ["r7"], name
 
 
 DAMAGE = """

@@ -13,8 +13,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from test_state_machine import BATCH_SIZES, KILL_POINTS, PICK, run_until_killed
 
 from batchmill import api
+from batchmill.common import chunk_size
 from batchmill.db import Ledger
-from batchmill.scheduler.chains.step_scanner import StepScanner
 
 FILES = "abc"
 FORMS = st.sampled_from(["{}", "{}|b", "a|{}|c", "drop {}"])
@@ -22,10 +22,6 @@ CHANGES = st.lists(
     st.tuples(st.sampled_from(["edit", "pad", "add", "remove", "move"]), PICK, PICK, FORMS),
     max_size=3,
 )
-DEADLY = KILL_POINTS | {
-    "while rows are passed on": (StepScanner, "_catch_up"),
-    "before a follower seals": (StepScanner, "close"),
-}
 
 
 class Machine(RuleBasedStateMachine):
@@ -108,10 +104,10 @@ class Machine(RuleBasedStateMachine):
             assert planned.is_upper_bound or step.computed == planned.to_run
         self.check(is_pruned=prune)
 
-    @rule(changes=CHANGES, point=st.sampled_from([*DEADLY]), nth=st.integers(0, 4), then=CHANGES)
+    @rule(changes=CHANGES, point=KILL_POINTS, nth=st.integers(0, 4), then=CHANGES)
     def kill_and_resume(self, changes, point, nth, then):
         self.change([("edit", nth, 0, "{}|b"), ("edit", nth + 1, 0, "{}"), *changes])
-        run_until_killed(self.task(), self.ledger, DEADLY[point], nth)
+        run_until_killed(self.task(), self.ledger, point, nth)
         self.change(then)
         self.run()
         self.check()
@@ -156,13 +152,14 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_the_files_end_equal_to_those_of_a_fresh_run(mill, database, request):
+def test_the_files_end_equal_to_those_of_a_fresh_run(mill, database, request, monkeypatch):
     def machine():
         folder = mill.folder / f"example-{next(examples)}"
         if database == "sqlite":
             return Machine(mill, folder, f"sqlite:///{folder}/ledger.sqlite")
         return Machine(mill, folder, request.getfixturevalue("postgres").new_database())
 
+    monkeypatch.setattr(chunk_size, "ROWS", 4)
     examples = itertools.count()
     count = int(os.environ.get("STATE_MACHINE_EXAMPLES", 2))
     steps = 2 + count  # Each takes seconds.

@@ -19,8 +19,8 @@ from services import wait_until
 
 from batchmill import api
 from batchmill.cli.chains import drawn
+from batchmill.common import chunk_size
 from batchmill.common.errors import InputError
-from batchmill.db.schema import SEGMENT_SIZE
 from batchmill.tasks import Artifact, Join, Record, Task, task
 
 LAST = "pipeline.py:last"
@@ -109,7 +109,7 @@ def test_the_commands_show_a_failed_row_and_retry_lets_it_go_on(mill):
 
 
 def test_an_edit_goes_only_as_far_as_it_changes_anything_across_chunks(mill):
-    texts = write({f"r{n}": f"text {n}" for n in range(SEGMENT_SIZE + 50)})
+    texts = write({f"r{n}": f"text {n}" for n in range(chunk_size.ROWS + 50)})
     last = measure(input=clean(input="rows.jsonl", output="clean"), output="lengths")
     run(last)
     write(texts | {"r3": "text 3 ", "r8200": "another"})

@@ -6,12 +6,11 @@ import pytest
 from services import wait_until
 
 from batchmill import api
-from batchmill.api import submit
 from batchmill.api.local import LocalWorker
 from batchmill.cli.main import batchmill
+from batchmill.common.failpoints import Failpoint
 from batchmill.db import Ledger, attempts, workers
 from batchmill.db import status as status_rows
-from batchmill.scheduler.diff import Diff
 from batchmill.storage.outputs.folder import FolderOutput
 from batchmill.tasks.registry import find_task
 
@@ -163,20 +162,12 @@ def test_leases_are_renewed_while_the_output_hangs(any_mill, mill_run, monkeypat
     assert renewals
 
 
-def test_enqueue_counts_what_workers_do_the_moment_its_job_is_recorded(
-    any_mill, mill_run, redis, monkeypatch
-):
-    def overtaken(*arguments):
-        submitted = record_job(*arguments)
-        monkeypatch.setattr(submit, "_Submission", record_job)
-        mill_run(end=3)  # A slice does not wait for the other scan.
-        return submitted
-
-    record_job = submit._Submission
-    monkeypatch.setattr(submit, "_Submission", overtaken)
+def test_enqueue_counts_what_workers_do_the_moment_its_job_is_recorded(any_mill, mill_run, redis):
     any_mill.shout(3)
     task = find_task("shout")(input=any_mill.input, output=any_mill.output)
-    job = api.enqueue(task, ledger=any_mill.ledger, broker=redis.url)
+    # A slice does not wait for the other scan.
+    with Failpoint.AFTER_JOB_RECORDED.calling_once(lambda: mill_run(end=3)):
+        job = api.enqueue(task, ledger=any_mill.ledger, broker=redis.url)
     assert job.status().computed == 3
 
 
@@ -195,15 +186,9 @@ def test_a_run_that_ends_while_its_status_is_read_is_not_taken_for_stopped(any_m
     assert any_mill.job().wait().exit_code == run.finish().popen.returncode == 0
 
 
-def test_a_first_run_knows_the_files_of_another_that_overtakes_it(any_mill, mill_run, monkeypatch):
-    def overtaken(diff):
-        monkeypatch.setattr(Diff, "read_sources", read_sources)
-        mill_run()
-        return read_sources(diff)
-
-    read_sources = Diff.read_sources
-    monkeypatch.setattr(Diff, "read_sources", overtaken)
-    assert mill_run({"a": "a"}).done == 1
+def test_a_first_run_knows_the_files_of_another_that_overtakes_it(any_mill, mill_run):
+    with Failpoint.BEFORE_SOURCES_READ.calling_once(mill_run):
+        assert mill_run({"a": "a"}).done == 1
     assert any_mill.events("compute") == ["a"]
 
 

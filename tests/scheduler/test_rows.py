@@ -10,8 +10,8 @@ from services import wait_until
 from toy_tasks import Shout, ShoutLines, ShoutShards, ShoutTable
 
 from batchmill import api
+from batchmill.common.failpoints import Failpoint
 from batchmill.db import runs
-from batchmill.scheduler.row_changes import RowChanges
 from batchmill.tasks import Artifact, Note, Part, Record, Source, Task, read_lines
 
 
@@ -42,17 +42,16 @@ def table(mill, *lines, kind=ShoutTable):
     return kind(input=mill.folder / "in.txt", output=mill.output / "all.txt")
 
 
-def test_two_jobs_that_scan_at_the_same_moment_give_each_id_one_row(any_mill, monkeypatch):
-    def apply_together(changes, *arguments):
+def test_two_jobs_that_scan_at_the_same_moment_give_each_id_one_row(any_mill):
+    def wait_for_the_other():
         if threading.get_ident() not in arrived:
             arrived.add(threading.get_ident())
             both.wait(30)
-        apply(changes, *arguments)
 
-    apply, both, arrived = RowChanges.apply, threading.Barrier(2), set()
-    monkeypatch.setattr(RowChanges, "apply", apply_together)
+    both, arrived = threading.Barrier(2), set()
     tasks = [shards(any_mill, range(first, first + 400), f"{first}.jsonl") for first in (0, 200)]
-    with concurrent.futures.ThreadPoolExecutor() as threads:
+    together = Failpoint.BEFORE_ROWS_APPLIED.calling(wait_for_the_other)
+    with together, concurrent.futures.ThreadPoolExecutor() as threads:
         jobs = list(threads.map(run, [task.model_copy(update={"rows": 150}) for task in tasks]))
     assert any_mill.shard_rows() == shouted(range(600))
     assert not any(job.verify().damaged for job in jobs)
@@ -361,14 +360,13 @@ def test_a_limit_while_adopting_a_table_loses_none_of_it(mill):
     assert (mill.folder / "out.outdated/all.txt").read_text() == "A\nB\nC\nD\nE\n"
 
 
-def test_a_slice_writes_its_shard_although_another_slices_scan_broke_off(any_mill, monkeypatch):
-    def break_off(*_):
+def test_a_slice_writes_its_shard_although_another_slices_scan_broke_off(any_mill):
+    def break_off():
         raise KeyboardInterrupt
 
     run(shards(any_mill, range(4)))
     task = shards(any_mill, {f"r{number}": "new" for number in range(4)})
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("batchmill.scheduler.diff.Diff.find_departed", break_off)
+    with Failpoint.BEFORE_DEPARTURES.calling(break_off), pytest.raises(KeyboardInterrupt):
         run(task, end=3)
     run(task, end=2)
     assert any_mill.shard_rows() == shouted([2, 3]) | {"r0": "NEW", "r1": "NEW"}

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from batchmill import api
-from batchmill.scheduler.diff import Diff
+from batchmill.common.failpoints import Failpoint
 from batchmill.tasks.encoders.embed import Embed
 from batchmill.tasks.encoders.t5 import T5Encode
 
@@ -54,16 +54,11 @@ class Shards:
             )
 
 
-def test_a_shard_of_a_slice_that_began_a_moment_ago_is_no_stray(mill, monkeypatch):
-    def overtaken(diff):
-        monkeypatch.setattr(Diff, "read_sources", read_sources)
-        shards.run(task, end=4)
-        return read_sources(diff)
-
-    shards, read_sources = Shards(mill), Diff.read_sources
+def test_a_shard_of_a_slice_that_began_a_moment_ago_is_no_stray(mill):
+    shards = Shards(mill)
     task = shards.task()
-    monkeypatch.setattr(Diff, "read_sources", overtaken)
-    assert shards.run(task, start=4) == 6
+    with Failpoint.BEFORE_SOURCES_READ.calling_once(lambda: shards.run(task, end=4)):
+        assert shards.run(task, start=4) == 6
     assert len(shards.read()) == 10
 
 

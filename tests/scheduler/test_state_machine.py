@@ -22,20 +22,15 @@ from hypothesis.stateful import (
 from toy_tasks import ShoutShards, ShoutTable
 
 from batchmill import api
-from batchmill.db import Ledger, attempts
-from batchmill.storage.outputs.folder import FolderOutput, FolderStaging
-from batchmill.worker import publish
+from batchmill.common import chunk_size
+from batchmill.common.failpoints import Failpoint
+from batchmill.db import Ledger
 
 JOBS = st.sampled_from("ab")
 IDS = st.integers(0, 23).map("r{}".format)
 PICK = st.integers(0, 99)
 BATCH_SIZES = st.sampled_from([None, 1, 3])
-KILL_POINTS = {
-    "before the fence": (publish, "fence"),
-    "before the rename": (FolderStaging, "_rename"),
-    "before the waiting parts are deleted": (FolderOutput, "delete"),
-    "before the commit": (attempts, "commit"),
-}
+KILL_POINTS = st.sampled_from(Failpoint)
 
 
 class Machine(RuleBasedStateMachine):
@@ -136,7 +131,7 @@ class Machine(RuleBasedStateMachine):
     @rule(
         name=st.sampled_from("abt"),
         key=IDS,
-        point=st.sampled_from([*KILL_POINTS]),
+        point=KILL_POINTS,
         nth=st.integers(0, 2),
     )
     def kill_and_resume(self, name, key, point, nth):
@@ -144,7 +139,7 @@ class Machine(RuleBasedStateMachine):
         for each in [key, *own[:3]]:
             self.edit(each)
         task = self.table_task() if name == "t" else self.task(name)
-        run_until_killed(task, self.ledger, KILL_POINTS[point], nth)
+        run_until_killed(task, self.ledger, point, nth)
         self.read_shards()  # Even now, each file is whole and no row is doubled.
         job = self.run(task)
         if name == "t":
@@ -209,37 +204,32 @@ def rows_in(file, kind=dict):
     return kind(map(json.loads, file.read_text().splitlines()[1:]))
 
 
-def run_until_killed(task, ledger, point, nth):
-    """Run a task in a forked process, which dies at the nth call of the function at `point`."""
+def run_until_killed(task, ledger, point, nth, **settings):
+    """Run a task in a forked process, which dies when it reaches the failpoint for the nth time."""
+
+    def die_at_last():
+        if next(calls) == nth:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    calls = itertools.count()
     ledger.close()  # No connection may cross the fork.
     if not (pid := os.fork()):
-        with contextlib.suppress(BaseException):
-            die_at(*point, nth)
-            api.run(task, ledger=ledger.url, workers=0, batch_size=2)
+        with contextlib.suppress(BaseException), point.calling(die_at_last):
+            api.run(task, ledger=ledger.url, workers=0, batch_size=2, **settings)
         os._exit(0)
     os.waitpid(pid, 0)
 
 
-def die_at(owner, name, nth):
-    original, calls = getattr(owner, name), itertools.count()
-
-    def deadly(*arguments):
-        if next(calls) == nth:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return original(*arguments)
-
-    setattr(owner, name, deadly)
-
-
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_the_files_agree_with_a_dictionary_at_every_rest(mill, database, request):
+def test_the_files_agree_with_a_dictionary_at_every_rest(mill, database, request, monkeypatch):
     def machine():
         folder = mill.folder / f"example-{next(examples)}"
         if database == "sqlite":
             return Machine(folder, f"sqlite:///{folder}/ledger.sqlite")
         return Machine(folder, request.getfixturevalue("postgres").new_database())
 
+    monkeypatch.setattr(chunk_size, "ROWS", 4)
     examples = itertools.count()
     count = int(os.environ.get("STATE_MACHINE_EXAMPLES", 4))
     chosen = settings(max_examples=count, stateful_step_count=20, phases=[Phase.generate])
