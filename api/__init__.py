@@ -3,16 +3,19 @@
 from ..common.errors import BatchmillError, InputError, WorkerFault
 from ..scheduler.audit import Audit, ManifestRow
 from ..scheduler.chains.trace import Stop
+from ..scheduler.erasing import Cleaning
 from ..scheduler.plan import Plan
 from ..scheduler.results import Failure, Results
 from ..scheduler.row_audit import Damage
 from ..scheduler.status import Status
 from .job import Job, job, jobs
+from .stores import clean
 from .submit import enqueue, plan, run
 
 __all__ = [
     "Audit",
     "BatchmillError",
+    "Cleaning",
     "Damage",
     "Failure",
     "InputError",
@@ -23,6 +26,7 @@ __all__ = [
     "Status",
     "Stop",
     "WorkerFault",
+    "clean",
     "enqueue",
     "job",
     "jobs",

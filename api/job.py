@@ -11,6 +11,7 @@ from ..common.errors import BatchmillError, InputError
 from ..common.periodic import Periodic
 from ..db import Ledger, Scope, links, writes
 from ..db import jobs as job_rows
+from ..db import status as status_rows
 from ..db.rows import JobRow
 from ..scheduler import audit, controls, results
 from ..scheduler.chains.steps import recorded_steps
@@ -44,8 +45,6 @@ class Job:
         """The classes of its task and of the steps before, if this process submitted them."""
         self.pruned = 0
         """The files and rows that `prune` removed in this invocation."""
-        self.pruned_in_vain = False
-        """`prune` was given to a new job, which has listed nothing before."""
         self.own_scan: str | None = None
         self.own_workers: Sequence[str] = ()
         self._outcome: Status | None = None
@@ -123,6 +122,10 @@ class Job:
         """Have `computed` count only what was done after this handle was made."""
         self.count_computed = lambda status: status.computed - self._computed_before[self.id]
         self._counts_anew = True
+
+    def store_bytes(self) -> int:
+        """The size of the store of its output."""
+        return self.ledger.read(status_rows.store_bytes, [self.id])[self.id]
 
     def failures(self) -> Iterator[results.Failure]:
         return results.failures_of(self.ledger, self.id)

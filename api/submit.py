@@ -1,6 +1,7 @@
 """Turning a task into a job: run it, enqueue it, or see what either would do."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -36,6 +37,9 @@ class SettingsArguments(TypedDict, total=False):
     overwrite: bool
     adopt: bool
     prune: bool
+    append: bool
+    reuse: str | os.PathLike[str] | None
+    store: str | os.PathLike[str] | None
     keep: bool
     allow_partial: bool
     batch_size: int | None
@@ -145,7 +149,6 @@ class _Submission:
         )
         if not (settings.selects_all or self.is_chain):
             job.own_scan = next(iter(self._scans.values())).token
-        job.pruned_in_vain = settings.prune and not any(d.job for d in self._specs.values())
 
     @property
     def is_chain(self) -> bool:

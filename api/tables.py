@@ -8,15 +8,14 @@ from ..common.errors import InputError
 from ..db import Ledger, runs, writes
 from ..db.rows import JobRow, WriteRow
 from ..db.schema import State
+from ..results.published import Published
 from ..scheduler import audit
 from ..scheduler.paging import with_members
-from ..scheduler.shard_parts import ShardParts
+from ..storage.formats.tables import as_text
 from ..storage.inputs.datasets import TableOpener
 from ..storage.inputs.table import Frame
 from ..storage.inputs.tables import suffix_of
 from ..storage.inputs.text import read_lines
-from ..storage.outputs import open_output
-from ..storage.outputs.table_writer import as_text
 from ..storage.paths import remap
 
 
@@ -59,8 +58,8 @@ def _ownership(ledger: Ledger, job: JobRow, write: WriteRow, partial: bool) -> d
     """
     done_runs = [r for r in ledger.read(runs.of_shard, job.id, write.id) if r.state == State.DONE]
     done = {m.key: m.digest for _, members in with_members(ledger, done_runs) for m in members}
-    shard = ShardParts(ledger, write.id, job.recipe, open_output(remap(write.location)))
-    is_own = {info.key: done.get(info.key) == info.digest for info in shard.published()}
+    rows = Published(ledger, write.id).rows.values()
+    is_own = {info.key: done.get(info.key) == info.digest for info in rows}
     if not partial and (lost := [key for key in done if not is_own.get(key)]):
         raise InputError(
             f'Another job has replaced the row "{lost[0]}" in {write.path}. Run job {job.id} again.'
@@ -110,7 +109,7 @@ def _typed(frames: list[Frame]) -> list[Any]:
     """A column whose cells are of several types becomes text, as it does in Parquet."""
     import pyarrow
 
-    from ..storage.outputs.column_types import ColumnType, for_arrow
+    from ..storage.formats.column_types import ColumnType, for_arrow
 
     types: dict[str, ColumnType] = collections.defaultdict(ColumnType)
     for frame in frames:

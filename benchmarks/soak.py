@@ -33,7 +33,8 @@ from soak_workloads import WORKLOADS  # noqa: E402
 
 from batchmill import api  # noqa: E402
 from batchmill.common import processes  # noqa: E402
-from batchmill.db import attempts  # noqa: E402
+from batchmill.common.failpoints import Failpoint  # noqa: E402
+from batchmill.db import attempts, packs  # noqa: E402
 
 LEASE_SECONDS = 1
 BATCH_SIZE = 8
@@ -49,6 +50,7 @@ WEIGHTS = {
     "kill_worker": 2,
     "freeze_worker": 1,
     "kill_enqueue": 1,
+    "kill_at_failpoint": 5,
     "flush_redis": 2,
     "restart_redis": 1,
     "repeat_messages": 2,
@@ -69,6 +71,7 @@ class Soak:
         self.keys = [f"r{n}" for n in range(self.workload.records // fewer)]
         self.texts, self.numbers = dict.fromkeys(self.keys), itertools.count()
         self.workers, self.first_calls = [], []
+        self.failpoints, self.kills = itertools.cycle(Failpoint), collections.Counter()
         self.recoveries = collections.defaultdict(list)
         pipeline = mill.folder / "pipeline.py"
         pipeline.write_text(
@@ -125,7 +128,14 @@ class Soak:
         self.judge.compare(undisturbed, is_pruned=True)
         damaged = [each for job in self.jobs for each in job.verify().damaged]
         assert not damaged, damaged
-        wait_until(lambda: not self.judge.hidden_files(), what="the last staged files to go")
+        wait_until(lambda: not self._stray_files(), what="the last staged files to go")
+
+    def _stray_files(self):
+        """The hidden files in the output, but for the listed results of stores that lie in it."""
+        hidden = {
+            name.rpartition("/")[2] for name in self.judge.hidden_files() if "/files/" not in name
+        }
+        return hidden - self.mill.ledger.read(packs.listed_files, hidden)
 
     def _wait(self):
         for job in self.jobs:
@@ -231,6 +241,20 @@ class Soak:
         enqueue.kill()
         self._enqueue()
 
+    def kill_at_failpoint(self):
+        """`run` joins the workers after an edit, and dies if it gets to the next failpoint."""
+        point, task = next(self.failpoints), self.chance.choice(self.task_names)
+        self._wait()
+        one, other = self.chance.sample(sorted(self._present_texts()), 2)
+        self.texts[one], self.texts[other] = self.texts[other], self.texts[one]
+        for key in (one, other):  # They may take over each other's results.
+            self.judge.note_version(key, self.texts[key])
+        self._write(self.chance.sample(sorted({*self.keys} - {one, other}), len(self.keys) // 4))
+        flags = ["--batch-size", BATCH_SIZE, "--prune", "--overwrite", "--workers", 0]
+        run = self.mill.start("run", task, *flags, **{f"BATCHMILL_KILL_{point.name}": "1"})
+        self.kills[point.name] += run.finish(None).returncode == -signal.SIGKILL
+        self._enqueue()
+
     def flush_redis(self):
         self.redis.client.flushall()
 
@@ -285,6 +309,7 @@ def soak(folder, workload, place, faults, seed):
             worker.kill()
     return {
         "faults": dict(counts),
+        "kills_at_failpoints": dict(trial.kills),
         "rests": trial.judge.rests,
         "seconds": round(time.monotonic() - started),
         "seconds_to_recover": {

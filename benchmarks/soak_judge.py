@@ -48,7 +48,7 @@ class Judge:
         return wanted
 
     def compare(self, undisturbed, *, is_pruned):
-        """Until they are pruned, files and shards may hold records that have left the input."""
+        """Until the next scan, files and shards may hold what was in flight as its record left."""
         found = self.check_in_flight({})
         for place in sorted({*found, *undisturbed}):
             ours, theirs = found.get(place, []), undisturbed.get(place, [])
@@ -105,4 +105,4 @@ def _all_files(output):
 def _visible_files(output):
     names = _all_files(output)
     # A failed record's old result goes to `<output>.outdated`, and engine files are hidden.
-    return sorted(name[1:] for name in names if "/." not in name and ".outdated/" not in name)
+    return sorted(name[1:] for name in names if "/." not in name and ".outdated" not in name)

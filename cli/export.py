@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from ..api import ManifestRow
 from ..common.errors import InputError
-from ..storage.outputs.table_writer import table_bytes
+from ..storage.formats.tables import table_bytes
 from .terminal import inert
 
 # What a spreadsheet would run as a formula, or read as another number than it shows.

@@ -1,5 +1,6 @@
 """Flags from the fields of a Pydantic model, and the flags that many commands share."""
 
+import copy
 import json
 import types
 from collections.abc import Mapping, Sequence
@@ -65,6 +66,16 @@ def flags_of(model: "type[BaseModel]") -> list[click.Option]:
             settings["metavar"] = f"{metavar}..." if is_list else metavar
         options.append(click.Option([name, declared], multiple=is_list, **settings))
     return options
+
+
+def out_of_the_way(ours: click.Parameter, theirs: Sequence[click.Parameter]) -> click.Parameter:
+    """A task's option keeps its name. Our flag of that name then gets "batchmill-" in front."""
+    if not any(ours.name == each.name or {*ours.opts} & {*each.opts} for each in theirs):
+        return ours
+    renamed = copy.copy(ours)
+    renamed.name = f"batchmill_{ours.name}"
+    renamed.opts = [f"--batchmill-{name.removeprefix('--')}" for name in ours.opts]
+    return renamed
 
 
 def build(model: type[Model], values: Mapping[str, Any]) -> Model:

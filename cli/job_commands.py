@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..common.wording import counted
 from .flags import helpers_flag, job_argument, json_flag, ledger_flag, workers_flag
-from .terminal import counted, say, say_json, warn
+from .terminal import say, say_json, warn
 
 if TYPE_CHECKING:
     from ..api import Job

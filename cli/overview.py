@@ -8,6 +8,7 @@ from typing import Any
 from .. import api
 from ..api.job import open_ledger
 from ..db import jobs
+from ..db.status import store_bytes
 from ..scheduler.status import WorkerStatus, describe_worker, live_workers
 from ..scheduler.status_reader import statuses_of
 from .summary import status_lines
@@ -37,11 +38,18 @@ class Overview:
         statuses, workers = self._read()
         if not (statuses or workers):
             return [f"The ledger {self._ledger.name} has no jobs yet."]
-        return status_lines(statuses, workers)
+        return status_lines(statuses, workers, self._store_bytes(statuses))
+
+    def _store_bytes(self, statuses: list[api.Status]) -> dict[int, int]:
+        return self._ledger.read(
+            store_bytes, {s.job for each in statuses for s in each.steps or [each]}
+        )
 
     def as_json(self) -> dict[str, Any]:
         """The job asked for; or else the latest, together with all jobs and workers."""
-        statuses, workers = ([dataclasses.asdict(item) for item in items] for items in self._read())
+        shown, at_work = self._read()
+        sizes, workers = self._store_bytes(shown), list(map(dataclasses.asdict, at_work))
+        statuses = [dataclasses.asdict(each) | {"store_bytes": sizes[each.job]} for each in shown]
         latest = statuses[0] if statuses else {}
         return (
             latest if self._job_id is not None else {**latest, "jobs": statuses, "workers": workers}

@@ -2,16 +2,18 @@
 
 import dataclasses
 import itertools
+import shlex
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.filesize import decimal
 
 from ..api import Job, Plan, Results, Status
+from ..common.wording import counted
 from ..scheduler.results import Cause, by_cause
 from ..scheduler.status import WorkerStatus
 from .chains import graph_lines, places_of
-from .terminal import counted, duration, rate, say, say_json, table
+from .terminal import duration, rate, say, say_json, table
 
 _VERDICTS_SHOWN = 10
 _VERDICTS_WITH_TABLES = 3
@@ -46,15 +48,11 @@ def conclude(
         lines += (f"  job {job_id}:{line[1:]}" for line in result_lines(theirs) if line)
     lines += result_lines(results)
     if job.pruned:
-        lines.append(f"  files and rows pruned: {job.pruned:,}")
+        lines.append(f"  records whose results were erased: {job.pruned:,}")
     if departed := sum(each.departed for each in [*earlier.values(), results]):
         lines.append(
-            f"  records that have left the input: {departed:,}. Their results stay until "
-            "--prune; `plan` lists them."
-        )
-    if job.pruned_in_vain:
-        lines.append(
-            "  Nothing was pruned: this job is new, and prunes only what it listed before."
+            f"  records that have left the input: {departed:,}. "
+            "Their results are kept until --prune."
         )
     if failed := sum(step.failed for step in status.steps or [status]):
         samples = (itertools.islice(step.failures(), _FAILURES_SAMPLED) for step in job.steps())
@@ -107,7 +105,9 @@ def result_lines(results: Results) -> Iterator[str]:
         yield f"  and {more:,} more, which `batchmill report` shows"
 
 
-def status_lines(statuses: Sequence[Status], workers: Sequence[WorkerStatus]) -> list[str]:
+def status_lines(
+    statuses: Sequence[Status], workers: Sequence[WorkerStatus], store_bytes: Mapping[int, int]
+) -> list[str]:
     """A chain is drawn by itself, and its steps are not listed again."""
     earlier = {step.job for status in statuses for step in status.steps[:-1]}
     shown = [status for status in statuses if status.job not in earlier]
@@ -120,6 +120,10 @@ def status_lines(statuses: Sequence[Status], workers: Sequence[WorkerStatus]) ->
     # In a list, the advice for jobs that have ended would bury what needs attention.
     advised = [s for s in statuses if s.bottleneck and (len(shown) == 1 or not s.is_at_rest)]
     notes += [f"job {s.job}: {model_line(s)}" for s in advised]
+    stores = {s.output: store_bytes[s.job] for s in statuses if store_bytes[s.job]}
+    notes += [
+        f"{output} has {decimal(size)} of results in its store." for output, size in stores.items()
+    ]
     lines += ["", *notes] if notes else []
     if workers:
         header = ["worker", "queues", "device", "models", "doing", "computed", "last seen"]
@@ -202,16 +206,18 @@ def _lines_of_plan(plan: Plan) -> Iterator[str]:
         yield f"To write: {counted(plan.files, 'file')}, {size}{free}."
     if plan.free_bytes is not None and (plan.bytes or 0) > plan.free_bytes:
         yield "That will not fit. Free some space, or choose another output."
+    if plan.to_write:
+        missing = counted(len(plan.to_write), "file")
+        yield f"{missing} to write again from the store, such as {plan.to_write[0]}."
     if plan.left_the_input:
-        yield (
-            f"{plan.left_the_input:,} outputs have records that left the input, such as "
-            f"{', '.join(plan.examples['left the input'])}."
-        )
-        if plan.to_prune:
-            examples = ", ".join(plan.examples["to prune"])
-            yield f"--prune deletes {plan.to_prune:,}, such as {examples}."
-        if kept := plan.left_the_input - plan.to_prune:
-            yield f"{kept:,} are not deleted. --prune deletes those that are this job's alone."
+        left, examples = counted(plan.left_the_input, "record"), plan.examples["left the input"]
+        yield f"{left} gone from the input would leave the output, such as {', '.join(examples)}."
+    if plan.to_prune:
+        examples = ", ".join(plan.examples["to prune"])
+        records = counted(plan.to_prune, "record")
+        yield f"--prune erases the results of {records}, such as {examples}."
+    for output in plan.reusable:
+        yield f"{output} has results of this recipe. To take them: --reuse {shlex.quote(output)}"
     yield from filter(None, [plan.refusal])
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..common.errors import InputError, flag
 from .flags import (
     broker_flag,
     build,
@@ -15,6 +14,7 @@ from .flags import (
     helpers_flag,
     json_flag,
     ledger_flag,
+    out_of_the_way,
     respell,
     workers_flag,
 )
@@ -22,9 +22,6 @@ from .terminal import say, say_json, warn
 
 if TYPE_CHECKING:
     from ..tasks import Task
-
-# These came after the first release, so a task's own option of that name keeps it.
-_LATER_FLAGS = {"helpers", "prune", "concurrency", "rate"}
 
 
 class _ForTask(click.Command):
@@ -58,27 +55,22 @@ class _ByTask(click.Group):
         named, action = resolve_task(cmd_name), self._plain.callback
         # A task that has its options already, such as a chain's last step, takes no more.
         kind = named if isinstance(named, type) else Task
-        yielded = _LATER_FLAGS & set(kind.model_fields)
-        own_flags, settings_flags = (
-            [option for option in options if option.name not in yielded]
-            for options in (self._plain.params, flags_of(Settings))
-        )
-        general = [*settings_flags, *own_flags]
-        taken = {name for option in general for name in option.opts} | {"--help"}
-        if clashes := taken & set(map(flag, kind.model_fields)):
-            raise InputError(
-                f"The task {kind.name} has an option {min(clashes)}, which batchmill uses itself. "
-                "Rename the field."
-            )
+        task_flags = flags_of(kind)
+        own_flags, settings_flags = self._plain.params, flags_of(Settings)
+        general = {
+            each.name or "": out_of_the_way(each, task_flags)
+            for each in (*settings_flags, *own_flags)
+        }
 
         def call(**values: Any) -> int:
             assert action
-            settings = build(Settings, values | dict.fromkeys(yielded)).model_dump()
-            own = {option.name: values[option.name or ""] for option in own_flags}
+            ours = {name: values[option.name or ""] for name, option in general.items()}
+            settings = build(Settings, ours).model_dump()
+            own = {name: value for name, value in ours.items() if name not in settings}
             return action(build(kind, values) if kind is named else named, settings, **own)
 
         return _ForTask(
-            cmd_name, params=[*flags_of(kind), *general], callback=call, help=named.__doc__
+            cmd_name, params=[*task_flags, *general.values()], callback=call, help=named.__doc__
         )
 
 

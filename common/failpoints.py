@@ -15,10 +15,14 @@ class Failpoint(Enum):
     BEFORE_SOURCES_READ = auto()
     BEFORE_ROWS_APPLIED = auto()
     BEFORE_DEPARTURES = auto()
+    AFTER_RESULTS_HANDED_OVER = auto()
+    AFTER_FILES_STORED = auto()
     AFTER_ROWS_PASSED_ON = auto()
     BEFORE_SEAL = auto()
     BEFORE_FENCE = auto()
     BEFORE_RENAME = auto()
+    BEFORE_PACKS_SWAPPED = auto()
+    BEFORE_PACKS_DELETED = auto()
     BEFORE_COMMIT = auto()
 
     def reach(self) -> None:

@@ -1,6 +1,8 @@
 """File operations in bulk: one by one on a local disk, and on threads where each call blocks."""
 
+import functools
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,7 +14,12 @@ Result = TypeVar("Result")
 _LANES = 64
 _SLOW_SECONDS = 0.0005
 _PROBES = 3
-_threads = ThreadPoolExecutor(4 * _LANES, thread_name_prefix="file")
+
+
+@functools.cache
+def _threads(pid: int) -> ThreadPoolExecutor:
+    """By process, since a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(4 * _LANES, thread_name_prefix="file")
 
 
 def fan_out(operation: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -33,7 +40,8 @@ def fan_out(operation: Callable[[Item], Result], items: Sequence[Item]) -> list[
 
     rest = items[_PROBES:]
     step = math.ceil(len(rest) / _LANES) or 1
-    lanes = [_threads.submit(work_through, rest[i : i + step]) for i in range(0, len(rest), step)]
+    threads = _threads(os.getpid())
+    lanes = [threads.submit(work_through, rest[i : i + step]) for i in range(0, len(rest), step)]
     wait(lanes)  # Even after an error, no operation may outlive this call.
     return results + [result for lane in lanes for result in lane.result()]
 

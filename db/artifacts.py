@@ -22,16 +22,45 @@ class Reservation(NamedTuple):
     attempt: str
     adopted: bool
     result: str | None
+    mtime: int | None = None
+
+
+_UNCLOSED = select(attempts.c.token).where(attempts.c.state.in_(UNCLOSED))
+_ARTIFACT_ROWS = select(artifacts, artifacts.c.attempt.in_(_UNCLOSED).label("in_flight"))
 
 
 def at(db: Connection, root_id: int, paths: Collection[str]) -> dict[str, ArtifactRow]:
     """The artifacts at those of the paths that have one."""
     if not paths:
         return {}
-    unclosed = select(attempts.c.token).where(attempts.c.state.in_(UNCLOSED))
-    query = select(artifacts, artifacts.c.attempt.in_(unclosed).label("in_flight"))
-    rows = ArtifactRow.fetch_all(db, query.where(*_at(db, root_id, paths)))
+    rows = ArtifactRow.fetch_all(db, _ARTIFACT_ROWS.where(*_at(db, root_id, paths)))
     return {row.path: row for row in rows}
+
+
+def sizes_and_times(
+    db: Connection, root_id: int, after: str, limit: int
+) -> Sequence[tuple[str, int, int | None]]:
+    """Of the trusted per-record files whose paths come next."""
+    query = select(artifacts.c.path, artifacts.c.size, artifacts.c.mtime).filter_by(root_id=root_id)
+    query = query.where(artifacts.c.path > after, artifacts.c.key != "")
+    query = query.where(artifacts.c.checksum.is_not(None))
+    return db.execute(query.order_by(artifacts.c.path).limit(limit)).all()
+
+
+def set_times(db: Connection, some: Sequence[tuple[ArtifactRow, int]]) -> None:
+    for artifact, mtime in some:
+        same = {name: getattr(artifact, name) for name in ("root_id", "path", "attempt")}
+        db.execute(update(artifacts).filter_by(**same).values(mtime=mtime))
+
+
+def makers(db: Connection, root_id: int) -> set[int]:
+    """The jobs that have made the files in a folder."""
+    return set(db.scalars(select(artifacts.c.job_id).filter_by(root_id=root_id).distinct()))
+
+
+def recipes_in(db: Connection, location: str) -> set[str]:
+    query = select(artifacts.c.recipe).join(roots, roots.c.id == artifacts.c.root_id)
+    return set(db.scalars(query.where(roots.c.location == location).distinct()))
 
 
 def some_sizes(db: Connection, root_id: int) -> Sequence[int]:

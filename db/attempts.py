@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, case, func, select, update
+from sqlalchemy import Connection, bindparam, case, delete, func, select, update
 
-from . import artifacts, counters, jobs, runs, writes
+from . import artifacts, counters, jobs, runs, stored_files, writes
 from .rows import AttemptRow, UnclosedAttemptRow, WriteRow
 from .schema import UNCLOSED, AttemptState, Mode, State, attempts, records, roots, workers
 from .scope import Scope
-from .sql import among, now, storable_message
+from .sql import among, now, storable_message, upsert
 from .writes import Written
 
 MAX_TRIES = 3
@@ -19,6 +19,7 @@ MAX_TRIES = 3
 MAX_KILLS = 20
 _BACK_OFF_SECONDS = (0.25, 1.0)
 _ALARMS_PER_CRASH = 10
+_UPKEEP_SECONDS = 24 * 3600
 
 
 class Death(NamedTuple):
@@ -47,6 +48,8 @@ class Report:
     written: list[Written] = field(default_factory=list)
     vacated: list[str] = field(default_factory=list)
     """Reserved paths at which no artifact lies."""
+    restored: list[str] = field(default_factory=list)
+    """The files that have come back from the store."""
     seconds: dict[str, float] = field(default_factory=dict)
 
 
@@ -54,13 +57,38 @@ class Revoked(Exception):
     """The attempt no longer holds its records."""
 
 
+def require_live(db: Connection, token: str) -> None:
+    attempt = _lock(db, token)
+    if not attempt or attempt.state != AttemptState.LIVE:
+        raise Revoked
+
+
+def begin_upkeep(db: Connection, token: str, root_id: int, process: str) -> None:
+    """An attempt of no job, under which a command rewrites packs. Nothing renews its lease."""
+    row = upsert(db, attempts).values(
+        token=token,
+        job_id=0,
+        root_id=root_id,
+        worker_id="",
+        process=process,
+        state=AttemptState.LIVE,
+        isolated=False,
+        record_ids=[],
+        started_at=now(),
+        lease_until=now() + _UPKEEP_SECONDS,
+    )
+    db.execute(row.on_conflict_do_nothing())
+
+
+def end_upkeep(db: Connection, token: str) -> None:
+    db.execute(delete(attempts).filter_by(token=token))
+
+
 def acquire_shards(
     db: Connection, job_id: int, token: str, shard_ids: Collection[int], scope: Scope
 ) -> list[WriteRow]:
     """Lock the shards whose last open records this batch holds, so that it can write them."""
-    attempt = _lock(db, token)
-    if not attempt or attempt.state != AttemptState.LIVE:
-        raise Revoked
+    require_live(db, token)
     return writes.acquire(
         db, job_id, token, writes.completed_by(db, job_id, token, shard_ids, scope)
     )
@@ -80,6 +108,7 @@ def commit(db: Connection, token: str, report: Report) -> None:
     if not attempt or attempt.state != AttemptState.LIVE:
         raise Revoked
     artifacts.remove(db, attempt.root_id, report.vacated)
+    stored_files.remove(db, report.restored)
     _end_records(db, attempt, report.endings)
     for written in report.written:
         writes.finish(db, written)

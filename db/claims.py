@@ -139,7 +139,7 @@ def _next_batch(db: Connection, job_id: int, scope: Scope, limits: BatchLimits) 
         return []
     size = min(limits.size, first.max_batch or limits.size)
     # Take a run whole if it is only a little too large, so that its shard is written in one go.
-    # Moved rows are always taken by the run, since each batch of them reads all of their old shard.
+    # Moved rows are always taken by the run, since each batch of them may read a whole shard.
     is_near = not limits.is_exact and first.size <= _MAX_OVERSHOOT * size
     if (is_near or first.mode == Mode.MOVE) and not first.max_batch:
         size = max(size, first.size)

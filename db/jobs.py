@@ -12,6 +12,7 @@ from .schema import (
     JobState,
     State,
     attempts,
+    block_labels,
     blocks,
     faults,
     jobs,
@@ -69,10 +70,11 @@ def submit(db: Connection, fields: Mapping[str, Any], step: int = 0) -> JobRow:
     if values["queue"] is None:  # `run` joins the Celery workers of a job, if it has some.
         del values["queue"]
     same = (jobs.c.command == fields["command"], jobs.c.recipe == fields["recipe"])
-    known = db.execute(select(jobs.c.id, jobs.c.code).where(*same)).first()
+    known = db.execute(select(*jobs.c["id", "code", "options"]).where(*same)).first()
     if not known:
         db.execute(upsert(db, jobs).values(**values, created_at=now()).on_conflict_do_nothing())
-    elif known.code != fields["code"]:  # Other code may list other records.
+    # Other code may list other records, and so may other kept columns.
+    elif (known.code, known.options) != (fields["code"], fields["options"]):
         db.execute(update(sources).where(sources.c.job_id == known.id).values(digest=None))
     job = JobRow.fetch_one(db, update(jobs).where(*same).values(values).returning(jobs))
     db.execute(delete(faults).where(faults.c.job_id == job.id))
@@ -148,6 +150,8 @@ def forget_some(db: Connection, job_id: int) -> bool:
     if len(ids) == _FORGET_STEP:
         return False
     own_sources = select(sources.c.id).filter_by(job_id=job_id)
+    own_blocks = select(blocks.c.id).where(blocks.c.source_id.in_(own_sources))
+    db.execute(delete(block_labels).where(block_labels.c.block_id.in_(own_blocks)))
     db.execute(delete(blocks).where(blocks.c.source_id.in_(own_sources)))
     for table in (attempts, faults, links, scans, sources, writes):
         db.execute(delete(table).filter_by(job_id=job_id))

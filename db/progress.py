@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Select, func, select
 from . import writes
 from .jobs import seconds_deferred
 from .rows import ClosedAttemptRow, ResultRow
-from .schema import COUNTED, State, attempts, jobs, records, workers
+from .schema import COUNTED, OPEN, Mode, State, attempts, jobs, records, workers
 from .scope import WHOLE, Scope
 from .sql import now
 
@@ -57,6 +57,13 @@ def claimable(db: Connection, job_id: int, scope: Scope, limit: int) -> int:
 def has(db: Connection, job_id: int, *states: State, scope: Scope = WHOLE) -> bool:
     """Whether any record is in one of the states. One statement sees one moment."""
     found = select(records.c.id).where(records.c.job_id == job_id, records.c.state.in_(states))
+    return bool(db.scalar(select(found.where(*scope.conditions(db)).exists())))
+
+
+def is_computing_up_to(db: Connection, job_id: int, block_id: int, scope: Scope) -> bool:
+    """Whether a record of this block, or of one listed before it, is yet to be computed."""
+    found = select(records.c.id).where(records.c.job_id == job_id, records.c.state.in_(OPEN))
+    found = found.where(records.c.block_id <= block_id, records.c.mode != Mode.MOVE)
     return bool(db.scalar(select(found.where(*scope.conditions(db)).exists())))
 
 

@@ -135,7 +135,7 @@ def set_aside(db: Connection, unmet: Sequence[RecordRow], state: State) -> None:
     rows = [row for row in locked if (row.id, row.source_id, row.position) in places]
     revoke_attempts(db, {row.attempt for row in rows})
     change = update(records).where(among(db, records.c.id, [row.id for row in rows]))
-    db.execute(change.values(state=state, attempt=None, **_NO_RESULT))
+    db.execute(change.values(state=state, attempt=None, is_kept=False, **_NO_RESULT))
 
 
 def reopen(db: Connection, ids: Collection[int]) -> int:
@@ -144,6 +144,11 @@ def reopen(db: Connection, ids: Collection[int]) -> int:
     change = change.where(records.c.state.in_([State.DONE, State.FAILED]))
     change = change.values(state=State.PENDING, mode=Mode.COMPUTE, **_CLEAN_SLATE, **_NO_RESULT)
     return sum(db.scalars(change.returning(records.c.size)))
+
+
+def keep_gone(db: Connection, ids: Collection[int]) -> None:
+    change = update(records).filter_by(state=State.GONE).where(among(db, records.c.id, ids))
+    db.execute(change.values(is_kept=True, mode=Mode.COMPUTE))
 
 
 def drop_gone(db: Connection, ids: Collection[int]) -> None:

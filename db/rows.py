@@ -72,6 +72,7 @@ class JobRow(JobProgressRow):
     follow: dict[str, Any] | None
     inputs: list[str] | None
     output: str | None
+    reuse: str | None
     created_at: float
     differs: int
     alarms: int
@@ -149,6 +150,7 @@ class _RecordColumns(TypedRow):
     differs: int
     changes: int
     worker_id: str | None
+    is_kept: bool
     is_bad_input: bool
     """A scan has refused it, and only an edit of the input can mend that."""
 
@@ -230,8 +232,21 @@ class ArtifactRow(TypedRow):
     attempt: str
     adopted: bool
     result: str | None
+    mtime: int | None
     in_flight: bool
     """Its attempt has not closed, so the file may or may not have been renamed yet."""
+
+
+class StoredFileRow(TypedRow):
+    name: str
+    root_id: int
+    path: str
+    key: str
+    digest: str
+    recipe: str
+    size: int
+    checksum: str
+    result: str | None
 
 
 class TableRow(TypedRow):
@@ -239,6 +254,7 @@ class TableRow(TypedRow):
     root_id: int
     name: str
     schema: dict[str, Any] | None
+    store: str | None
 
 
 class ShardRow(TypedRow):
@@ -248,12 +264,13 @@ class ShardRow(TypedRow):
     table_id: int
     path: str
     writer: str | None
-    has_label: bool
+    stamp: str | None
     extended: int
     is_whole_table: bool
     root_id: int
     table_name: str
     table_schema: dict[str, Any] | None
+    store: str | None
     location: str
     file_recipe: str | None
     file_checksum: str | None
@@ -297,22 +314,29 @@ class TroubledWriteRow(WriteRow):
     message: str
 
 
-class InventoryRow(TypedRow):
+class PackRow(TypedRow):
+    """A pack or an edition, without its large columns, and with the place of its shard."""
+
     id: int
-    recipe: str
-
-
-class WaitingFileRow(InventoryRow):
     shard_id: int
-    job_id: int
-    file: str
-    is_in_ledger: bool
-
-
-class ShardVersionRow(InventoryRow):
     attempt: str
-    checksum: str
+    recipe: str
+    options: dict[str, Any] | None
+    file: str | None
+    checksum: str | None
+    length: int
+    live: int
+    size: int
+    revision: int
+    first_row: int
     layout: str | None
+    summary: str | None
+    is_only_copy: bool
+    is_migrated: bool
+    path: str
+    is_whole_table: bool
+    store: str | None
+    location: str
 
 
 class WorkerRow(TypedRow):

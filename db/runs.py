@@ -5,21 +5,24 @@ block's records one state. When these come to differ, the run is split.
 """
 
 import array
+import bisect
 import functools
+import itertools
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import orjson
 from isal import isal_zlib
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
 from ..common import chunk_size
-from ..storage.outputs.inventory import pack_rows, unpack_rows
 from . import bad_input, counters
 from . import records as single_records
 from .ledger import Ledger
 from .records import RECORD_ROWS, WriteConflict
 from .rows import RunRow
-from .schema import State, blocks, records, sources
+from .schema import Mode, State, block_labels, blocks, records, sources
 from .sql import among, insert_rows, is_sqlite
 
 Places = Mapping[int, Collection[int]]
@@ -41,8 +44,6 @@ class Listed(NamedTuple):
     outputs: str | None
     files: str | None
     stamp: str | None
-    origin: str | None
-    """In the mode "move": the shard and the digest under which its result lies."""
 
 
 class RunState(NamedTuple):
@@ -67,12 +68,14 @@ class NewBlock(NamedTuple):
     listing: bytes
     data: bytes
     chars: int
+    labels: bytes | None = None
 
     @classmethod
-    def of(cls, listed: Sequence[Sequence[Any]], data: Sequence[str]) -> "NewBlock":
-        text = "\n".join(data).encode()  # JSON has no line breaks of its own.
-        packed = pack_rows(listed), isal_zlib.compress(text, 1)
-        return cls(listed[0][0] // chunk_size.ROWS, *packed, len(text) // len(data))
+    def of(cls, columns: Sequence[Sequence[Any]], data: bytes) -> "NewBlock":
+        """Of a list for each field of `Listed`, by ascending position, and a line of data each."""
+        listing, lines = (isal_zlib.compress(each, 1) for each in (orjson.dumps(columns), data))
+        positions = columns[0]
+        return cls(positions[0] // chunk_size.ROWS, listing, lines, len(data) // len(positions))
 
 
 class BlockReader:
@@ -80,8 +83,39 @@ class BlockReader:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
+        self.columns = functools.lru_cache(_CACHED_BLOCKS)(self._read_columns)
         self._listing = functools.lru_cache(_CACHED_BLOCKS)(self._read_listing)
+        self._lines = functools.lru_cache(_CACHED_BLOCKS)(self._read_lines)
         self.data = functools.lru_cache(_CACHED_BLOCKS)(self._read_data)
+
+    def column(self, some: Sequence[Any], name: str) -> list[Any]:
+        """A field of `Listed`, or the "data", of the records of some runs, by their positions."""
+        if len({run.block_id for run in some}) == 1 and not any(run.stamp for run in some):
+            whole = self._whole_column(some[0].block_id, name)
+            if sum(run.size for run in some) == len(whole):
+                return whole
+        pairs = [pair for run in some for pair in self._cells_of(run, name)]
+        return [cell for _, cell in sorted(pairs, key=operator.itemgetter(0))]
+
+    def noted_labels(self, some: Sequence[Any]) -> bytes | None:
+        """None unless the runs make up a whole block that has them."""
+        if len({run.block_id for run in some}) > 1:
+            return None
+        query = select(block_labels.c.labels).filter_by(block_id=some[0].block_id)
+        labels = self._ledger.read(lambda db: db.scalar(query))
+        return labels if labels and len(labels) == 8 * sum(run.size for run in some) else None
+
+    def _whole_column(self, block_id: int, name: str) -> list[Any]:
+        if name == "data":
+            return self._lines(block_id)
+        return self.columns(block_id)[Listed._fields.index(name)]
+
+    def _cells_of(self, run: Any, name: str) -> Iterator[tuple[int, Any]]:
+        positions = positions_of(run)
+        if run.stamp and name in ("stamp", "digest"):
+            return zip(positions, itertools.repeat(getattr(run, name)))
+        listed, cells = self.columns(run.block_id)[0], self._whole_column(run.block_id, name)
+        return ((at, cells[bisect.bisect_left(listed, at)]) for at in positions)
 
     def members(self, run: Any) -> list[Listed]:
         listed = list(map(self._listing(run.block_id).__getitem__, positions_of(run)))
@@ -90,13 +124,20 @@ class BlockReader:
             return [member._replace(stamp=run.stamp, digest=run.digest) for member in listed]
         return listed
 
+    def _read_columns(self, block_id: int) -> list[list[Any]]:
+        """The block's records, as a list for each field of `Listed`."""
+        columns = orjson.loads(isal_zlib.decompress(self._read(block_id, "listing")))
+        return columns[: len(Listed._fields)]
+
     def _read_listing(self, block_id: int) -> dict[int, Listed]:
-        listed = unpack_rows(Listed, self._read(block_id, "listing"))
+        listed = map(Listed._make, zip(*self.columns(block_id), strict=True))
         return {member.position: member for member in listed}
 
+    def _read_lines(self, block_id: int) -> list[str]:
+        return isal_zlib.decompress(self._read(block_id, "data")).decode().split("\n")
+
     def _read_data(self, block_id: int) -> dict[int, str]:
-        data = isal_zlib.decompress(self._read(block_id, "data")).decode().split("\n")
-        return dict(zip(self._listing(block_id), data, strict=True))
+        return dict(zip(self.columns(block_id)[0], self._lines(block_id), strict=True))
 
     def _read(self, block_id: int, column: str) -> bytes:
         query = select(blocks.c[column]).filter_by(id=block_id)
@@ -111,7 +152,8 @@ def positions_of(run: Any) -> list[int]:
 
 
 def _as_members(positions: Sequence[int]) -> dict[str, Any]:
-    members = array.array("H", [position % chunk_size.ROWS for position in positions]).tobytes()
+    rows = chunk_size.ROWS
+    members = array.array("H", [position % rows for position in positions]).tobytes()
     return {"members": members, "size": len(positions), "position": min(positions)}
 
 
@@ -135,6 +177,19 @@ def of_shard(db: Connection, job_id: int, shard_id: int) -> Sequence[RunRow]:
 def of_other_jobs(db: Connection, job_ids: Collection[int], shard_id: int) -> Sequence[RunRow]:
     query = RECORD_ROWS.filter_by(shard_id=shard_id).where(records.c.job_id.not_in(job_ids))
     return RunRow.fetch_all(db, query.order_by(records.c.block_id))
+
+
+def leaving(db: Connection, shard_id: int) -> Sequence[RunRow]:
+    """The gone records of any job that the shard's next write is to leave out."""
+    query = RECORD_ROWS.filter_by(shard_id=shard_id, state=State.GONE)
+    return RunRow.fetch_all(db, query.where(records.c.mode.in_([Mode.MOVE, Mode.PRUNE])))
+
+
+def note_left(db: Connection, ids: Collection[int]) -> None:
+    if ids:
+        gone = (among(db, records.c.id, ids), records.c.state == State.GONE)
+        remove(db, db.scalars(select(records.c.id).where(*gone).filter_by(mode=Mode.PRUNE)).all())
+        db.execute(update(records).where(*gone).values(mode=Mode.COMPUTE))
 
 
 def of_source(
@@ -170,6 +225,8 @@ def add(
     place = {"source_id": source_id, "segment": block.segment}
     row = insert(blocks).values(**place, listing=block.listing, data=block.data)
     block_id = db.scalar(row.returning(blocks.c.id))
+    if block.labels:
+        db.execute(insert(block_labels).values(block_id=block_id, labels=block.labels))
     common = {"job_id": job_id, **place, "block_id": block_id, "data": "", "chars": block.chars}
     rows = []
     for shard_id, state, positions in runs:
@@ -208,8 +265,8 @@ def isolate(db: Connection, places: Places, states: Collection[State] = tuple(St
         if not (inside := [position for position in positions_of(run) if position in wanted]):
             continue
         if run.attempt:
-            # The run need not wait for the staging to be withdrawn: a file of parts is named after
-            # its attempt, so a late one replaces nothing.
+            # The run need not wait for the staging to be withdrawn: a pack is named after its
+            # attempt, so a late one replaces nothing.
             single_records.revoke_attempts(db, {run.attempt})
             change = update(records).filter_by(id=run.id)
             change = change.values(state=State.PENDING, attempt=None)
@@ -249,4 +306,5 @@ def remove(db: Connection, ids: Collection[int]) -> None:
     emptied = among(db, blocks.c.id, counters.delete_records(db, ids))
     # Without this lock, two transactions that remove a block's last runs would each leave it.
     db.execute(select(blocks.c.id).where(emptied).with_for_update(key_share=True))
-    db.execute(delete(blocks).where(emptied, ~_HAS_RUNS))
+    gone = db.scalars(delete(blocks).where(emptied, ~_HAS_RUNS).returning(blocks.c.id)).all()
+    db.execute(delete(block_labels).where(among(db, block_labels.c.block_id, gone)))

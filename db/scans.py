@@ -35,6 +35,19 @@ def root_ids(db: Connection) -> dict[str, int]:
     return {row.location: row.id for row in db.execute(select(roots))}
 
 
+def store_of(db: Connection, root_id: int) -> str | None:
+    return db.scalar(select(roots.c.store).filter_by(id=root_id))
+
+
+def set_store(db: Connection, root_id: int, store: str) -> None:
+    db.execute(update(roots).filter_by(id=root_id).values(store=store))
+
+
+def distrust_sources(db: Connection, job_id: int) -> None:
+    """Have the job's next scan read all of its input."""
+    db.execute(update(sources).filter_by(job_id=job_id).values(digest=None))
+
+
 def sources_of(db: Connection, job_id: int) -> Sequence[SourceRow]:
     query = select(sources, roots.c.location).join(roots, roots.c.id == sources.c.root_id)
     return SourceRow.fetch_all(db, query.where(sources.c.job_id == job_id))

@@ -51,8 +51,9 @@ class Mode(StrEnum):
     OVERWRITE = "overwrite"
     ADOPT = "adopt"
     REJECT = "reject"  # Move its outdated artifacts away, then fail it.
-    MOVE = "move"  # Its result lies in the output already, under another row number.
-    PRUNE = "prune"  # It is gone, and the next write of its shard leaves its row out.
+    # Its result exists and is only copied. Or it is gone, and its shard's next write leaves it out.
+    MOVE = "move"
+    PRUNE = "prune"  # It is gone, and is deleted once its shard's next write has left it out.
 
 
 class Trouble(StrEnum):
@@ -105,6 +106,7 @@ roots = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     Column("location", Text, nullable=False, unique=True),
+    Column("store", Text),  # Where its per-record files go when they leave it.
 )
 
 jobs = Table(
@@ -137,6 +139,7 @@ jobs = Table(
     Column("follow", JSON(none_as_null=True)),  # A later step's settings for its scan.
     Column("inputs", JSON(none_as_null=True)),  # `inputs` and `output` are only for display.
     Column("output", Text),
+    Column("reuse", Text),  # Another output, whose results it may take.
     Column("selection", JSON(none_as_null=True)),  # The scope of its last scan, if partial.
     Column("created_at", Double, nullable=False),
     Column("submitted_at", Double, nullable=False),
@@ -199,6 +202,14 @@ blocks = Table(
     sqlite_autoincrement=True,
 )
 
+# The hash of key and digest of each record of a block, where its scan had them at hand.
+block_labels = Table(
+    "block_labels",
+    metadata,
+    Column("block_id", _Id, primary_key=True),
+    Column("labels", LargeBinary, nullable=False),
+)
+
 # A row is one record, or a run: those records of a block that share a shard and a state.
 records = Table(
     "records",
@@ -216,7 +227,7 @@ records = Table(
     Column("digest", Text, nullable=False),
     Column("outputs", Text),  # One path per line.
     Column("declared", Integer),  # How many of them, from the first, it must give.
-    Column("origin", Text),  # The file that holds its result, in the mode "move".
+    Column("origin", Text),  # The files that hold its result, in the mode "move".
     Column("block_id", _Id),
     Column("shard_id", Integer),
     Column("members", LargeBinary),  # A run's positions within its segment, in batch order.
@@ -234,6 +245,7 @@ records = Table(
     Column("differs", Integer, nullable=False, server_default="0"),
     _counter("changes"),  # How often it has ended or moved, so that later steps can tell.
     Column("worker_id", Text),  # The one that ended it.
+    _flag("is_kept"),  # It is gone, and --append has kept its output.
     _one_of("state", State),
     _one_of("mode", Mode),
     CheckConstraint("(state = 'running') = (attempt IS NOT NULL)"),
@@ -284,7 +296,21 @@ artifacts = Table(
     Column("attempt", Text, nullable=False),
     Column("adopted", Boolean, nullable=False),
     Column("result", Text),  # Its record's result, for a job that finds the artifact current.
+    Column("mtime", BigInteger),  # In nanoseconds, for a per-record file on a disk.
     sqlite_with_rowid=False,
+)
+
+# A per-record file that has left its output. Its other columns are as they were in `artifacts`.
+stored_files = Table(
+    "stored_files",
+    metadata,
+    Column("name", Text, primary_key=True),  # Its path in the store.
+    Column("root_id", Integer, nullable=False),
+    *(Column(name, Text, nullable=False) for name in ["path", "key", "digest", "recipe"]),
+    Column("size", BigInteger, nullable=False),
+    Column("checksum", Text, nullable=False),
+    Column("result", Text),
+    Index("stored_files_by_key", "root_id", "key"),
 )
 
 # One file, or a folder of shards. Like an artifact, it belongs to the output and to no job.
@@ -295,6 +321,7 @@ tables = Table(
     Column("root_id", Integer, nullable=False),
     Column("name", Text, nullable=False),  # A pattern with {} in it, for a folder of shards.
     Column("schema", JSON(none_as_null=True)),
+    Column("store", Text),  # The folder of its packs.
     UniqueConstraint("root_id", "name"),
 )
 
@@ -308,7 +335,7 @@ shards = Table(
     Column("keys", LargeBinary),  # The ids that belong in this shard, for good.
     _counter("extended"),  # How often ids were added to these.
     Column("writer", Text),  # The one attempt that may write it.
-    Column("has_label", Boolean, nullable=False),
+    Column("stamp", Text),  # The size and times with which its file was last found right.
     Column("own_types", Text),  # The types of the columns that its task made.
     Column("written_types", Text),  # `own_types`, widened to fit the other shards too.
     UniqueConstraint("table_id", "path"),
@@ -316,22 +343,34 @@ shards = Table(
     sqlite_autoincrement=True,
 )
 
-# What a file of waiting parts holds, or a segment of one version of a shard.
-inventories = Table(
-    "inventories",
+# A pack has a `file`. A row with a `checksum` is an edition of the shard's own file, or a piece of
+# a table's edition.
+packs = Table(
+    "packs",
     metadata,
     Column("id", _Id, primary_key=True),
     Column("shard_id", Integer, nullable=False),
-    Column("job_id", Integer, nullable=False),
     Column("attempt", Text, nullable=False),
-    Column("recipe", Text, nullable=False),  # Empty for a shard that is yet to be adopted.
+    Column("recipe", Text, nullable=False),  # Empty for a file that is yet to be adopted.
+    Column("options", JSON(none_as_null=True)),  # Those with which the task can read the parts.
     Column("file", Text),
-    Column("checksum", Text),  # The checksum of this version of the shard.
-    Column("parts", LargeBinary, nullable=False),
-    Column("content", LargeBinary),  # In place of the file, for parts that schema 0001 stored.
-    Column("layout", Text),  # What the task needs to read the version back.
+    Column("checksum", Text),
+    *map(_counter, ["length", "live"]),  # Its results, and those of them that are not erased.
+    _counter("size"),
+    _counter("revision"),
+    _counter("first_row"),  # Where a piece begins in its table.
+    Column("layout", Text),  # What the task needs to read the edition back.
+    Column("summary", Text),  # The digest of all entries of an edition, as they were written.
+    _flag("is_only_copy"),  # No pack has this edition's results.
+    _flag("is_migrated"),  # See migrations/inventories.py, also for `content`.
+    # These come last, since SQLite reads through a large value to reach what follows it.
+    Column("listing", LargeBinary),  # The ids and digests of a shard's rows.
+    Column("notes", LargeBinary),
+    Column("entries", LargeBinary, nullable=False),  # See storage/formats/entries.py.
+    Column("content", LargeBinary),
     CheckConstraint("(file IS NULL) = (checksum IS NOT NULL)"),
-    Index("inventories_by_shard", "shard_id"),
+    Index("packs_by_shard", "shard_id"),
+    Index("packs_by_file", "file"),
     sqlite_autoincrement=True,
 )
 

@@ -8,7 +8,19 @@ from sqlalchemy import Connection, exists, func, select
 
 from .rows import FaultRow, JobStatusRow, ScanRow
 from .scans import SCAN_ROWS
-from .schema import OPEN, attempts, faults, jobs, records, scans, writes
+from .schema import (
+    OPEN,
+    attempts,
+    faults,
+    jobs,
+    packs,
+    records,
+    scans,
+    shards,
+    sources,
+    stored_files,
+    writes,
+)
 from .sql import among, now
 from .workers import FAULT_ROWS
 
@@ -41,4 +53,21 @@ def _by_job(rows: Iterable[_Row]) -> dict[int, list[_Row]]:
     found = collections.defaultdict(list)
     for row in rows:
         found[row.job_id].append(row)
+    return found
+
+
+def store_bytes(db: Connection, job_ids: Collection[int]) -> dict[int, int]:
+    """The size of the store of each job's output."""
+    found = collections.Counter(dict.fromkeys(job_ids, 0))
+    in_packs = select(shards.c.table_id, func.sum(packs.c.size))
+    in_packs = in_packs.join_from(shards, packs, packs.c.shard_id == shards.c.id)
+    in_files = select(stored_files.c.root_id, func.sum(stored_files.c.size))
+    for query, place in [(in_packs, sources.c.table_id), (in_files, sources.c.root_id)]:
+        users = select(sources.c.job_id, place).where(among(db, sources.c.job_id, job_ids))
+        pairs = db.execute(users.distinct()).all()
+        column = query.selected_columns[0]
+        wanted = among(db, column, {id_ for _, id_ in pairs if id_})
+        sizes = dict(db.execute(query.where(wanted).group_by(column)).all())
+        for job_id, id_ in pairs:
+            found[job_id] += int(sizes.get(id_, 0))
     return found

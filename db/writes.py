@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, exists, func, or_, select, true, update
 
-from . import runs
+from . import packs, runs
 from . import shards as shard_rows
 from .records import revoke_attempts
 from .rows import TroubledWriteRow, WriteProgressRow, WriteRow
 from .schema import (
     COUNTED,
     OPEN,
-    Mode,
     State,
     Trouble,
     attempts,
@@ -46,19 +45,19 @@ class Written:
     """What came of an attempt's write of a shard."""
 
     write: WriteRow
-    version: str | None = None
+    edition: str | None = None
     """The attempt that made the file that lies there now."""
     checksum: str | None = None
-    has_label: bool = False
+    stamp: str | None = None
     types: WrittenTypes | None = None
     trouble: Trouble | None = None
     message: str | None = None
     error: str | None = None
     """Set if the write raised. It is tried again."""
     lost: dict[int, list[int]] = field(default_factory=dict)
-    """Records whose parts are nowhere to be found. They are computed again first."""
-    spent_files: list[int] = field(default_factory=list)
-    pruned_runs: list[int] = field(default_factory=list)
+    """Records whose results are nowhere to be found. They are computed again first."""
+    left_runs: list[int] = field(default_factory=list)
+    """The gone records that the file now leaves out."""
     is_settled: bool = False
     """Whether the file, or its absence, is now what the job wants."""
 
@@ -119,6 +118,15 @@ def any_owed(db: Connection, job_id: int, scope: Scope) -> bool:
     return bool(db.scalar(select(query.exists())))
 
 
+def is_last(db: Connection, job_id: int, token: str) -> bool:
+    """Whether the job has no records left, and no other write, beside those of this attempt."""
+    is_open = (records.c.job_id == job_id, records.c.state.in_(OPEN))
+    computing = exists().where(*is_open, func.coalesce(records.c.attempt, "") != token)
+    owed = select(writes.c.shard_id).join(shards, shards.c.id == writes.c.shard_id)
+    owed = owed.where(writes.c.job_id == job_id, _IS_OWED, shards.c.writer.is_(None))
+    return not db.scalar(select(computing | owed.exists()))
+
+
 def due(db: Connection, job_id: int, scope: Scope, limit: int) -> Sequence[int]:
     """The shards that wait for a write of their own, since their records are finished."""
     query = _ready(db, job_id, scope, None).where(_IS_OWED)
@@ -137,14 +145,11 @@ def completed_by(
 def _ready(db: Connection, job_id: int, scope: Scope, token: str | None) -> Any:
     is_open = [records.c.state.in_(OPEN), *scope.conditions(db)]
     elsewhere = func.coalesce(records.c.attempt, "") != token if token else True
-    # A row that is moving is read from its old shard, which must therefore stay as it is.
-    moving = exists().where(records.c.job_id == job_id, records.c.mode == Mode.MOVE, *is_open)
     query = select(writes.c.shard_id).join(shards, shards.c.id == writes.c.shard_id)
     return query.where(
         writes.c.job_id == job_id,
         or_(shards.c.writer.is_(None), shards.c.writer == (token or "")),
         ~_has_run(*is_open, elsewhere),
-        ~moving,
         ~_awaits_scan(),
         _concerns(db, scope),
     )
@@ -193,17 +198,15 @@ def release(db: Connection, token: str) -> None:
 
 def finish(db: Connection, written: Written) -> None:
     write = written.write
-    shard_rows.forget_files(db, written.spent_files)
     if written.lost:
         runs.reopen(db, written.lost)
     if written.error:
         charge(db, write, written.error)
     values: dict[str, Any] = {}
     if written.is_settled:
-        shard_rows.settle_version(db, write.id, written.version, written.has_label)
-        pruned = select(records.c.id).filter_by(state=State.GONE, mode=Mode.PRUNE)
-        pruned = pruned.where(among(db, records.c.id, written.pruned_runs))
-        runs.remove(db, db.scalars(pruned).all())
+        packs.settle_edition(db, write.id, written.edition)
+        shard_rows.set_stamp(db, write.id, written.stamp)
+        runs.note_left(db, written.left_runs)
         values |= {"checksum": written.checksum}
         if write.must_rewrite or write.may_overwrite:  # A scan may since have asked for more.
             change = _change(write).filter_by(changes=write.changes)
@@ -218,7 +221,7 @@ def finish(db: Connection, written: Written) -> None:
 
 def _align_types(db: Connection, write: WriteRow, types: WrittenTypes) -> None:
     """Request a new write of each shard whose column types are too narrow for the other shards."""
-    from ..storage.outputs.column_types import TypeClash, common_types, pack_types
+    from ..storage.formats.column_types import TypeClash, common_types, pack_types
 
     shard_rows.lock_table(db, write.root_id, write.table_name)
     others = {shard.id: shard for shard in shard_rows.types_in(db, write.table_id, types.recipe)}

@@ -1,16 +1,13 @@
 """What a user can do to a job that exists."""
 
-import contextlib
 import itertools
 
 from sqlalchemy import Connection
 
-from ..common.errors import BatchmillError, InputError
-from ..db import Ledger, attempts, jobs, links, records, scans, shards, writes
-from ..db.rows import JobRow, WriteRow
+from ..common.errors import InputError
+from ..db import Ledger, attempts, jobs, links, records, writes
+from ..db.rows import JobRow
 from ..db.schema import State, Trouble
-from ..storage.outputs import open_output
-from ..storage.paths import remap
 from .paging import pages, runs_of
 from .recovery import recover, take_back
 from .status_reader import status_of
@@ -73,40 +70,6 @@ def forget(ledger: Ledger, job: JobRow) -> None:
     if not ledger.read(status_of, job.id).is_at_rest:
         raise InputError(f"Job {job.id} is not over. First stop it: batchmill cancel {job.id}")
     cancel(ledger, job.id)
-    own = ledger.read(writes.of_job, job.id)
-    for _, of_table in itertools.groupby(sorted(own, key=_table_of), _table_of):
-        _forget_table(ledger, job.id, list(of_table))
     while not ledger.write(jobs.forget_some, job.id):
         pass
     ledger.compact()
-
-
-def _table_of(write: WriteRow) -> int:
-    return write.table_id
-
-
-def _forget_table(ledger: Ledger, job_id: int, own: list[WriteRow]) -> None:
-    """If no other job uses the table, drop its waiting parts and the shards that have a label.
-
-    A label lets a later job read a shard's inventory from the file itself.
-    """
-    first = own[0]
-
-    def drop(db: Connection) -> list[str]:
-        shards.lock_table(db, first.root_id, first.table_name)
-        if scans.jobs_on_table(db, first.table_id) - {job_id}:
-            return []
-        every = shards.of_table(db, first.table_id)
-        waiting = shards.waiting_files(db, [shard.id for shard in every])
-        # The parts of a table that is one file may be all that lets it be edited row by row.
-        if first.is_whole_table and first.file_checksum:
-            return []
-        shards.forget_files(db, [row.id for row in waiting])
-        needless = (s for s in every if s.file_recipe is None or (s.has_label and s.file_checksum))
-        shards.drop(db, [shard.id for shard in needless])
-        return [row.file for row in waiting]
-
-    files = ledger.write(drop)
-    # Files that cannot be deleted only take up space.
-    with contextlib.suppress(OSError, BatchmillError):
-        open_output(remap(first.location)).delete(files)

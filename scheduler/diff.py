@@ -6,30 +6,33 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..common.failpoints import Failpoint
 from ..common.parallel import fan_out
-from ..db import Ledger, Scope, progress, records, runs, scans
+from ..db import Ledger, Scope, artifacts, progress, records, runs, scans
 from ..db.records import FIRST_PAGE, WriteConflict
-from ..db.rows import RecordOrRun, RecordRow, RunRow
-from ..db.runs import Listed
-from ..db.schema import LISTED, OPEN, State
+from ..db.rows import RecordOrRun, RecordRow
+from ..db.schema import OPEN, State
+from ..results.files import looks_as_written
+from ..results.upkeep import Choose
+from ..storage.hashing import HashIndex, hashes_of, paired
 from ..storage.inputs.embedded import Embedded
-from ..storage.paths import to_path
 from ..tasks import Source
-from .entries import Entry, read_files
+from .entries import Entry, PlainRows, read_files
 from .freshness import Finding, Freshness, Reason, Root, output_paths
 from .job_spec import JobSpec
-from .numbering import EarlierResults, prefixes_in
+from .numbering import prefixes_in
+from .origins import Origins
+from .other_jobs import SameInput
 from .ownership import KeyResolution, Ownership
-from .paging import pages, with_members
-from .prune import Pruning
-from .reading import Input, stamp_of
+from .paging import pages
+from .reading import Input, entries_in, stamp_of
 from .row_diff import RowDiff, RowWindow
 from .status_reader import is_at_work
 from .table_view import TableView, refuse_files_among_shards
 
-_writer = ThreadPoolExecutor(1, "scan")
+_FILES_AT_ONCE = 20_000
 
 
 @dataclass
@@ -41,7 +44,6 @@ class Reading:
     root: Root
     table: TableView | None
     id: int
-    earlier_results: EarlierResults | None
     prefix: str | None = None
     """The prefix for the keys of its numbered rows. None until the first such row is read."""
     repeats: int = 0
@@ -73,7 +75,8 @@ class Diff(ABC):
         self.readings: list[Reading] = []
         self.tables: dict[tuple[str, str], TableView] = {}
         self.known = {row.name: row for row in ledger.read(scans.sources_of, job_id)}
-        self.pruning = Pruning(ledger, job_id, spec.fields["command"])
+        self.same_input = SameInput(spec, self.sources)
+        self.origins = Origins(ledger, spec, job_id)
         root_ids, self.roots = ledger.read(scans.root_ids), {}
         for name, source in self.sources.items():
             folder = source.output or spec.task.output_folder()
@@ -88,7 +91,10 @@ class Diff(ABC):
         rivals = [job for job in spec.siblings if job.recipe != spec.recipe]
         self.freshness = Freshness(ledger, spec, [job for job in rivals if is_at_work(ledger, job)])
         self.row_diff = RowDiff(ledger, self.settings, self.source_names, self._ownership)
-        self._cut = (0, 0)
+        self.met_keys = HashIndex()
+        """Of single records, and only where other jobs have written too."""
+        self.cut = (0, 0)
+        self._writer = ThreadPoolExecutor(1, "scan")
         self._behind: tuple[Future[None], list[Entry]] | None = None
 
     @abstractmethod
@@ -116,8 +122,16 @@ class Diff(ABC):
         """Act on finished records, or runs, of unchanged sources that must be done again."""
 
     @abstractmethod
-    def on_departed(self, rows: Sequence[RecordRow], state: State) -> None:
-        """Act on single records that are no longer where they were."""
+    def keys_that_stay(self, table: TableView) -> HashIndex:
+        """Of the rows that this diff has not met, the keys of those that stay in the output."""
+
+    def on_handover(self, table: TableView, keys: Choose) -> None:  # noqa: B027
+        """Act on results that other rows have taken over."""
+
+    @property
+    def looks_for_results(self) -> bool:
+        """Whether it matters which records need no computing."""
+        return True
 
     def reads_files(self, root: Root) -> bool:
         return True
@@ -141,9 +155,10 @@ class Diff(ABC):
             is_mirrored = self.settings.selects_all and not reading.depends_on_more
             if fingerprint and is_mirrored and fingerprint["stamp"] == stamp_of(reading.source):
                 reading.fingerprint = fingerprint
+        self.compare_rows_put_aside()
         if self.settings.limit:
-            whole = tuple(reading.id for reading in self.readings if reading.id != self._cut[0])
-            self.scope = Scope(self.settings.start, self.settings.end, whole, self._cut)
+            whole = tuple(reading.id for reading in self.readings if reading.id != self.cut[0])
+            self.scope = Scope(self.settings.start, self.settings.end, whole, self.cut)
         return unchanged
 
     def fingerprint(self, name: str) -> dict[str, str]:
@@ -182,7 +197,8 @@ class Diff(ABC):
     def _is_unchanged(
         self, name: str, fingerprint: dict[str, str], table: TableView | None
     ) -> bool:
-        looks_closely = self.settings.limit or self.settings.overwrite or self.settings.adopt
+        settings = self.settings
+        looks_closely = settings.limit or settings.overwrite or settings.adopt or settings.reuse
         known = self.known.get(name)
         if looks_closely or not known:
             return False
@@ -195,9 +211,7 @@ class Diff(ABC):
 
     def _begin_reading(self, name: str, table: TableView | None) -> Reading:
         source, source_id = self.sources[name], self.open_source(name, table)
-        may_move = source.numbered and name in self.known
-        earlier_results = EarlierResults(self.ledger, self.job_id, source_id) if may_move else None
-        reading = Reading(name, source, self.roots[name], table, source_id, earlier_results)
+        reading = Reading(name, source, self.roots[name], table, source_id)
         self.source_names[source_id] = name
         self.readings.append(reading)
         return reading
@@ -213,12 +227,28 @@ class Diff(ABC):
 
     def _read(self, name: str, table: TableView | None) -> Reading:
         reading, windows = self._begin_reading(name, table), self.input.windows(name)
-        while self.needs_diff(reading.root, table) and (entries := next(windows, None)):
-            self._take_window(entries, reading)
+        while self.needs_diff(reading.root, table) and (window := next(windows, None)):
+            if not (isinstance(window, PlainRows) and self.take_plain_rows(window, reading)):
+                self._take_window(entries_in(window), reading)
         self._catch_up(reading)
         if self.input.cut and self.input.cut[0] == name:
-            self._cut = (reading.id, self.input.cut[1])
+            self.cut = (reading.id, self.input.cut[1])
         return reading
+
+    def take_plain_rows(self, rows: PlainRows, reading: Reading) -> bool:
+        """False unless they are all new or all unchanged, and so need no look one by one."""
+        table, keys = reading.table, hashes_of(rows.keys)
+        assert table
+        labels = paired(keys, hashes_of(rows.digests))
+        if not (window := self.row_diff.compare_plain(rows, keys, labels, reading.id, table)):
+            return False
+        try:
+            self.act_on_rows(window)
+        except WriteConflict:
+            return False
+        self.row_diff.note_plain(keys)
+        table.handover.meet(keys, labels)
+        return True
 
     def _prefix_numbered_rows(self, entries: list[Entry], reading: Reading) -> None:
         if numbered := [entry for entry in entries if entry.is_numbered]:
@@ -236,15 +266,48 @@ class Diff(ABC):
             taken = sorted(taken + resolution.conflicts, key=lambda entry: entry.position)
         if self.reads_files(reading.root):
             self.row_diff.read_files(taken, reading.source)
+        later: set[int] | None = None if self.looks_for_results else set()
+        if self.looks_for_results:
+            keys = hashes_of([entry.key for entry in taken])
+            table.handover.meet(keys, paired(keys, hashes_of([entry.digest for entry in taken])))
+
+        def put_aside(changed: list[Entry]) -> set[int]:
+            nonlocal later
+            if later is None:  # Only once, if the window is compared again.
+                later = {entry.position for entry in table.handover.put_aside(changed, reading.id)}
+            return later
+
+        self._compare_rows(entries, taken, reading, put_aside)
+
+    def _compare_rows(
+        self,
+        read: list[Entry],
+        taken: list[Entry],
+        reading: Reading,
+        put_aside: Callable[[list[Entry]], set[int]],
+    ) -> None:
+        table = reading.table
+        assert table
         while True:
-            window = self.row_diff.compare(entries, taken, reading.source, reading.id, table)
-            if reading.earlier_results:
-                reading.earlier_results.find(window.findings)
+            window = self.row_diff.compare(
+                read, taken, reading.source, reading.id, table, put_aside
+            )
             with contextlib.suppress(WriteConflict):
                 return self.act_on_rows(window)
             table.refresh()
 
+    def compare_rows_put_aside(self) -> None:
+        """Let changed rows take over the results that no row holds, now that all have been met."""
+        readings = {reading.id: reading for reading in self.readings}
+        for table in {reading.table for reading in self.readings if reading.table}:
+            if keys := table.handover.settle(functools.partial(self.keys_that_stay, table)):
+                self.on_handover(table, keys)
+            for source_id, entries in table.handover.rows_put_aside():
+                self._compare_rows(entries, entries, readings[source_id], lambda _: set())
+
     def _look_at(self, entries: list[Entry], reading: Reading) -> None:
+        if self.spec.siblings:
+            self.met_keys.add(hashes_of([entry.key for entry in entries]))
         while True:
             rows = self._rows(entries)
             resolution = self._ownership.resolve_keys(entries, rows, reading.source, reading.id)
@@ -254,19 +317,20 @@ class Diff(ABC):
             )
             if self.reads_files(reading.root):
                 self._read_files([entry for entry in taken if entry.paths], rows, reading.source)
-            if not rows and self.freshness.all_new(reading.root):
+            may_copy = self.origins.looks_elsewhere or self.origins.has_stored_files(reading.root)
+            if not (rows or may_copy) and self.freshness.all_new(reading.root):
                 findings = [Finding(e, None, Reason.NEW, e.outputs) for e in taken if e.problem]
                 new = [entry for entry in taken if not entry.problem] if findings else taken
             else:
                 new, findings = [], self.freshness.examine(taken, rows, reading.root)
-            if reading.earlier_results:
-                reading.earlier_results.find(findings)
+            if self.looks_for_results:
+                self._find_origins(findings, reading)
             write = self.changes_for(Window(reading, new, findings))
             if self._catch_up(reading):
                 continue
             if write and not (self._expects_rows or findings or resolution.repeats):
                 # Nothing was read from the ledger, so the next window need not wait for this one.
-                self._behind = (_writer.submit(write), entries)
+                self._behind = (self._writer.submit(write), entries)
                 return
             if write is None or self._succeeds(write):
                 break
@@ -274,6 +338,12 @@ class Diff(ABC):
             if finding.row and finding.row.id <= self._last_old_id:
                 self._seen[finding.row.id] = 1
         reading.note(resolution)
+
+    def _find_origins(self, findings: Sequence[Finding], reading: Reading) -> None:
+        root, source = reading.root, reading.source
+        if source.numbered and reading.name in self.known:
+            self.origins.find_renumbered(findings, root, source, reading.id, reading.prefix or "")
+        self.origins.find(findings, root)
 
     def _catch_up(self, reading: Reading) -> bool:
         """Wait for the previous window's write. True if it conflicted, and so was diffed again."""
@@ -307,7 +377,7 @@ class Diff(ABC):
         fan_out(read, [entry for entry in entries if not entry.problem])
 
     def check_unchanged(self, unchanged: dict[int, Root]) -> None:
-        """Find what failed or has lost its output, without reading the sources."""
+        """Find what failed, or whose output is lost or edited, without reading the sources."""
         if not unchanged:
             return
         for rows in self.records_and_runs([State.FAILED], unchanged):
@@ -320,12 +390,29 @@ class Diff(ABC):
                 outputs, last = summary
                 absent = root.listing.absent(output_paths(outputs))
                 if missing := set(absent) - root.output.holding(absent):
-                    self._redo_missing(missing, ids, after, last)
+                    self._redo_files(missing, Reason.OUTPUT_MISSING, ids, after, last)
                 after = last
+            if edited := self._edited_files(root):
+                self._redo_files(edited, Reason.OUTPUT_CHANGED, ids, FIRST_PAGE, after)
 
-    def _redo_missing(
+    def _edited_files(self, root: Root) -> set[str]:
+        edited, after, root_id = set(), "", root.id or 0
+        if not isinstance(folder := root.output.root, Path):
+            return edited
+        while page := self.ledger.read(artifacts.sizes_and_times, root_id, after, _FILES_AT_ONCE):
+            as_written = fan_out(lambda f: looks_as_written(f"{folder}/{f[0]}", f[1], f[2]), page)
+            suspects = [
+                file[0] for file, is_same in zip(page, as_written, strict=True) if not is_same
+            ]
+            known = self.ledger.read(artifacts.at, root_id, suspects)
+            edited |= self.freshness.edited_among(root, list(known.values()))
+            after = page[-1][0]
+        return edited
+
+    def _redo_files(
         self,
         missing: set[str],
+        reason: Reason,
         source_ids: list[int],
         after: tuple[int, int],
         last: tuple[int, int],
@@ -336,12 +423,12 @@ class Diff(ABC):
             ]
             self.redo(
                 [r for r in with_files if missing & {*output_paths(r.outputs)}],
-                Reason.OUTPUT_MISSING,
+                reason,
             )
         for rows in self.pages_of([State.DONE], source_ids, "key", "outputs", after=after):
             self.redo(
                 [row for row in rows if not missing.isdisjoint(output_paths(row.outputs))],
-                Reason.OUTPUT_MISSING,
+                reason,
             )
             if rows and (rows[-1].segment, rows[-1].id) >= last:
                 return
@@ -362,66 +449,9 @@ class Diff(ABC):
     def records_and_runs(
         self, states: Collection[State], source_ids: Collection[int]
     ) -> Iterator[Sequence[RecordOrRun]]:
-        yield from self.pages_of(states, source_ids, "key", "is_bad_input", "error", "size")
+        yield from self.pages_of(states, source_ids, "key", "is_bad_input", "error", "size", "mode")
         for source_id in source_ids:
             yield list(runs.of_source(self.ledger, source_id, states))
-
-    def find_departed(self) -> None:
-        """Find the single records that were not met. Under a selection they may only have moved."""
-        if not self.known:
-            return
-        gone_sources = {row.id for name, row in self.known.items() if name not in self.sources}
-        read_sources = {reading.id for reading in self.readings}
-        if self.settings.selects_all:
-            gone_sources |= read_sources
-        if not (gone_sources or read_sources):
-            return
-        columns = ("source_id", "position", "key", "digest", "outputs", "state")
-        for rows in pages(self.ledger, self.job_id, LISTED, *columns):
-            gone, unselected = [], []
-            for row in rows:
-                if self.was_seen(row.id):
-                    continue
-                if row.source_id in gone_sources:
-                    gone.append(row)
-                elif row.source_id in read_sources and self._was_selected(row):
-                    unselected.append(row)
-            if gone:
-                self.on_departed(gone, State.GONE)
-            if unselected:
-                self.on_departed(unselected, State.UNSELECTED)
-
-    def _was_selected(self, row: RecordRow) -> bool:
-        """Whether this diff would have met the record, had it stayed at its position."""
-        cut_source, cut_position = self._cut
-        if row.state == State.UNSELECTED or not self.settings.selects(row.position):
-            return False
-        return row.source_id != cut_source or row.position < cut_position
-
-    def departed_records(self) -> Iterator[list[RecordRow]]:
-        """The single records that have left the input, by the ledger, and have not come back."""
-        sources = {row.id for row in self.known.values()}
-        for rows in self.pages_of([State.GONE], sources, "key", "digest", "outputs"):
-            yield [row for row in rows if not self.was_seen(row.id)]
-
-    def unmet_rows(
-        self, source_id: int, states: Collection[State]
-    ) -> Iterator[tuple[RunRow, list[Listed], list[Listed]]]:
-        """Runs, each with the records that this diff has not met, and those that it has."""
-        some = runs.of_source(self.ledger, source_id, states)
-        for run, members in with_members(self.ledger, some):
-            met = self.row_diff.was_seen([member.key for member in members])
-            unmet = [member for member in members if member.key not in met]
-            yield run, unmet, [member for member in members if member.key in met]
-
-    def root_of(self, source_id: int) -> Root:
-        name = self.source_names[source_id]
-        return self.roots.get(name) or self._root_at(self.known[name].location)
-
-    @functools.cached_property
-    def _root_at(self) -> Callable[[str], Root]:
-        ids, listed = self.ledger.read(scans.root_ids), {r.location: r for r in self.roots.values()}
-        return functools.cache(lambda at: listed.get(at) or Root(to_path(at), ids.get(at)))
 
 
 def _has_stamp(source: Source | None, stamp: str | None) -> bool:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import orjson
 
@@ -18,6 +18,8 @@ from ..tasks import Record, Source
 Item = TypeVar("Item")
 
 MAX_KEY_BYTES = 1000
+NOT_YET_KNOWN = "?"
+"""In a plan, the digest of a row that an earlier step has yet to make."""
 
 
 @dataclass(slots=True)
@@ -54,6 +56,31 @@ class Entry:
 
     def place(self, source_name: str) -> str:
         return place(source_name, self.position, self.line, self.files)
+
+
+class PlainRows(NamedTuple):
+    """Neighbouring records of a single table that have only a key, data and a line, by column."""
+
+    first: int
+    """The position of the first."""
+    keys: list[str]
+    digests: list[str]
+    lines: list[int | None]
+    data: list[bytes]
+
+    @property
+    def positions(self) -> range:
+        return range(self.first, self.first + len(self.keys))
+
+    def entries(self) -> list[Entry]:
+        columns = (
+            self.keys,
+            self.positions,
+            self.lines,
+            map(bytes.decode, self.data),
+            self.digests,
+        )
+        return [Entry(*fields, None, 0) for fields in zip(*columns, strict=True)]
 
 
 def place(source_name: str, position: int, line: int | None, files: str | None) -> str:

@@ -1,6 +1,8 @@
 """Whether a record's outputs are current, and if not, why not."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -8,9 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..common.errors import InputError
+from ..common.parallel import fan_out
 from ..db import Ledger, artifacts, records, scans
 from ..db.rows import ArtifactRow, JobRow, RecordRow
 from ..db.schema import OPEN, Mode, State
+from ..results.files import Origin, is_as_written, looks_as_written
 from ..storage.outputs import open_output
 from ..storage.outputs.listing import Listing
 from .entries import Entry
@@ -26,10 +30,16 @@ class Reason(StrEnum):
     OUTPUT_MISSING = "output missing"
     FAILED_BEFORE = "failed before"
     UNKNOWN_FILE = "unknown file"
-    RENUMBERED = "renumbered"
+    OUTPUT_CHANGED = "output changed"
+    OTHER_INPUT = "another input has its id"
 
 
-NEEDING_CONSENT = (Reason.RECIPE_CHANGED, Reason.CODE_CHANGED, Reason.UNKNOWN_FILE)
+NEEDING_CONSENT = (
+    Reason.RECIPE_CHANGED,
+    Reason.CODE_CHANGED,
+    Reason.UNKNOWN_FILE,
+    Reason.OTHER_INPUT,
+)
 
 
 class Root:
@@ -56,8 +66,14 @@ class Finding:
     """The paths that the record declares, then those that it had before."""
     has_files: bool = False
     result: str | None = None
-    origin: str | None = None
-    """Where the result of a renumbered row lies."""
+    is_copy: bool = False
+    """Whether its result exists, and a worker has only to copy that."""
+    origin: Origin | None = None
+    """For a copy of files, where those lie."""
+    is_renumbered: bool = False
+    conflict: Reason | None = None
+    """Why its row needs consent to be written, even if that takes no computing."""
+    digest_before: str | None = None
     shard: int | str | None = None
     """The id of its shard, or the path of one that is yet to be added."""
 
@@ -73,6 +89,8 @@ class Freshness:
         self._recipe = spec.recipe
         self.other_recipes: set[str] = set()
         """The recipes of the artifacts that this job would replace."""
+        self.touched: list[tuple[ArtifactRow, int]] = []
+        """The files that are as they were written but for their time, each with its new time."""
         self._siblings = sorted(spec.siblings, key=lambda job: job.recipe != spec.recipe)
         self._rivals = rivals
 
@@ -104,12 +122,35 @@ class Freshness:
             root.id = self._ledger.read(scans.root_ids).get(root.location)
         known = self._ledger.read(artifacts.at, root.id, paths) if root.id else {}
         present |= root.output.holding([path for path in known if path not in present])
+        edited = self.edited_among(root, [known[path] for path in present if path in known])
         return [
             self._examine(
-                entry, rows.get(entry.key), siblings.get(entry.key), joined, present, known
+                entry, rows.get(entry.key), siblings.get(entry.key), joined, present, known, edited
             )
             for entry, joined in zip(entries, outputs, strict=True)
         ]
+
+    def edited_among(self, root: Root, some: Sequence[ArtifactRow]) -> set[str]:
+        """The paths of those files whose size or time has changed, and whose content has too."""
+        folder = root.output.root
+        if not isinstance(folder, Path):  # In a bucket, a look at each file would take too long.
+            return set()
+
+        def is_suspect(file: ArtifactRow) -> bool:
+            is_settled = file.checksum is not None and not file.in_flight
+            return is_settled and not looks_as_written(
+                f"{folder}/{file.path}", file.size, file.mtime
+            )
+
+        edited = set()
+        for file in itertools.compress(some, fan_out(is_suspect, some)):
+            with contextlib.suppress(FileNotFoundError):
+                mtime = (folder / file.path).stat().st_mtime_ns
+                if is_as_written(folder, file):
+                    self.touched.append((file, mtime))
+                else:
+                    edited.add(file.path)
+        return edited
 
     def _examine(
         self,
@@ -119,6 +160,7 @@ class Freshness:
         outputs: str | None,
         present: set[str],
         known: Mapping[str, ArtifactRow],
+        edited: set[str],
     ) -> Finding:
         done_row = row if _is_done_for(row, entry) else None
         if (
@@ -132,6 +174,8 @@ class Freshness:
         if done_row or expected:
             made = [known.get(path) if path in present else None for path in output_paths(expected)]
             if all(artifact and self._is_from(artifact, entry) for artifact in made):
+                if edited and not edited.isdisjoint(output_paths(expected)):
+                    return Finding(entry, row, Reason.OUTPUT_CHANGED, outputs, True)
                 result = next(row.result for row in (done_row, *made) if row)
                 return Finding(entry, row, None, expected, bool(made), result)
 
@@ -181,6 +225,13 @@ def needs_consent(finding: Finding) -> bool:
     """Whether doing this would replace work, and no earlier command has allowed that."""
     row = finding.row
     if row and row.mode in (Mode.OVERWRITE, Mode.ADOPT) and row.state in OPEN:
+        return False
+    if (
+        row
+        and row.mode == Mode.MOVE
+        and row.state in OPEN
+        and Origin.of(row.origin or "").may_overwrite
+    ):
         return False
     return finding.reason in NEEDING_CONSENT
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import InputError, flag
-from ..db import Ledger, jobs
+from ..db import Ledger, artifacts, jobs
 from ..db.rows import JobRow
+from ..results.outputs import output_at
 from ..storage.digests import digest_files, digest_value
 from ..storage.hub_datasets import HubPath
 from ..storage.inputs.in_memory import is_saved_copy
@@ -38,10 +39,15 @@ class JobSpec:
     """The other jobs of this task on this output, newest first."""
     models: str
     """The digest of its models' files."""
+    is_in_chain: bool = False
 
     @property
     def recipe(self) -> str:
         return self.fields["recipe"]
+
+    @property
+    def is_later_step(self) -> bool:
+        return bool(steps_before(self.task)) or bool(self.job and self.job.follow is not None)
 
     def differences_from(self, other: JobRow) -> list[str]:
         """The flags, or the version, by which another job of this task gives other results."""
@@ -71,8 +77,9 @@ def make_job_spec(
     if files := task.shaping_files():
         shaping["files"] = digest_files(files)
     models = {name: identity_of(pin) if pin else options[name] for name, pin in pins.items()}
-    basis = digest_value([task.name, task.version, shaping, models])
-    recipe = _recipe(basis, type(task), related, settings.keep)
+    lenders = _jobs_on(ledger, settings.reuse) if settings.reuse else []
+    basis = _basis(ledger, task, shaping, models, [*related, *lenders])
+    recipe = _recipe(basis, type(task), [*related, *lenders], settings.keep)
 
     job = next((job for job in related if (job.command, job.recipe) == (command, recipe)), None)
     fields = {
@@ -90,6 +97,7 @@ def make_job_spec(
         "target": target,
         "recipe": recipe,
         "queue": queue,
+        "reuse": settings.reuse and str(settings.reuse),
         **settings.model_dump(
             include={"batch_size", "timeout", "allow_partial", "concurrency", "rate"}
         ),
@@ -101,11 +109,13 @@ def make_job_spec(
 
 
 def spec_of(ledger: Ledger, job: JobRow, task: Task, settings: Settings) -> JobSpec:
-    """The spec of a job that is already recorded."""
+    """The spec of a later step that is already recorded."""
     related = ledger.read(jobs.newest_first, target=job.target)
     siblings = [other for other in related if other.id != job.id]
     models = {name: identity_of(pin) for name, pin in job.pins.items()}
-    return JobSpec(task, settings, job._asdict(), job, siblings, digest_value(models))
+    return JobSpec(
+        task, settings, job._asdict(), job, siblings, digest_value(models), is_in_chain=True
+    )
 
 
 def submitter() -> str:
@@ -118,6 +128,42 @@ def submitter() -> str:
 
 def differs_only_in_code(recipe: str, other: str) -> bool:
     return recipe.partition("-")[0] == other.partition("-")[0]
+
+
+def _jobs_on(ledger: Ledger, output: Path) -> list[JobRow]:
+    if not (known := ledger.read(output_at, output)):
+        raise InputError(
+            f"--reuse {output} is no output of the ledger {ledger.name}. "
+            "`batchmill status` lists its outputs."
+        )
+    job_ids = ledger.read(known.job_ids)
+    return [job for job in ledger.read(jobs.newest_first) if job.id in job_ids]
+
+
+def _basis(
+    ledger: Ledger,
+    task: Task,
+    shaping: dict[str, Any],
+    models: dict[str, Any],
+    related: Sequence[JobRow],
+) -> str:
+    """The digest of all that shapes results, but for the code.
+
+    Earlier releases counted the kept columns in. An output that they made goes on with its digest.
+    """
+
+    def with_kept(columns: Any) -> str:
+        kept = {"keep_columns": list(columns)} if columns else {}
+        return digest_value([task.name, task.version, shaping | kept, models])
+
+    if "keep_columns" in task.options_marked(Tuning):
+        ever_kept = [job.options.get("keep_columns") for job in related]
+        if candidates := list(filter(None, [task.options()["keep_columns"], *ever_kept])):
+            used = {job.recipe for job in related}
+            used |= ledger.read(artifacts.recipes_in, str(task.output_folder()))
+            bases = {recipe.partition("-")[0] for recipe in used}
+            return next(filter(bases.__contains__, map(with_kept, candidates)), with_kept(()))
+    return with_kept(())
 
 
 def _recipe(basis: str, kind: type[Task], related: Sequence[JobRow], keep: bool) -> str:

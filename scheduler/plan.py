@@ -8,20 +8,24 @@ import orjson
 
 from ..common import chunk_size
 from ..common.errors import InputError
-from ..db import Ledger, Scope, artifacts, progress
+from ..common.wording import counted
+from ..db import Ledger, Scope, artifacts, jobs, progress
 from ..db.rows import RecordOrRun, RecordRow
-from ..db.schema import OPEN, State
+from ..db.schema import OPEN, Mode, State
+from ..results.outputs import output_at
+from ..results.published import UNPROVEN
 from ..tasks import Record
-from .diff import Diff, Reading, Window
-from .entries import Entry
+from ..tasks.contract.task import output_of
+from .diff import Reading, Window
+from .entries import Entry, PlainRows
 from .freshness import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, output_paths
 from .job_spec import JobSpec
 from .numbering import choose_prefix
 from .paging import with_members
-from .reading import Input
+from .reading import Input, is_whole_table
 from .row_diff import RowWindow
-from .shard_parts import UNPROVEN
 from .table_view import TableView
+from .whole_diff import WholeDiff
 
 _EXAMPLES = 3
 _SIZE_SAMPLES = 2000
@@ -42,16 +46,20 @@ class Plan:
     bad_input: int = 0
     """Records that would fail without being tried."""
     left_the_input: int = 0
-    """Files and rows whose records are gone. Only --prune deletes them."""
+    """Records that are gone, and whose files or rows would leave the output."""
     files: int = 0
     bytes: int | None = None
     free_bytes: int | None = None
     refusal: str | None = None
     """Why the command would exit 2 as it stands."""
     to_prune: int = 0
-    """How many of `left_the_input` --prune deletes: those unchanged, and of no other job."""
+    """The records whose results --prune erases from files and shards."""
     renumbered: int = 0
     """Current records whose results only move to another row number."""
+    to_write: list[str] = field(default_factory=list)
+    """The tables and shards that are missing or changed, and that the store would write again."""
+    reusable: list[str] = field(default_factory=list)
+    """Other outputs that have results of the same recipe, for --reuse."""
     task: str = ""
     is_upper_bound: bool = False
     """Whether `to_run` counts rows that an earlier step may yet drop, split or leave unchanged."""
@@ -70,7 +78,7 @@ def make_plan(ledger: Ledger, spec: JobSpec, input_: Input | None = None) -> Pla
     unchanged = planner.read_sources()
     planner.check_unchanged(unchanged)
     planner.count_unchanged(unchanged)
-    planner.find_departed()
+    planner.find_what_has_left()
     return planner.conclude()
 
 
@@ -83,11 +91,13 @@ def check_consent(ledger: Ledger, spec: JobSpec, input_: Input) -> None:
     input_.is_reading_ahead = True
     planner.read_sources()
     input_.is_reading_ahead = False
+    if planner.may_remove_many:
+        planner.find_what_has_left()
     if refusal := planner.refusal():
         raise InputError(refusal)
 
 
-class _Planner(Diff):
+class _Planner(WholeDiff):
     def __init__(self, ledger: Ledger, spec: JobSpec, input_: Input, *, thorough: bool) -> None:
         super().__init__(ledger, spec, spec.job.id if spec.job else 0, input_)
         self._thorough = thorough
@@ -98,18 +108,33 @@ class _Planner(Diff):
         self._looked_at = 0
         self._written: set[tuple[str, int | str | None]] = set()
         """The shards that would be written."""
+        settings, earlier = spec.settings, [*spec.siblings, *filter(None, [spec.job])]
+        self.may_remove_many = (
+            any(job.done for job in earlier)
+            and settings.selects_all
+            and not (settings.prune or settings.append or spec.is_later_step)
+            and not all(map(is_whole_table, self.sources.values()))
+        )
+        """Whether most of the output could leave it unasked. A single table just follows."""
+
+    @property
+    def looks_for_results(self) -> bool:
+        return self._thorough
 
     def open_table(self, name: str) -> TableView:
         source, root = self.sources[name], self.roots[name]
-        table = TableView(self.ledger, self.spec, self.job_id, source, root, closely=False)
+        table = TableView(
+            self.ledger, self.spec, self.job_id, source, root, self.same_input, closely=False
+        )
         table.assume_taken_over()
         self._unconsented[Reason.UNKNOWN_FILE] += len(table.strays)
         self._has_unadoptable |= bool(table.strays)
         if table.is_whole and (self._thorough or table.may_conflict):
             table.refuse_rivals(table.shards)
-            self._count_conflict(
-                table, table.only_shard, table.contents_of(table.only_shard).conflict
-            )
+            shard_id = table.only_shard
+            rows = table.published(shard_id).length if shard_id and shard_id > 0 else 1
+            conflict = table.contents_of(shard_id).conflict
+            self._count_conflict(table, shard_id, conflict, count=max(rows, 1))
         return table
 
     def open_source(self, name: str, table: TableView | None) -> int:
@@ -125,9 +150,9 @@ class _Planner(Diff):
         return self._thorough and not (root.was_empty and not self.known)
 
     def needs_diff(self, root: Root, table: TableView | None) -> bool:
-        if self._thorough or self._looked_at < chunk_size.ROWS:
+        if self._thorough or self.may_remove_many or self._looked_at < chunk_size.ROWS:
             return True
-        may_replace = table.may_conflict if table else not root.was_empty
+        may_replace = table.may_conflict and not table.is_whole if table else not root.was_empty
         return may_replace and not self.settings.overwrite
 
     def changes_for(self, window: Window) -> None:
@@ -135,38 +160,60 @@ class _Planner(Diff):
         for finding in window.findings:
             self._assess(finding, window.reading.root)
         for entry in window.new if self._thorough else ():
-            self._count(entry, Reason.NEW)
+            self._count(Finding(entry, None, Reason.NEW, None), Reason.NEW)
+
+    def take_plain_rows(self, rows: PlainRows, reading: Reading) -> bool:
+        """Consent for a single table does not depend on its rows."""
+        self._looked_at += len(rows.keys)
+        return super().take_plain_rows(rows, reading) if self._thorough else True
 
     def look_at_rows(self, entries: list[Entry], reading: Reading, table: TableView) -> None:
         self._looked_at += len(entries)
         if self._thorough or table.may_conflict:
             super().look_at_rows(entries, reading, table)
+        elif self.may_remove_many:
+            self.row_diff.resolve_keys(entries, reading.source, reading.id)
 
     def act_on_rows(self, window: RowWindow) -> None:
         table = window.table
+        self._plan.current += window.done
+        if window.new:
+            conflict = table.contents_of(table.only_shard).conflict
+            window.findings = [
+                Finding(e, None, conflict or Reason.NEW, None, shard=table.only_shard)
+                for e in window.new[0].entries()
+            ]
         for entry, state in window.kept if self._thorough else ():
             reason = None if state == State.DONE else Reason.UNFINISHED
             self._count_row(Finding(entry, None, reason, None), table)
         for finding in window.findings:
             if finding.entry.selected and not table.is_whole and type(finding.shard) is int:
-                self._count_conflict(table, finding.shard, finding.reason)
+                self._count_conflict(table, finding.shard, finding.conflict, finding.entry.key)
             if self._thorough:
                 self._count_row(finding, table)
 
     def _count_conflict(
-        self, table: TableView, shard_id: int | None, reason: Reason | None
+        self,
+        table: TableView,
+        shard_id: int | None,
+        reason: Reason | None,
+        key: str = "",
+        count: int = 1,
     ) -> None:
         own = table.own.get(shard_id or 0)
         if reason and reason in NEEDING_CONSENT and not (own and own.may_overwrite):
             recipe = table.contents_of(shard_id).recipe
-            self._unconsented[reason] += 1
+            self._unconsented[reason] += count
             self._has_unadoptable |= recipe is None
+            if reason == Reason.OTHER_INPUT:
+                self._note(reason.value, key)
             if recipe and recipe != UNPROVEN:
                 self.freshness.other_recipes.add(recipe)
 
     def _count_row(self, finding: Finding, table: TableView) -> None:
         if finding.entry.selected and not self._is_bad(finding.entry):
-            self._count(finding.entry, finding.reason, has_files=False)
+            finding.is_renumbered = finding.is_copy and finding.entry.is_numbered
+            self._count(finding, finding.reason, has_files=False)
             if finding.reason and finding.shard:
                 self._written.add((table.name, finding.shard))
 
@@ -186,12 +233,13 @@ class _Planner(Diff):
         elif reason and needs_consent(finding):
             self._unconsented[reason] += 1
         if self._thorough:
-            self._count(entry, reason)
+            self._count(finding, reason)
 
-    def _count(self, entry: Entry, reason: Reason | None, *, has_files: bool = True) -> None:
-        if reason is None or reason == Reason.RENUMBERED:
+    def _count(self, finding: Finding, reason: Reason | None, *, has_files: bool = True) -> None:
+        entry = finding.entry
+        if reason is None or finding.is_copy:
             self._plan.current += 1
-            self._plan.renumbered += reason is not None
+            self._plan.renumbered += finding.is_renumbered
             return
         self._count_key(entry.key, reason)
         if has_files:
@@ -218,7 +266,8 @@ class _Planner(Diff):
             if row.key is not None:
                 self._count_key(row.key, reason)
                 self._plan.files += 1
-                if reason == Reason.OUTPUT_MISSING:  # `count_unchanged` counts it as done.
+                # `count_unchanged` counts these as done.
+                if reason in (Reason.OUTPUT_MISSING, Reason.OUTPUT_CHANGED):
                     self._plan.current -= 1
         for run, members in with_members(self.ledger, (row for row in rows if row.key is None)):
             self._written.add(("", run.shard_id))
@@ -231,7 +280,8 @@ class _Planner(Diff):
         scope = Scope(self.settings.start, self.settings.end, tuple(unchanged))
         self._plan.current += self.ledger.read(progress.counts, self.job_id, scope).done
         for rows in self.records_and_runs(OPEN, unchanged):
-            self.redo(rows, Reason.UNFINISHED)
+            self.redo([row for row in rows if row.mode != Mode.MOVE], Reason.UNFINISHED)
+            self._plan.current += sum(row.size for row in rows if row.mode == Mode.MOVE)
         for rows in self.records_and_runs([State.FAILED], unchanged):
             for row in rows:
                 if row.is_bad_input:
@@ -239,55 +289,44 @@ class _Planner(Diff):
                     self._note("bad input", row.error or "")
 
     def on_departed(self, rows: Sequence[RecordRow], state: State) -> None:
-        if state != State.GONE:
+        if state == State.GONE:
+            self.add_departed_records(rows)
+
+    def find_what_has_left(self) -> None:
+        if not self.settings.selects_all:
             return
-        for source_id in {row.source_id for row in rows}:
-            root, own = self.root_of(source_id), [row for row in rows if row.source_id == source_id]
-            for path in root.listing.present(
-                [path for row in own for path in output_paths(row.outputs)]
-            ):
-                self._plan.left_the_input += 1
-                self._note("left the input", path)
-            for artifact in self.pruning.files(root, own) if self.settings.prune else ():
-                self._count_pruned(artifact.path)
-
-    def _count_pruned(self, name: str) -> None:
-        self._plan.to_prune += 1
-        self._note("to prune", name)
-
-    def _count_departed_rows(self) -> None:
-        tables = {table.id: table for table in self.tables.values() if not table.is_whole}
-        for name, source in self.known.items():
-            if source.table_id is None or not (table := tables.get(source.table_id)):
-                continue
-            is_read = name not in self.sources or (
-                self.settings.selects_all and name in self.input.lengths
+        self.find_departed()
+        self.find_departures()
+        if not self.settings.append:
+            self._plan.left_the_input = len(leaving := self.departures.leaving)
+            self._plan.examples |= {"left the input": leaving[:_EXAMPLES]} if leaving else {}
+        if self.settings.prune and (unwanted := sorted(self.departures.unwanted_keys)):
+            self._plan.to_prune, self._plan.examples["to prune"] = (
+                len(unwanted),
+                unwanted[:_EXAMPLES],
             )
-            for run, departed, _ in self.unmet_rows(source.id, State if is_read else [State.GONE]):
-                held = table.keys_held_by(run.shard_id) if departed else ()
-                for member in (member for member in departed if member.key in held):
-                    self._plan.left_the_input += 1
-                    self._note("left the input", member.key)
-                if departed and self.settings.prune:
-                    for member in self.pruning.rows(table, run, departed):
-                        self._count_pruned(member.key)
 
-    def _count_missing_tables(self) -> None:
-        """Count the missing tables and shards, which are written again even if no record runs."""
-        if self._plan.to_run:
-            return
+    def _count_tables_to_write(self) -> None:
+        """Some tables and shards are written again although no record runs."""
         for table in self.tables.values():
             for write in table.own.values():
-                if write.checksum and table.is_missing(write.id):
-                    self._count_key(write.path, Reason.OUTPUT_MISSING)
-                    self._plan.files += 1
+                if write.checksum and write.id in table.shards_to_check:
+                    file = table.published(write.id)
+                    if not (file.is_intact and file.recipe == self.spec.recipe):
+                        self._plan.to_write.append(write.path)
+                        self._written.add((table.name, write.id))
+
+    def _outputs_to_reuse(self) -> list[str]:
+        alike = self.ledger.read(jobs.newest_first, recipe=self.spec.recipe)
+        target = self.spec.fields["target"]
+        outputs = (job.output for job in alike if job.done and job.target != target)
+        return list(dict.fromkeys(filter(None, outputs)))[:_EXAMPLES]
 
     def conclude(self) -> Plan:
         plan = self._plan
-        for rows in self.departed_records():
-            self.on_departed(rows, State.GONE)
-        self._count_departed_rows()
-        self._count_missing_tables()
+        self._count_tables_to_write()
+        if plan.to_run and not self.settings.reuse:
+            plan.reusable = self._outputs_to_reuse()
         plan.files += len(self._written)
         roots = list(self.roots.values())
         sizes = self._sizes or self._finished_sizes(roots)
@@ -311,22 +350,65 @@ class _Planner(Diff):
         return "another " + (" and ".join(names) or "task, model or option")
 
     def refusal(self) -> str | None:
-        counts, settings = self._unconsented, self.settings
-        if settings.overwrite:
+        to_replace = None if self.settings.overwrite else self._refusal_to_replace()
+        return self._refusal_of_flags() or to_replace or self._refusal_to_remove()
+
+    def _refusal_of_flags(self) -> str | None:
+        """In a chain, a flag need not be of use to every step."""
+        settings, is_alone = self.settings, not self.spec.is_in_chain
+        if settings.append and is_alone and any(table.is_whole for table in self.tables.values()):
+            return (
+                "A single table has just its input's rows. For --append, name a folder as output."
+            )
+        if settings.append and any(
+            r.prefix is not None and r.name in self.known for r in self.readings
+        ):
+            return (
+                "--append needs rows with ids. These have only their numbers, so the new rows "
+                "would replace the old. Add an id column, or give each day's file its own name."
+            )
+        lender = settings.reuse and is_alone and self.ledger.read(output_at, settings.reuse)
+        if lender and self.spec.recipe not in self.ledger.read(lender.recipes):
+            return (
+                f"{settings.reuse} has no results of this task with this code, model and options. "
+                "Give the same ones, or leave out --reuse."
+            )
+        return None
+
+    def _refusal_to_remove(self) -> str | None:
+        leaving = self._plan.left_the_input if self.may_remove_many else 0
+        if 2 * leaving <= (before := max(leaving, self.departures.count_before(self.spec.job))):
             return None
+        return (
+            f"{leaving:,} of the input's {before:,} rows have left it, such as "
+            f"{', '.join(self._plan.examples['left the input'])}. Pass --prune to erase their "
+            "results, or --append to keep them in the output. If the input is not whole, mend it."
+        )
+
+    def _refusal_to_replace(self) -> str | None:
+        counts, settings = self._unconsented, self.settings
         for table in self.tables.values():
             if refusal := table.refusal():
                 return refusal
-        where = ", ".join(dict.fromkeys(root.location for root in self.roots.values()))
+        where = output_of(self.spec.task)
+        if count := counts[Reason.OTHER_INPUT]:
+            ids = ", ".join(self._plan.examples[Reason.OTHER_INPUT.value])
+            return (
+                f"{where} has {counted(count, 'row')} of another input under ids that this input "
+                f"gives other content, such as {ids}. Pass --overwrite to replace them, give the "
+                "rows other ids, or choose another output."
+            )
         if count := counts[Reason.RECIPE_CHANGED]:
             return (
-                f"{count:,} of these outputs in {where} were made with {self._other_recipe()}. "
+                f"The results of {counted(count, 'record')} in {where} were made with "
+                f"{self._other_recipe()}. "
                 "Pass --overwrite to replace them, or choose another output."
             )
         if count := counts[Reason.CODE_CHANGED]:
             return (
-                f"The task's code, or a value that it uses, was edited since {count:,} of these "
-                f"outputs in {where} were made. Pass --overwrite to compute them again, or "
+                f"The task's code, or a value that it uses, was edited since the results of "
+                f"{counted(count, 'record')} in {where} were made. "
+                "Pass --overwrite to replace them, or "
                 "--keep to keep them."
             )
         if (count := counts[Reason.UNKNOWN_FILE]) and (self._has_unadoptable or not settings.adopt):

@@ -10,18 +10,24 @@ import tempfile
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from ..common import chunk_size
 from ..common.errors import BatchmillError, InputError, describe
 from ..db.rows import SourceRow
 from ..db.sql import storable
-from ..storage.digests import checksum, digest_files, digest_value, stamp_files
+from ..storage.cells import compact_json
+from ..storage.digests import checksum, digest_bytes, digest_files, digest_value, stamp_files
 from ..storage.inputs.remarks import collecting
 from ..tasks import Record, Skipped, Source, Task
-from .entries import Entry, entry_of
+from ..tasks.contract.records import PlainRecords
+from .entries import Entry, PlainRows, entry_of
 from .settings import Settings
 
 _FIRST_FILES = 256
+_WINDOW_BYTES = 16 << 20
+
+Window = list[Entry] | PlainRows
 
 
 def is_whole_table(source: Source) -> bool:
@@ -73,7 +79,7 @@ class Input:
         """The source in which --limit ran out, and the position at which it did."""
         self._allowance = settings.limit
         self._fingerprints: dict[str, dict[str, str]] = {}
-        self._unread: dict[str, Iterator[list[Entry]]] = {}
+        self._unread: dict[str, Iterator[Window]] = {}
         self._spooled: dict[str, list[int]] = collections.defaultdict(list)
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
@@ -104,10 +110,10 @@ class Input:
         is_of_use = self._settings.selects_all or is_whole_table(source) or (known and known.digest)
         return {"stamp": stamp, "digest": digest_of(source) if is_of_use else ""}
 
-    def windows(self, name: str) -> Iterator[list[Entry]]:
+    def windows(self, name: str) -> Iterator[Window]:
         if name not in self._unread:
             self.skipped[name] = collections.Counter()
-            self._unread[name] = _windows(self._entries(name), self.sources[name].shard_size or 1)
+            self._unread[name] = self._windows_of(name)
         for offset in self._spooled.pop(name, ()):
             self._spool.seek(offset)
             yield pickle.load(self._spool)
@@ -117,9 +123,28 @@ class Input:
                 pickle.dump(window, self._spool, pickle.HIGHEST_PROTOCOL)
             yield window
 
-    def _next_window(self, name: str) -> list[Entry] | None:
+    def _next_window(self, name: str) -> Window | None:
         with collecting(self.remarks[name]), _naming_the_line():
             return next(self._unread[name], None)
+
+    def _windows_of(self, name: str) -> Iterator[Window]:
+        source, position = self.sources[name], 0
+        if not (source.read_many and self._settings.selects_all):
+            yield from _windows(self._entries(name), source.shard_size or 1)
+            return
+        for kind, items in itertools.groupby(_dumped(source.read_many()), type):
+            if kind is PlainRecords:
+                windows = _plain_windows(items, position)
+            elif issubclass(kind, Record):
+                entries = map(entry_of, items, itertools.count(position), itertools.repeat(source))
+                windows = _windows(entries, 1)
+            else:
+                self.skipped[name].update(map(_skip_reason, items))
+                continue
+            for window in windows:
+                position += len(window.keys if isinstance(window, PlainRows) else window)
+                yield window
+        self.lengths[name] = position
 
     def _entries(self, name: str) -> Iterator[Entry]:
         source, settings, position = self.sources[name], self._settings, -1
@@ -169,14 +194,53 @@ def _naming_the_line() -> Iterator[None]:
 def _windows(entries: Iterator[Entry], shard: int) -> Iterator[list[Entry]]:
     """Windows of whole shards. Those of files, which are slow to read, start small."""
     sizes = (min(_FIRST_FILES, chunk_size.ROWS), chunk_size.ROWS)
-    first, full = (math.ceil(size / shard) * shard for size in sizes)
-    size, taken = first, 0
-    while window := list(itertools.islice(entries, size)):
-        if not any(entry.paths for entry in window):
-            window += itertools.islice(entries, full - len(window))
+    step, full = (math.ceil(size / shard) * shard for size in sizes)
+    window, size, taken = [], 0, 0
+    while some := list(itertools.islice(entries, min(step, full - len(window)))):
+        window += some
+        size += sum([len(entry.data) for entry in some])
+        is_early = len(window) >= taken and any(entry.paths for entry in some)
+        if len(window) == full or size > _WINDOW_BYTES or is_early:
+            yield window
+            window, size, taken = [], 0, taken + len(window)
+    if window:
         yield window
-        taken += len(window)
-        size = min(taken, full)
+
+
+def _dumped(items: Iterable[Any]) -> Iterator[Any]:
+    """With the data of plain records as JSON. Text that JSON cannot hold fails in `entry_of`."""
+    for item in items:
+        if type(item) is not PlainRecords:
+            yield item
+            continue
+        try:
+            dumped = [item._replace(data=compact_json(item.data))]
+        except TypeError:
+            dumped = [Record(key, data, line=line) for key, data, line in zip(*item, strict=True)]
+        yield from dumped
+
+
+def _plain_windows(groups: Iterable[PlainRecords], first: int) -> Iterator[PlainRows]:
+    """None crosses the edge of a segment."""
+    window, size = PlainRows(first, [], [], [], []), 0
+    for keys, data, lines in groups:
+        while keys:
+            room = chunk_size.ROWS - window.positions.stop % chunk_size.ROWS
+            window.keys.extend(keys[:room])
+            window.digests.extend(map(digest_bytes, data[:room]))
+            window.lines.extend(lines[:room])
+            window.data.extend(data[:room])
+            size += sum(map(len, data[:room]))
+            keys, data, lines = keys[room:], data[room:], lines[room:]
+            if window.positions.stop % chunk_size.ROWS == 0 or size > _WINDOW_BYTES:
+                yield window
+                window, size = PlainRows(window.positions.stop, [], [], [], []), 0
+    if window.keys:
+        yield window
+
+
+def entries_in(window: Window) -> list[Entry]:
+    return window.entries() if isinstance(window, PlainRows) else window
 
 
 def _skip_reason(item: object) -> str:

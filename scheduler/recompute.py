@@ -4,13 +4,17 @@ import collections
 import re
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from sqlalchemy import Connection
 
 from ..common.errors import InputError
-from ..db import Ledger, artifacts, records, runs, scans, shards, writes
-from ..db.rows import JobRow, RecordOrRun
+from ..db import Ledger, artifacts, packs, records, runs, scans, writes
+from ..db.rows import JobRow, PackRow, RecordOrRun, WriteRow
 from ..db.runs import BlockReader
 from ..db.schema import State
+from ..results import upkeep
+from ..results.lookup import Results, labels_of
+from ..storage.hashing import HashIndex
 from .controls import tell_later_steps
 from .freshness import output_paths
 from .paging import pages, with_members
@@ -42,18 +46,24 @@ def _reopen_matching(ledger: Ledger, job: JobRow, search: Callable[[str], object
         count += ledger.write(_reopen_records, job, chosen, roots)
     for write in ledger.read(writes.of_job, job.id):
         done = [r for r in ledger.read(runs.of_shard, job.id, write.id) if r.state == State.DONE]
-        places, digests, with_files = collections.defaultdict(list), set(), []
+        places, chosen, with_files = collections.defaultdict(list), [], []
         for run, members in with_members(ledger, done):
             data = reader.data(run.block_id)
             for member in members:
                 if search(member.key) or search(data[member.position]):
                     places[run.block_id].append(member.position)
-                    digests.add(member.digest)
+                    chosen.append(member)
                     if run.outputs:
                         with_files.append(run)
         if places:
             ledger.write(_distrust_files, job, with_files, roots)
-            count += ledger.write(_reopen_rows, job, write.id, places, digests)
+            if write.file_recipe not in (None, job.recipe):
+                raise _replaced(job, write.path)
+            ledger.write(writes.request, job.id, [write.id], must_rewrite=True)
+            _erase(
+                ledger, job, write, labels_of([m.key for m in chosen], [m.digest for m in chosen])
+            )
+            count += ledger.write(runs.reopen, places)
     return count
 
 
@@ -77,17 +87,20 @@ def _reopen_records(
     return records.reopen(db, [row.id for row in rows])
 
 
-def _reopen_rows(
-    db: Connection, job: JobRow, shard_id: int, places: runs.Places, digests: set[str]
-) -> int:
-    shard = shards.get(db, shard_id)
-    if shard and shard.file_recipe not in (None, job.recipe):
-        raise _replaced(job, shard.path)
-    for inventory in [*shards.versions(db, shard_id), *shards.waiting_files(db, [shard_id])]:
-        if inventory.recipe == job.recipe:
-            shards.disown_parts(db, inventory.id, digests)
-    writes.request(db, job.id, [shard_id])
-    return runs.reopen(db, places)
+def _erase(ledger: Ledger, job: JobRow, write: WriteRow, labels: np.ndarray) -> None:
+    """The first result for a record stands, so it must go. So must its copies."""
+
+    def list_packs() -> list[PackRow]:
+        return [pack for pack in ledger.read(packs.of_shard, write.id) if pack.recipe == job.recipe]
+
+    results = Results(ledger, list_packs, job.options, reads_copies=True)
+    chosen = HashIndex([results.entries(results.find(labels)).hashes("content")])
+    exact = HashIndex([labels])
+    upkeep.erase(
+        ledger,
+        list_packs,
+        lambda _, each: chosen.has(each.hashes("content")) | exact.has(each.hashes("digest")),
+    )
 
 
 def _replaced(job: JobRow, path: str) -> InputError:

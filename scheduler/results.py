@@ -38,7 +38,7 @@ class Results:
     examples: dict[str, list[str]] = field(default_factory=dict)
     """For a note about records, the keys of a few."""
     departed: int = 0
-    """The records that have left the input, and are not pruned."""
+    """The records that have left the input, and whose results --prune has not erased."""
 
 
 class Failure(NamedTuple):
@@ -59,6 +59,11 @@ def differs(result: str | None) -> bool:
     return bool(result) and orjson.loads(result).get("differs", False)
 
 
+def has_files(result: str | None) -> bool:
+    """Whether a record of a table has files too, without which its part is not its whole result."""
+    return bool(result) and '"has_files"' in result and "has_files" in orjson.loads(result)
+
+
 def results_of(ledger: Ledger, job_id: int) -> Results:
     results = Results(departed=int(ledger.read(progress.departed, job_id)))
     sources = ledger.read(scans.sources_of, job_id)
@@ -71,7 +76,7 @@ def results_of(ledger: Ledger, job_id: int) -> Results:
                 results.notes[text] = ledger.read(progress.counts, job_id, WHOLE).done
     for write in ledger.read(writes.in_trouble, job_id):
         if write.trouble == Trouble.PARTIAL:
-            results.verdicts.append(Judgement(f"[gathered] {write.path}", write.message, True, []))
+            results.verdicts.append(Judgement(write.path, write.message, True, []))
     for source in sources:
         for reason, count in (source.skipped or {}).items():
             results.notes[f"{reason} skipped"] += count

@@ -5,18 +5,18 @@ import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from sqlalchemy import Connection
 
 from ..common import chunk_size
-from ..common.errors import InputError
 from ..common.failpoints import Failpoint
 from ..db import Ledger, runs, shards, writes
 from ..db.records import WriteConflict
 from ..db.runs import NewBlock, NewRun, RunState
 from ..db.schema import LISTED, Mode, State
 from ..storage.scratch import Scratch
-from . import takeover
-from .entries import in_batch_order
+from . import adoption
+from .entries import PlainRows, in_batch_order
 from .freshness import Finding
 from .results import differs
 from .row_diff import RowWindow
@@ -51,7 +51,7 @@ class RowChanges:
         shard_ids = {shard.path: id_ for id_, shard in table.shards.items()}
         arrivals, taken = [], Scratch(0)
         for found in table.found:
-            held = [] if table.is_whole else [info.key for info in found.parts()]
+            held = [] if table.is_whole else [info.key for info in found.rows]
             homed = table.homes_of(held).keys() | taken.get(held).keys()
             keys = [key for key in dict.fromkeys(held) if key not in homed]
             taken.add(zip(keys))
@@ -70,7 +70,9 @@ class RowChanges:
                 ids[table.name] = shards.add(db, row.id, table.name, None)
             for found, keys, is_flawed in arrivals:
                 shard_id = ids.get(found.path) or shards.add(db, row.id, found.path, keys)
-                takeover.register(db, found, table.root.id, shard_id, self._job_id, self._token)
+                shard = shards.get(db, shard_id)
+                assert shard
+                adoption.register(db, found, shard, self._job_id, self._token)
                 if is_flawed:
                     rewritten.append(shard_id)
             if table.differences:  # No shard of the old schema may stay.
@@ -92,12 +94,16 @@ class RowChanges:
             if own is None or own.inputs != inputs:
                 due.add(shard_id)
             values |= {"inputs": inputs, "may_preview": bool(self._settings.limit)}
+        shards.forget_types(db, table.with_other_columns)
         registered = table.shards if table.is_whole else due
         writes.register(db, self._job_id, dict.fromkeys(registered), **values)
         writes.request(db, self._job_id, due)
 
     def apply(self, window: RowWindow, decide: Decide) -> None:
         blocks = [_block_of(some, decide) for some in _by_block(window.findings)]
+        if window.new:
+            mode = Mode.OVERWRITE if self._settings.overwrite else Mode.COMPUTE
+            blocks.append(_block_of_new_rows(*window.new, min(window.shard_ids), mode))
         Failpoint.BEFORE_ROWS_APPLIED.reach()
         grown = self._ledger.write(self._apply, window, blocks)
         window.table.note_added([shard.shard_id for shard in grown])
@@ -115,8 +121,6 @@ class RowChanges:
         assert table.root.id
         shards.lock_table(db, table.root.id, table.name)
         counts = shards.counts(db, table.id)
-        if counts.size < table.shard_counts.size:
-            raise InputError("A job on the same output was forgotten during the scan.")
         if (window.new_shards or window.extended) and counts != table.shard_counts:
             raise WriteConflict
         if runs.block_ids(db, window.source_id, *window.segments) != window.block_ids:
@@ -124,7 +128,7 @@ class RowChanges:
         # A row that was found current may be on its way out of a shard that is being written.
         checksums = {id_: table.contents_of(id_).checksum for id_ in window.shard_ids}
         unwritten = window.unwritten | shards.lock_changed(db, checksums)
-        if table.is_whole and (window.findings or window.replaced):
+        if table.is_whole and (window.findings or window.new or window.replaced):
             unwritten = set(table.shards)
             writes.revoke_writers(db, job_id, table.shards)
         runs.isolate(db, window.straddling, LISTED)
@@ -164,7 +168,8 @@ class RowChanges:
 
 def set_aside(db: Connection, places: runs.Places) -> None:
     ids = runs.isolate(db, places, LISTED)
-    runs.set_state(db, ids, state=State.GONE, mode=Mode.COMPUTE, error=None, result=None, differs=0)
+    nothing = {"error": None, "result": None, "differs": 0, "is_kept": False}
+    runs.set_state(db, ids, state=State.GONE, mode=Mode.COMPUTE, **nothing)
 
 
 def _by_block(findings: list[Finding]) -> list[list[Finding]]:
@@ -181,8 +186,8 @@ def _block_of(findings: list[Finding], decide: Decide) -> _PlannedBlock:
     listed, groups = [], collections.defaultdict(list)
     for f in findings:
         e = f.entry
-        listed.append((e.position, e.key, e.digest, e.line, e.outputs, e.files, e.stamp, f.origin))
-        groups[f.shard, f.reason, f.has_files, f.result, e.selected, e.problem].append(f)
+        listed.append((e.position, e.key, e.digest, e.line, e.outputs, e.files, e.stamp))
+        groups[f.shard, f.reason, f.is_copy, f.has_files, f.result, e.selected, e.problem].append(f)
     by_run = collections.defaultdict(list)
     for alike in groups.values():
         first = alike[0]
@@ -195,4 +200,15 @@ def _block_of(findings: list[Finding], decide: Decide) -> _PlannedBlock:
         (shard, common, [entry.position for entry in in_batch_order(entries)])
         for (shard, common, _), entries in by_run.items()
     ]
-    return _PlannedBlock(NewBlock.of(listed, [finding.entry.data for finding in findings]), planned)
+    data = "\n".join([finding.entry.data for finding in findings])  # JSON has no line breaks.
+    return _PlannedBlock(NewBlock.of(list(zip(*listed, strict=True)), data.encode()), planned)
+
+
+def _block_of_new_rows(
+    rows: PlainRows, labels: np.ndarray, shard_id: int, mode: Mode
+) -> _PlannedBlock:
+    positions, nothing = list(rows.positions), [None] * len(rows.keys)
+    columns = [positions, rows.keys, rows.digests, rows.lines, nothing, nothing, nothing]
+    run = (shard_id, RunState(State.PENDING.value, mode.value, None, None, 0), positions)
+    block = NewBlock.of(columns, b"\n".join(rows.data))
+    return _PlannedBlock(block._replace(labels=labels.tobytes()), [run])

@@ -1,29 +1,37 @@
 """The diff of a window of records that go into a table or shards.
 
 A record that the job has at the same position, with the same content, is kept as it is. Any other
-is listed anew, and is current if the output has a part with its digest, wherever that came from.
+is listed anew, and is current if the store has a result for its key and digest.
 """
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from ..common import chunk_size
 from ..common.parallel import fan_out
 from ..db import Ledger, runs
+from ..db.records import WriteConflict
 from ..db.rows import RunRow
-from ..db.runs import Listed
+from ..db.runs import BlockReader, Listed
 from ..db.schema import COUNTED, OPEN, State
+from ..results.lookup import labels_of, labels_of_runs, positions_in
+from ..results.published import UNPROVEN
 from ..storage.digests import digest_value
+from ..storage.hashing import HashIndex, hashes_of
 from ..storage.scratch import Scratch
 from ..tasks import Source
-from .entries import Entry, place, read_files, without_contents
+from .entries import NOT_YET_KNOWN, Entry, PlainRows, place, read_files, without_contents
 from .freshness import Finding, Reason, by_history
 from .ownership import KeyResolution, Ownership, as_key_conflict
 from .paging import with_members
+from .results import has_files
 from .settings import Settings
-from .shard_parts import UNPROVEN
 from .table_view import Filling, TableView
 
 Positions = dict[int, list[int]]
@@ -52,6 +60,10 @@ class RowWindow:
     """The blocks in its segments. If they differ when it is applied, another scan came between."""
     kept: list[tuple[Entry, str]] = field(default_factory=list)
     """The unchanged records, each with its state."""
+    done: int = 0
+    """In place of `kept`, the number of plain rows that are all unchanged and done."""
+    new: tuple[PlainRows, np.ndarray] | None = None
+    """In place of `findings`, plain rows that are all to be computed, and their labels."""
     findings: list[Finding] = field(default_factory=list)
     replaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
     displaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
@@ -65,6 +77,10 @@ class RowWindow:
     """The existing shards that the findings go into."""
     unwritten: set[int | str] = field(default_factory=set)
     """The shards for which the scan must request a write, since no batch's commit may do so."""
+
+    @property
+    def has_changes(self) -> bool:
+        return any([self.findings, self.new, self.replaced, self.displaced, self.straddling])
 
 
 class RowDiff:
@@ -80,10 +96,21 @@ class RowDiff:
         self._known_sources = list(source_names)
         self._before: Scratch | None = None
         self._seen = Scratch(5)
+        self._seen_in_table = HashIndex()
+        self._blocks = BlockReader(ledger)
 
     def resolve_keys(self, entries: list[Entry], source: Source, source_id: int) -> KeyResolution:
         """Decide which record owns a key that several have: the one in the ledger, or the first."""
         resolution = KeyResolution(entries)
+        if source.on_clash is None and not source.shard_size:  # Such a table keeps both records.
+            count, hashes = len(self._seen_in_table), hashes_of([entry.key for entry in entries])
+            self._seen_in_table.add(hashes)
+            for index in np.flatnonzero(
+                self._seen_in_table.find(hashes) != count + np.arange(len(hashes))
+            ):
+                entries[index].key += f" (row {entries[index].position + 1})"
+                resolution.crosses_sources |= len(self._source_names) > 1
+            return resolution
         if self._known_sources and source.shard_size:
             self._keep_earlier_owners(resolution, source, source_id)
         claims = [
@@ -139,10 +166,6 @@ class RowDiff:
         source_id: int,
     ) -> None:
         resolution.crosses_sources |= owner.source_id != source_id
-        if source.on_clash is None and not source.shard_size:
-            entry.key += f" (row {entry.position + 1})"
-            resolution.owners.append(entry)
-            return
         if _is_same(entry, owner):
             resolution.repeats += 1
             return
@@ -195,6 +218,49 @@ class RowDiff:
 
         fan_out(read, with_files)
 
+    def compare_plain(
+        self,
+        rows: PlainRows,
+        keys: np.ndarray,
+        labels: np.ndarray,
+        source_id: int,
+        table: TableView,
+    ) -> RowWindow | None:
+        """`keys` and `labels` are the rows' hashes. None unless all are new, or all are done."""
+        if (np.diff(np.sort(keys)) == 0).any() or self._seen_in_table.has(keys).any():
+            return None
+        segment, shard_id = rows.first // chunk_size.ROWS, table.only_shard
+        around = self._ledger.read(runs.in_segments, source_id, segment, segment)
+        window = RowWindow(source_id, table, (segment, segment), {run.block_id for run in around})
+        before_end = (run for run in around if run.position < rows.positions.stop)
+        if here := [run for run in before_end if positions_in(run).max() >= rows.first]:
+            window.done = len(labels)
+            return window if self._are_done(rows.positions, labels, here, table) else None
+        is_unproven = table.contents_of(shard_id).recipe == UNPROVEN
+        if is_unproven or table.handover.may_copy or not shard_id or shard_id < 0:
+            return None
+        window.new, window.shard_ids = (rows, labels), {shard_id}
+        table.refuse_rivals(window.shard_ids)
+        return window
+
+    def _are_done(
+        self, positions: range, labels: np.ndarray, here: list[RunRow], table: TableView
+    ) -> bool:
+        if any(run.state != State.DONE or run.outputs for run in here):
+            return False
+        if table.shards_to_check:
+            is_ours = not table.contents_of(here[0].shard_id).conflict
+            if not is_ours or (table.results.find(labels) < 0).any():
+                return False
+        listed = np.sort(np.concatenate([positions_in(run) for run in here]))
+        is_inside = (positions.start <= listed) & (listed < positions.stop)
+        with contextlib.suppress(WriteConflict):
+            return np.array_equal(labels_of_runs(self._blocks, here)[is_inside], labels)
+        return False
+
+    def note_plain(self, keys: np.ndarray) -> None:
+        self._seen_in_table.add(keys)
+
     def compare(
         self,
         read: list[Entry],
@@ -202,8 +268,12 @@ class RowDiff:
         source: Source,
         source_id: int,
         table: TableView,
+        put_aside: Callable[[list[Entry]], set[int]],
     ) -> RowWindow:
-        """`entries` are what is left of those that were `read`, once their keys are settled."""
+        """`entries` are what is left of those that were `read`, once their keys are settled.
+
+        `put_aside` gives the positions of the changed entries that are to be compared later.
+        """
         first, last = read[0].position, read[-1].position
         around = self._runs_around(read, source_id)
         segments = (first // chunk_size.ROWS, last // chunk_size.ROWS)
@@ -212,6 +282,9 @@ class RowDiff:
         if old:
             old = {entry.position: old[entry.position] for entry in read if entry.position in old}
         fresh = self._keep(window, entries, old) if old else entries
+        if later := put_aside(fresh):
+            fresh = [entry for entry in fresh if entry.position not in later]
+            old = {position: each for position, each in old.items() if position not in later}
         keys = {entry.key for entry in fresh} if old else set()
         for position, (run, member) in old.items():
             is_replaced = table.is_whole or member.key in keys
@@ -219,7 +292,7 @@ class RowDiff:
         window.findings = [Finding(entry, None, Reason.NEW, None) for entry in fresh]
         self._compare_with_history(window, old)
         self._find_homes(window, source)
-        self._find_parts(window)
+        self._find_results(window, source)
         return window
 
     def _keep(
@@ -230,11 +303,7 @@ class RowDiff:
         by_id = {}
         for e in entries:
             run, member = old.get(e.position, (None, None))
-            if (
-                run
-                and member
-                and member[1:7] == (e.key, e.digest, e.line, e.outputs, e.files, e.stamp)
-            ):
+            if run and member and _describes(member, e):
                 same[run.id].append(e)
                 by_id[run.id] = run
             else:
@@ -260,8 +329,16 @@ class RowDiff:
         if needs_check and table.contents_of(run.shard_id).conflict:
             return []
         if run.state == State.DONE and needs_check:
-            finished = table.parts([entry.digest for entry in entries])
-            return [entry for entry in entries if entry.digest in finished]
+            labels = labels_of([e.key for e in entries], [e.digest for e in entries])
+            if (table.results.find(labels) < 0).any():  # Workers may have been at it since.
+                table.results.refresh()
+            is_there = table.results.find(labels) >= 0
+            if has_files(run.result):
+                is_there &= table.published_labels(run.shard_id).has(labels)
+            # Another input may have put its own rows in the place of these.
+            theirs = table.held_by_other_inputs(run.shard_id)
+            pairs = zip(entries, is_there, strict=True)
+            return [e for e, found in pairs if found and theirs.get(e.key, e.digest) == e.digest]
         has_consent = self._settings.overwrite or self._settings.adopt
         if run.state == State.DONE or run.state == State.RUNNING:
             return entries
@@ -282,14 +359,14 @@ class RowDiff:
             run, member = old.get(entry.position, (None, None))
             if run and member and member.key == entry.key and run.shard_id in table.shards:
                 finding.reason = by_history(entry, run.state, member.digest)
-                finding.shard = run.shard_id
+                finding.shard, finding.digest_before = run.shard_id, member.digest
             elif not table.is_whole:
                 moved.append(finding)
         before = self._earlier([finding.entry for finding in moved])
         for finding in moved:
             if (known := before.get(finding.entry.key)) and known.shard_id in table.shards:
                 finding.reason = by_history(finding.entry, known.state, known.digest)
-                finding.shard = known.shard_id
+                finding.shard, finding.digest_before = known.shard_id, known.digest
 
     def _find_homes(self, window: RowWindow, source: Source) -> None:
         """Give each finding a shard.
@@ -323,28 +400,73 @@ class RowDiff:
                     finding.shard = path
         window.shard_ids = {s for s in {f.shard for f in window.findings} if type(s) is int}
 
-    def _find_parts(self, window: RowWindow) -> None:
+    def _find_results(self, window: RowWindow, source: Source) -> None:
         table = window.table
         window.unwritten |= {f.shard or "" for f in window.findings if f.entry.problem}
-        if not window.shard_ids:
-            return
         table.refuse_rivals(window.shard_ids)
-        contents = {shard_id: table.contents_of(shard_id) for shard_id in window.shard_ids}
-        homed = [finding for finding in window.findings if type(finding.shard) is int]
-        parts = table.parts([finding.entry.digest for finding in homed])
-        unproven = {} if table.is_whole else table.parts([finding.entry.key for finding in homed])
-        for finding in homed:
-            assert isinstance(finding.shard, int)
-            _, recipe, conflict = contents[finding.shard]
-            if part := parts.get(finding.entry.digest):
-                finding.reason = None
-                finding.result, is_published = part
-                if not is_published:
-                    window.unwritten.add(finding.shard)
-            elif finding.entry.key in unproven or (table.is_whole and recipe == UNPROVEN):
-                finding.reason, finding.has_files = Reason.UNKNOWN_FILE, True
-            elif conflict and recipe != UNPROVEN:
+        table.touched |= window.shard_ids
+        by_shard = collections.defaultdict(list)
+        for finding in window.findings if window.shard_ids else ():
+            by_shard[finding.shard].append(finding)
+        for shard_id in window.shard_ids:
+            self._find_in_shard(window, shard_id, by_shard[shard_id])
+            for finding in by_shard[shard_id] if table.held_by_other_inputs(shard_id) else ():
+                self._check_other_inputs(finding, table.held_by_other_inputs(shard_id), source)
+        if table.handover.may_copy:
+            lacking = [
+                f
+                for f in window.findings
+                if f.reason and f.entry.selected and not (f.entry.problem or f.has_files)
+                if f.entry.digest != NOT_YET_KNOWN
+            ]
+            copies = table.handover.can_copy([finding.entry for finding in lacking])
+            for finding in itertools.compress(lacking, copies):
+                finding.is_copy = True
+
+    def _find_in_shard(self, window: RowWindow, shard_id: int, findings: list[Finding]) -> None:
+        table, keys = window.table, [finding.entry.key for finding in findings]
+        contents = table.contents_of(shard_id)
+        is_unproven = contents.recipe == UNPROVEN
+        labels = labels_of(keys, [finding.entry.digest for finding in findings])
+        numbers = table.results.find(labels)
+        notes = table.results.entries(numbers).notes
+        is_found = numbers >= 0
+        is_published = np.full(len(keys), False)
+        if (with_files := list(map(has_files, notes))) and (any(with_files) or not table.is_whole):
+            is_published = table.published_labels(shard_id).has(labels)
+            is_found &= is_published | ~np.array(with_files)
+        if (is_found & (contents.needs_write | ~is_published)).any():
+            window.unwritten.add(shard_id)
+        is_to_adopt = np.full(len(keys), table.is_whole and is_unproven)
+        if not table.is_whole:
+            is_to_adopt = table.results.find(labels_of(keys, [None] * len(keys))) >= 0
+        conflict = None if is_unproven else contents.conflict
+        for finding, found, note, to_adopt in zip(
+            findings, is_found, notes, is_to_adopt, strict=True
+        ):
+            finding.conflict = conflict
+            if found:
+                finding.reason, finding.result = None, note
+            elif to_adopt:
+                finding.reason = finding.conflict = Reason.UNKNOWN_FILE
+                finding.has_files = True
+            elif conflict:
                 finding.reason = conflict
+
+    def _check_other_inputs(self, finding: Finding, theirs: dict[str, str], source: Source) -> None:
+        entry = finding.entry
+        digest = theirs.get(entry.key)
+        if digest in (None, finding.digest_before) or entry.digest == NOT_YET_KNOWN:
+            return
+        if entry.paths and not (entry.stamp or entry.problem):
+            read_files(entry, None, source)
+        if entry.digest != digest:
+            finding.conflict = finding.conflict or Reason.OTHER_INPUT
+
+
+def _describes(listed: Listed, entry: Entry) -> bool:
+    now = (entry.key, entry.digest, entry.line, entry.outputs, entry.files, entry.stamp)
+    return listed == (entry.position, *now)
 
 
 def _is_same(entry: Entry, other: _Before) -> bool:

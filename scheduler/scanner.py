@@ -10,23 +10,29 @@ from sqlalchemy import Connection
 from ..common import chunk_size, processes
 from ..common.errors import InputError
 from ..common.failpoints import Failpoint
-from ..db import Ledger, jobs, records, runs, scans, writes
+from ..db import Ledger, artifacts, jobs, packs, records, runs, scans, shards, writes
 from ..db.records import WriteConflict
-from ..db.rows import RecordOrRun, RecordRow
+from ..db.rows import PackRow, RecordOrRun, RecordRow
 from ..db.schema import LISTED, OPEN, Mode, State
+from ..results import upkeep
+from ..results.importing import import_published
+from ..results.upkeep import Choose
 from ..storage.outputs.output import Writer
-from .diff import Diff, Reading, Window
+from .diff import Reading, Window
 from .entries import Entry, in_batch_order
-from .freshness import Finding, Reason, output_paths
+from .erasing import departed_results, prune_files, prune_results
+from .freshness import Finding, Reason
 from .job_spec import JobSpec
-from .numbering import keep_origins, take_prefix
+from .numbering import take_prefix
 from .ownership import REPEATS
+from .placing import place_files, place_packs
 from .reading import Input
-from .recovery import new_token, recover
+from .recovery import new_token, recover, upkeep_token
 from .results import differs
 from .row_changes import RowChanges, set_aside
 from .row_diff import RowWindow
 from .table_view import TableView
+from .whole_diff import WholeDiff
 
 _BASIC_COLUMNS = (
     "job_id",
@@ -62,7 +68,7 @@ class _Changes:
         return any([self.plain, self.added, self.moved, self.revised])
 
 
-class Scanner(Diff):
+class Scanner(WholeDiff):
     def __init__(
         self,
         ledger: Ledger,
@@ -77,19 +83,48 @@ class Scanner(Diff):
         self._on_work = (lambda: None) if self.has_stale_work() else on_work
         self._row_changes = RowChanges(ledger, job_id, token, self.settings)
         self.pruned = 0
+        self._place_stores()
+
+    def _place_stores(self) -> None:
+        for root in {
+            self.roots[n] for n, source in self.sources.items() if not source.gathered_into
+        }:
+            root.id = self.ledger.write(scans.open_root, root.location)
+            place_files(self.ledger, self.spec, root)
 
     def scan(self) -> None:
         self.check_unchanged(self.read_sources())
         self.handle_departed()
 
     def handle_departed(self) -> None:
-        """Set aside, and perhaps prune, the records that have left. Needs the whole input read."""
+        """Take out what has left the input, and perhaps prune it. Needs the whole input read."""
         Failpoint.BEFORE_DEPARTURES.reach()
         self.find_departed()
         self._set_departed_rows_aside()
-        self.pruned = self._prune() if self.settings.prune else 0
         # The job must not finish while an attempt that this scan revoked has files.
         recover(self.ledger)
+        if self.settings.selects_all:
+            self.find_departures()
+            self._place_stores_of_departed_files()
+            self.departures.apply(self._token)
+        if self.settings.prune:
+            self._prune()
+        self.ledger.write(artifacts.set_times, self.freshness.touched)
+        for store in {table.row.store for table in self.tables.values() if table.row}:
+            if store:
+                upkeep.collect(self.ledger, store)
+
+    def _place_stores_of_departed_files(self) -> None:
+        for root in {files.root for files in self.departures.files if files.artifacts}:
+            place_files(self.ledger, self.spec, root)
+
+    def on_handover(self, table: TableView, keys: Choose) -> None:
+        def list_packs() -> list[PackRow]:
+            listed = self.ledger.read(packs.of_tables, [table.id])
+            return [pack for pack in listed if pack.recipe == self.spec.recipe]
+
+        upkeep.change_keys(self.ledger, list_packs, keys)
+        Failpoint.AFTER_RESULTS_HANDED_OVER.reach()
 
     def close(self, db: Connection) -> None:
         """Note what was read, in the transaction that seals the scan."""
@@ -113,20 +148,38 @@ class Scanner(Diff):
     def open_table(self, name: str) -> TableView:
         source, root = self.sources[name], self.roots[name]
         root.id = self.ledger.write(scans.open_root, root.location)
+        is_placed = False
         while True:
-            table = TableView(self.ledger, self.spec, self.job_id, source, root, closely=True)
+            table = TableView(
+                self.ledger, self.spec, self.job_id, source, root, self.same_input, closely=True
+            )
             if refusal := table.refusal():
                 raise InputError(refusal)
-            if not table.needs_setting_up:
+            if table.needs_setting_up:
+                with contextlib.suppress(WriteConflict):
+                    self._row_changes.set_up(table, lambda db, id_: self._register(db, name, id_))
+            elif is_placed or not self._place_and_import(table):
                 break
-            with contextlib.suppress(WriteConflict):
-                self._row_changes.set_up(table, lambda db, id_: self._register(db, name, id_))
+            else:
+                is_placed = True
         if self.settings.overwrite and table.strays:
             writer = Writer(processes.identify(), self.spec.fields["target"], self.spec.recipe)
             root.output.retire(table.strays, new_token(self.ledger), writer)
         inputs = self.inputs_of(table) if table.is_whole else None
         self.ledger.write(self._row_changes.begin, table, inputs)
         return table
+
+    def _place_and_import(self, table: TableView) -> bool:
+        """Give a table its store, with the results that only its files have. True if new."""
+        assert table.row
+        has_moved = place_packs(self.ledger, self.spec, table.root, table.row)
+        unstamped = (shard for shard in table.shards.values() if not (shard.stamp or shard.writer))
+        to_import = [shard.id for shard in unstamped if shard.file_recipe == self.spec.recipe]
+        if to_import and (job := self.ledger.read(jobs.get, self.job_id)):
+            with upkeep_token(self.ledger, table.row.root_id) as token:
+                for shard_id in to_import:
+                    import_published(self.ledger, shard_id, job, self.spec.task, token)
+        return has_moved or bool(to_import)
 
     def open_source(self, name: str, table: TableView | None) -> int:
         return self.ledger.write(self._register, name, table.id if table else None)
@@ -143,7 +196,7 @@ class Scanner(Diff):
         )
 
     def act_on_rows(self, window: RowWindow) -> None:
-        if window.findings or window.replaced or window.displaced or window.straddling:
+        if window.has_changes:
             self._row_changes.apply(window, self._state_of_row)
             self._on_work()
 
@@ -189,31 +242,25 @@ class Scanner(Diff):
                 else:
                     self.ledger.write(set_aside, places)
 
-    def _prune(self) -> int:
-        count = 0
-        for rows in self.departed_records():
-            for source_id in {row.source_id for row in rows}:
-                root, own = self.root_of(source_id), [r for r in rows if r.source_id == source_id]
-                count += self.pruning.delete_files(root, self.pruning.files(root, own))
-                still_there = root.output.holding(
-                    [p for row in own for p in output_paths(row.outputs)]
-                )
-                bare = [row.id for row in own if still_there.isdisjoint(output_paths(row.outputs))]
-                self.ledger.write(records.drop_gone, bare)
-        for source in self.known.values():
-            table = next((t for t in self.tables.values() if t.id == source.table_id), None)
-            if table is None:
-                continue
-            for run, departed, _ in self.unmet_rows(source.id, [State.GONE]):
-                if members := self.pruning.rows(table, run, departed):
-                    self.ledger.write(self.pruning.drop_rows, run, members, self._token)
-                    count += len(members)
-        return count
+    def _prune(self) -> None:
+        unwanted = self.departures.unwanted_keys
+        self.pruned = len(unwanted)
+        sources = [row.id for row in self.ledger.read(scans.sources_of, self.job_id)]
+        for table in self.tables.values():
+            row = self.ledger.read(shards.tables_in, table.root.id or 0)[table.name]
+            staying = self.rows_that_stay(table, sources, unwanted)
+            chosen = departed_results(self.ledger, self.spec, self.job_id, row, *staying)
+            erased = prune_results(self.ledger, row, chosen)
+            self.pruned += erased if table.is_whole else 0
+        command = self.spec.fields["command"]
+        same = {job.id for job in self.spec.siblings if job.command == command}
+        for root_id in {root.id for root in self.roots.values() if root.id}:
+            prune_files(self.ledger, root_id, self.ledger.read(scans.jobs_in_root, root_id) - same)
 
     def changes_for(self, window: Window) -> Callable[[], None] | None:
         changes, job_id, source_id = _Changes(self.job_id), self.job_id, window.reading.id
         findings = list(window.findings)
-        keep_origins(self.ledger, job_id, self.spec.recipe, window.reading.root, findings)
+        self.origins.set_aside_renumbered(findings, window.reading.root)
         if self.settings.overwrite or any(entry.paths for entry in window.new):
             findings += [Finding(entry, None, Reason.NEW, entry.outputs) for entry in window.new]
         else:
@@ -241,7 +288,7 @@ class Scanner(Diff):
             entry.problem,
             result,
             int(differs(result)),
-            finding.origin,
+            finding.origin and finding.origin.text(),
         )
         if row is None:
             changes.added.append(
@@ -269,7 +316,7 @@ class Scanner(Diff):
             return State.PENDING, Mode.REJECT
         if entry.problem:
             return State.FAILED, Mode.COMPUTE
-        if finding.origin:
+        if finding.is_copy:
             return State.PENDING, Mode.MOVE
         if settings.adopt and finding.reason == Reason.UNKNOWN_FILE:
             return State.PENDING, Mode.ADOPT
@@ -311,6 +358,9 @@ def _is_up_to_date(row: RecordRow, entry: Entry, state: State, mode: Mode) -> bo
     # An open record changes only if it was found done, or if it needs new consent.
     if row.state in OPEN:
         is_settled = state == State.DONE and row.state == State.PENDING
-        needs_mode = mode in (Mode.OVERWRITE, Mode.ADOPT) and row.mode not in (mode, Mode.REJECT)
+        needs_mode = mode in (Mode.OVERWRITE, Mode.ADOPT, Mode.MOVE) and row.mode not in (
+            mode,
+            Mode.REJECT,
+        )
         return not is_settled and not (needs_mode and row.state != State.RUNNING)
     return row.state == state or (state, row.state) == (State.UNSELECTED, State.FAILED)

@@ -1,6 +1,7 @@
 """What a user may say about any job, beside the options of its task."""
 
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from pydantic import (
     BaseModel,
@@ -8,10 +9,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_serializer,
+    field_validator,
     model_validator,
 )
 
 from ..common.errors import InputError
+from ..storage.paths import absolute
 
 
 class Settings(BaseModel):
@@ -28,7 +32,13 @@ class Settings(BaseModel):
     adopt: bool = False
     """Take over outputs that the ledger does not know, where they fit their records."""
     prune: bool = False
-    """Delete the files and rows of records that have left the input."""
+    """Erase the results of records that have left the input, also from the store."""
+    append: bool = False
+    """Keep the files and rows of records that have left the input in the output."""
+    reuse: Path | None = None
+    """Another output, whose results of the same code and options are taken over."""
+    store: Path | None = None
+    """The folder or bucket for the store of results. By default, .batchmill/ beside the output."""
     keep: bool = False
     """Keep the finished artifacts although the task's code was edited."""
     allow_partial: bool = False
@@ -42,12 +52,23 @@ class Settings(BaseModel):
     rate: PositiveFloat | None = None
     """The most calls of a function in a second, over all workers."""
 
+    @field_validator("reuse", "store", mode="plain")
+    @classmethod
+    def _locate(cls, location: Any) -> Path | None:
+        return None if location is None else absolute(location)
+
+    @field_serializer("reuse", "store")
+    def _as_text(self, location: Any) -> str | None:
+        return location and str(location)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.end is not None and self.end <= self.start:
             raise InputError(f"--end {self.end} selects nothing. Give one above --start.")
         if self.overwrite and self.keep:
             raise InputError("--overwrite and --keep contradict each other. Give one of them.")
+        if self.prune and self.append:
+            raise InputError("--prune and --append contradict each other. Give one of them.")
         if self.prune and not self.selects_all:
             raise InputError(
                 "--prune needs the whole input, to see what has left it. "

@@ -12,7 +12,7 @@ import math
 import os
 import uuid
 import zoneinfo
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -28,24 +28,35 @@ _ONLY_PLAIN = (
     orjson.OPT_PASSTHROUGH_DATETIME
     | orjson.OPT_PASSTHROUGH_DATACLASS
     | orjson.OPT_PASSTHROUGH_SUBCLASS
+    | orjson.OPT_APPEND_NEWLINE  # See `compact_json`.
 )
 
 
 def dumps(value: Any) -> bytes:
     """Raises TypeError for what no table can hold."""
     try:
-        text = orjson.dumps(value, option=_ONLY_PLAIN)
+        text = orjson.dumps(value, option=_ONLY_PLAIN)[:-1]
         # The fast path is wrong if orjson has written NaN as null, or a key looks like a tag.
-        if b"null" not in text and b'"$"' not in text:
+        if text.find(b"null") < 0 and text.find(b'"$"') < 0:  # `in` is slower on bytes.
             return text
     except TypeError:
         pass
-    return orjson.dumps(to_json(value))
+    return compact_json([to_json(value)])[0]
+
+
+def compact_json(values: Iterable[Any]) -> list[bytes]:
+    """orjson leaves kilobytes of room in each result. Cutting off a line break copies the text."""
+    dumps, newline = orjson.dumps, orjson.OPT_APPEND_NEWLINE
+    return [dumps(value, option=newline)[:-1] for value in values]
 
 
 def loads(text: bytes) -> Any:
     value = orjson.loads(text)
     return from_json(value) if b'"$"' in text else value
+
+
+def has_array(text: bytes) -> bool:
+    return b'{"$":["array"' in text
 
 
 def to_json(value: Any, files: list[Any] | None = None) -> Any:

@@ -1,7 +1,7 @@
 """Checksums of bytes, files and folders."""
 
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,11 +30,15 @@ def checksum(path: Path) -> Checksum:
         digests = {name: found.digest for name, found in sums.items()}
         return Checksum(sum(found.size for found in sums.values()), digest_value(digests))
     hasher, size = xxhash.xxh3_64(), 0
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            hasher.update(chunk)
-            size += len(chunk)
+    for chunk in chunks_of(path):
+        hasher.update(chunk)
+        size += len(chunk)
     return Checksum(size, hasher.hexdigest())
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
 
 
 def _files_below(folder: Path) -> dict[str, Path]:

@@ -48,6 +48,10 @@ def to_path(location: str | os.PathLike[str]) -> Path:
     return cast(Path, path)
 
 
+def absolute(location: str | os.PathLike[str]) -> Path:
+    return to_path(location) if is_url(location) else Path(location).expanduser().resolve()
+
+
 def remap(location: str) -> Path:
     """Where this machine mounts a location from the ledger, by BATCHMILL_PATH_MAP."""
     for rule in filter(None, os.environ.get("BATCHMILL_PATH_MAP", "").split(",")):

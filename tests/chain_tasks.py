@@ -71,8 +71,8 @@ def rows_in(path):
     return [row for file in files for row in pyarrow.parquet.read_table(file).to_pylist()]
 
 
-def assert_fresh(folder, texts, mark="", *, is_pruned=True):
-    """The outputs are those of a first run. Unless pruned, files and shards may hold more."""
+def assert_fresh(folder, texts, mark=""):
+    """The outputs are those of a first run."""
     out, rows = Path(folder, "out"), expected(texts, mark)
     assert rows_in(out / "all.jsonl") == rows
     kept = {key: text.strip() for key, text in texts.items() if "drop" not in text}
@@ -85,7 +85,7 @@ def assert_fresh(folder, texts, mark="", *, is_pruned=True):
         (said, by_id(rows, "loud")),
     ]:
         assert len(dict(found)) == len(found)
-        assert {key: cell for key, cell in found if is_pruned or key in wanted} == wanted
+        assert dict(found) == wanted
 
 
 def by_id(rows, column):

@@ -20,7 +20,11 @@ _READ_LATER = ("AWS_", "BATCHMILL_", "PYTEST_", "TOY_", "XDG_")
 
 
 def _read_early(environment):
-    return {name: value for name, value in environment.items() if not name.startswith(_READ_LATER)}
+    return {
+        name: value
+        for name, value in environment.items()
+        if not name.startswith(_READ_LATER) or name == "BATCHMILL_CHUNK_ROWS"
+    }
 
 
 class ForkServer:

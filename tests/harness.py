@@ -244,14 +244,17 @@ class Mill:
         return ["shout", "--input", self.input, "--output", self.output]
 
     def outputs(self):
-        """All that lies in the output, hidden folders too."""
+        """All that lies in the output, hidden stagings too, but for the store of a table."""
+        hidden = self.output / ".batchmill"
+        stores = [path for path in hidden.glob("*") if path.suffix == ".txt"]
         return {
             str(path.relative_to(self.output)): path.read_text() if path.is_file() else None
             for path in self.output.rglob("*")
+            if not (any(map(path.is_relative_to, stores)) or (stores and path == hidden))
         }
 
     def tables(self):
-        """The files in the output, without the parts that are kept beside them."""
+        """The files in the output, without the stores beside them."""
         return {file.name: file.read_text() for file in self.output.glob("*.txt")}
 
     def shard_rows(self):

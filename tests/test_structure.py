@@ -21,7 +21,7 @@ from batchmill.db import Ledger, migrate
 from batchmill.db.schema import metadata
 from batchmill.scheduler.settings import Settings
 
-LAYERS = ["common", "storage", "tasks", "db", "scheduler", "worker", "api", "cli"]
+LAYERS = ["common", "storage", "tasks", "db", "results", "scheduler", "worker", "api", "cli"]
 FORBIDDEN = {
     "common": {"celery", "sqlalchemy"},
     "storage": {"celery", "sqlalchemy"},

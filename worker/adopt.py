@@ -3,10 +3,12 @@
 import random
 from abc import ABC, abstractmethod
 
+import numpy as np
+
 from ..common.errors import JobError
-from ..db import jobs
-from ..scheduler.part_store import PartStore
-from ..scheduler.shard_parts import ShardParts
+from ..db import jobs, shards
+from ..results.lookup import labels_of, results_in_shard
+from ..results.published import UNPROVEN
 from ..storage.digests import checksum
 from ..storage.outputs.output import Staged
 from ..tasks import Note
@@ -97,28 +99,25 @@ class _Rows(_Existing):
         self.is_suspicious = bool(self._parts)
 
     def _read(self, shard_id: int, items: list[ClaimedItem]) -> None:
-        job, output = self._job, self._batch.output
-        if not job.adopting or job.adopting[0].shard.id != shard_id:
-            if job.adopting:
-                job.adopting[1].close()
-            shard_parts = ShardParts(job.ledger, shard_id, job.row.recipe, output)
-            job.adopting = (
-                shard_parts,
-                PartStore(job.ledger, shard_parts, output.root, job.with_model_files()),
-            )
-        shard_parts, store = job.adopting
-        self.example = str(shard_parts.file)
-        if shard_parts.shard.is_whole_table:
+        job, shard = self._job, self._job.ledger.read(shards.get, shard_id)
+        assert shard
+        if not job.adopting or job.adopting[0] != shard_id:
+            task = job.with_model_files()
+            job.adopting = shard_id, results_in_shard(job.ledger, shard_id, job.row, task, UNPROVEN)
+        self.example, results = f"{self._batch.output.root}/{shard.path}", job.adopting[1]
+
+        def labels(keys: list[str]) -> np.ndarray:
+            return labels_of(keys, [None] * len(keys))
+
+        if shard.is_whole_table:
             # The last row may have been cut off, so a row counts only if another follows it.
-            places = store.find([str(i.row.position + n) for i in items for n in (0, 1)])
-            slots = [
-                str(i.row.position) if str(i.row.position + 1) in places else "" for i in items
-            ]
+            is_followed = results.find(labels([str(item.row.position + 1) for item in items])) >= 0
+            wanted = labels([str(item.row.position) for item in items]) * is_followed
         else:
-            places = store.find(slots := [item.row.key for item in items])
-        for item, slot in zip(items, slots, strict=True):
-            if place := places.get(slot):
-                self._parts[id(item)] = store.read(place)
+            wanted = labels([item.row.key for item in items])
+        for item, part in zip(items, results.fetch(wanted)[1], strict=True):
+            if part is not None:
+                self._parts[id(item)] = part
 
     def fits(self, item: ClaimedItem) -> bool:
         return id(item) in self._parts

@@ -6,14 +6,13 @@ changes the outcome of those that fail in it. `overlap.py` runs several attempts
 
 from ..db.schema import Mode
 from ..scheduler.model_use import Stage
-from . import publish, stages
+from . import packing, publish, stages
 from .adopt import adopt
 from .batch import Batch
 from .claims import claimed
-from .gather import gather
 from .job_context import JobContext
 from .overlap import Slot
-from .renumber import renumber
+from .reuse import reuse
 
 
 def attempt(job: JobContext, slot: Slot) -> Batch | None:
@@ -24,10 +23,10 @@ def attempt(job: JobContext, slot: Slot) -> Batch | None:
         slot.fill(batch)
         if batch.needs_model and not job.lend_resident_model(batch):
             slot.run(Stage.LOAD, stages.load)
-        if batch.mode == Mode.REJECT or not batch.items:
+        if batch.mode == Mode.REJECT or not batch.size:
             pass  # What is left is to retire the artifacts of failed records, or to write a shard.
         elif batch.mode == Mode.MOVE:
-            slot.run(Stage.WRITE, renumber)
+            slot.run(Stage.WRITE, reuse)
         elif batch.mode == Mode.ADOPT:
             slot.run(Stage.PROCESS, adopt)
         else:
@@ -40,10 +39,11 @@ def attempt(job: JobContext, slot: Slot) -> Batch | None:
         slot.run(Stage.WRITE, stages.stage)
         job.observe_staged(batch)
         slot.run(Stage.WRITE, stages.check_outputs)
-        slot.run(Stage.WRITE, gather)
+        slot.run(Stage.WRITE, packing.pack)
         slot.run(Stage.WRITE, publish.sync)
         slot.run(Stage.LEDGER, publish.fence)
         slot.run(Stage.WRITE, publish.publish)
+        slot.run(Stage.WRITE, packing.tidy)
         slot.run(Stage.LEDGER, publish.commit)
         if batch.fault:
             raise batch.fault

@@ -11,11 +11,13 @@ from typing import Any
 
 from ..db.artifacts import Reservation
 from ..db.claims import Claim, Claimed
-from ..db.rows import WaitingFileRow
+from ..db.rows import ArtifactRow
 from ..db.schema import Mode
-from ..db.shards import Inventory
 from ..db.writes import Written
+from ..results.files import Copy
+from ..storage.hashing import HashIndex
 from ..storage.outputs.output import Output, Staged, Staging
+from .bulk import BulkRun
 from .hooks import StoredRecord, record_of
 from .outcomes import Done, Item, Rejected
 
@@ -32,33 +34,36 @@ class ClaimedItem(Item):
 
 @dataclass
 class ShardFiles:
-    """What an attempt changes in tables and shards, and among the files that wait beside them."""
+    """What an attempt changes in tables and shards, and in their store."""
 
     written: list[Written] = field(default_factory=list)
-    parts: list[Staged] = field(default_factory=list)
+    packs: list[dict[str, Any]] = field(default_factory=list)
     shards: list[Staged] = field(default_factory=list)
-    inventories: list[Inventory] = field(default_factory=list)
+    only_copies: dict[int, HashIndex] = field(default_factory=dict)
+    """By shard, the results that its new file is to hold alone."""
     reservations: dict[str, Reservation] = field(default_factory=dict)
     retired: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     vacated: list[str] = field(default_factory=list)
-    spent: list[str] = field(default_factory=list)
-    """Hidden files that are deleted once the rest is published."""
-
-    def spend(self, written: Written, file: WaitingFileRow) -> None:
-        written.spent_files.append(file.id)
-        self.spent.append(file.file)
 
 
 class Batch:
-    def __init__(self, claim: Claim, rows: list[Claimed], output: Output, staging: Staging) -> None:
+    def __init__(
+        self,
+        claim: Claim,
+        rows: list[Claimed],
+        bulk: list[BulkRun],
+        output: Output,
+        staging: Staging,
+    ) -> None:
         self.claim = claim
         self.output = output
         self.staging = staging
         self.items = list(map(ClaimedItem, rows))
-        """Empty if the attempt only writes a shard."""
-        self.mode: str = rows[0].mode if rows else Mode.COMPUTE
-        self.needs_model = bool(rows) and self.mode not in (Mode.REJECT, Mode.MOVE)
+        self.bulk = bulk
+        """The records that need no item of their own."""
+        self.mode: str = claim.rows[0].mode if claim.rows else Mode.COMPUTE
+        self.needs_model = bool(claim.rows) and self.mode not in (Mode.REJECT, Mode.MOVE)
         self.may_overwrite = self.mode in (Mode.OVERWRITE, Mode.ADOPT)
         self.model: Any = None
         self.prepared: list[Any] = []
@@ -75,7 +80,13 @@ class Batch:
         self.paths: list[str] = []
         """The paths in the output that it may change."""
         self.occupied: set[str] = set()
-        """The `paths` at which something lies that must not be replaced unasked."""
+        """The `paths` at which something lies."""
+        self.stored: list[ArtifactRow] = []
+        """The old artifacts at those paths, of which the store now has copies."""
+        self.irreplaceable: set[str] = set()
+        """Those of the paths whose files are unknown or edited, and so must be kept."""
+        self.moved: list[Copy] = []
+        """The files that its records have taken over, whose originals are to be deleted."""
         self.outdated: list[tuple[ClaimedItem, str]] = []
         """The artifacts that the fence has found outdated, which are to be moved away."""
         self.vacated: list[str] = []
@@ -86,6 +97,11 @@ class Batch:
         if self.mode == Mode.REJECT:
             for item in self.items:
                 item.outcome = Rejected(item.row.error or "it failed too often")
+
+    @property
+    def size(self) -> int:
+        """Its number of records. 0 if the attempt only writes a shard."""
+        return len(self.items) + sum(len(run.keys) for run in self.bulk)
 
     def live_items(self) -> list[ClaimedItem]:
         return [item for item in self.items if item.is_done]

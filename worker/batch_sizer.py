@@ -16,6 +16,7 @@ _DECODE_SECONDS = 1
 _GAIN_PER_DOUBLING = 1.2
 # Sizes that are closer than this differ by noise alone.
 _COMPARABLE = 1.5
+_BRIEF_SECONDS = 0.2
 _DEFAULT_MB = 256
 # Bounds on the characters of a batch's data, which stand in for tokens: about a million at most.
 _LEAST_CHARS, _MOST_CHARS = 16 << 10, 4 << 20
@@ -63,6 +64,10 @@ class BatchSizer:
         by_bytes = int(self.max_bytes / self._bytes_each)
         by_time = max(self._least, min(self._by_model, self._by_decoding))
         return max(1, min(self._most, by_time, by_bytes))
+
+    def is_brief(self, records: int) -> bool:
+        """Whether so many would take the model less time than sharing them out would save."""
+        return 0 < self._seconds_each * records < _BRIEF_SECONDS and self._by_decoding >= records
 
     @property
     def max_chars(self) -> int | None:

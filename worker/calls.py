@@ -12,12 +12,12 @@ from ..common.errors import RetryLater
 from ..tasks.contract.calls import Answers, CallingTask
 from .batch import Batch, ClaimedItem
 from .blame import ProcessBroken, charge, require_record_fault
+from .bulk import LOOK_SECONDS, BulkRun, call_each
 from .job_context import JobContext
 from .outcomes import Postponed, Unstarted
 
 # Answers are safe only once their batch commits, so a slow batch leaves its other records pending.
 _LONGEST_SECONDS = 10
-_LOOK_SECONDS = 0.25
 _threads = ThreadPoolExecutor(1 << 16, thread_name_prefix="call")  # Each job bounds its own.
 
 Group = list[ClaimedItem]
@@ -56,9 +56,35 @@ class Calls:
                 self._batch.calls.append(future := _threads.submit(self._call, group))
                 future.add_done_callback(lambda _: job.call_slots.release())
 
+    def call_in_bulk(self, run: BulkRun) -> None:
+        data, parts = run.cells(), []
+        call, rows = self._task.bulk_call(self._batch.model, data), iter(data)
+
+        def as_item() -> ClaimedItem:
+            self._batch.items.append(item := ClaimedItem(run.claimed(len(parts))))
+            parts.append(None)
+            return item
+
+        while len(parts) < len(data) and not (self._is_late() or self._must_stop()):
+            item = None
+            try:
+                if answer := call_each(call, rows, parts, time.monotonic() + LOOK_SECONDS):
+                    item = as_item()
+                    for outcome in self._task.outcomes_after(item.record, answer):
+                        item.take(outcome, self._batch.staging)
+            except Exception as error:
+                self._blame([item or as_item()], error)
+        while len(parts) < len(data):
+            as_item().outcome = Unstarted()
+        run.keep_only(parts)
+        self._batch.held_bytes += sum(map(len, run.parts))
+
+    def _is_late(self) -> bool:
+        return time.monotonic() - self._started > _LONGEST_SECONDS
+
     def _must_stop(self) -> bool:
         job, now = self._job, time.monotonic()
-        if now - self._looked > _LOOK_SECONDS:
+        if now - self._looked > LOOK_SECONDS:
             self._looked = now
             job.rate_limiter.heed_other_workers()
             self._is_over |= job.child.heartbeat.must_stop()
@@ -66,7 +92,7 @@ class Calls:
 
     def _call(self, group: Group, *, is_retry: bool = False) -> None:
         rate_limiter = self._job.rate_limiter
-        is_late = not is_retry and time.monotonic() - self._started > _LONGEST_SECONDS
+        is_late = not is_retry and self._is_late()
         if (
             is_late
             or self._must_stop()

@@ -13,12 +13,14 @@ from ..db import attempts, claims, progress
 from ..db.attempts import Revoked
 from ..db.claims import BatchLimits, Claim, Claimed
 from ..db.records import WriteConflict
+from ..db.schema import Mode
 from ..scheduler.recovery import new_token, withdraw
 from ..storage.outputs import open_output
 from ..storage.outputs.output import Withdrawn
 from ..storage.paths import remap
 from .batch import Batch
 from .blame import ProcessBroken
+from .bulk import BulkRun
 from .job_context import JobContext, not_mounted
 from .overlap import Abandoned
 
@@ -57,7 +59,7 @@ def _fair_size(db: Connection, job: JobContext) -> int:
     size = job.sizer.size
     cap = min(size * job.peers, _MAX_COUNTED) if job.peers > 1 else 1
     pending = progress.claimable(db, job.id, job.scope, cap)
-    if pending == cap or (pending and job.row.batch_size):
+    if pending == cap or (pending and (job.row.batch_size or job.sizer.is_brief(pending))):
         return size
     return math.ceil(pending / job.peers)
 
@@ -68,22 +70,31 @@ def _open(job: JobContext, claim: Claim) -> Batch | None:
         if not output.is_reachable():
             raise not_mounted(output.root)
     with _taking_back_on_error(job, claim):
-        return Batch(claim, _records_of(job, claim), output, output.stage(claim.token, job.writer))
+        is_plain = (
+            job.calls_in_bulk
+            and not claim.isolated
+            and claim.rows[:1]
+            and claim.rows[0].mode in (Mode.COMPUTE, Mode.OVERWRITE)
+        )
+        in_bulk = [row for row in claim.rows if is_plain and BulkRun.suits(row, job.blocks)]
+        rows = _records_of(job, [row for row in claim.rows if row not in in_bulk])
+        bulk = [BulkRun(row, job.blocks) for row in in_bulk]
+        return Batch(claim, rows, bulk, output, output.stage(claim.token, job.writer))
     return None
 
 
-def _records_of(job: JobContext, claim: Claim) -> list[Claimed]:
+def _records_of(job: JobContext, claimed: list[Claimed]) -> list[Claimed]:
     """Expand each run into its records, which share the run's fields from `id` on."""
     rows, new = [], tuple.__new__  # Quicker than the named tuple's own constructor.
-    for row in claim.rows:
+    for row in claimed:
         if row.block_id is None:
             rows.append(row)
             continue
         data, of_run = job.blocks.data(row.block_id), row[Claimed._fields.index("id") :]
         members = job.blocks.members(row)
         rows += [
-            new(Claimed, (key, data[at], outputs, line, files, at, digest, stamp, origin, *of_run))
-            for at, key, digest, line, outputs, files, stamp, origin in members
+            new(Claimed, (key, data[at], outputs, line, files, at, digest, stamp, None, *of_run))
+            for at, key, digest, line, outputs, files, stamp in members
         ]
     return rows
 

@@ -57,7 +57,7 @@ def _pack_some(
         if isinstance(outcome, Part) and done.part is not None:
             item.outcome = Rejected("it gave two Parts, and has one place in its file. Join them")
         elif isinstance(outcome, Part):
-            done.part = content
+            done.part, done.is_reusable = content, outcome.is_reusable
         else:
             files.append((done, outcome.path, content))
         size += len(content)

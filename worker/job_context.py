@@ -15,15 +15,16 @@ from typing import Any
 from ..common.errors import InputError, JobError, WorkerFault, describe
 from ..db import Ledger, Scope, links, progress
 from ..db.claims import Claimant
-from ..db.rows import JobRow
+from ..db.rows import JobRow, ShardRow
 from ..db.runs import BlockReader
+from ..results.lookup import Results, results_in_tables
+from ..results.outputs import output_at
 from ..scheduler.model_use import Stage
-from ..scheduler.part_store import PartStore
-from ..scheduler.shard_parts import ShardParts
 from ..scheduler.status import live_workers, own_queue
 from ..scheduler.task_spec import TaskSpec, configured_task, pack_class
 from ..storage.digests import digest_value
 from ..storage.outputs.output import Writer
+from ..storage.paths import to_path
 from ..tasks import Task
 from ..tasks.contract.calls import CallingTask
 from ..tasks.contract.code import is_built_in
@@ -86,6 +87,10 @@ class JobContext:
         """False for a plain function, of which nobody asks how busy it was."""
         self.call_slots = threading.Semaphore(self.concurrency)
         self.rate_limiter = RateLimiter(child.ledger, row.id, row.rate or calling.default_rate)
+        is_alone = self.concurrency == 1 and not (self.rate_limiter.is_limited or row.timeout)
+        self.calls_in_bulk = (
+            is_alone and isinstance(self.task, CallingTask) and self.task.calls_in_bulk()
+        )
         self.sizer = BatchSizer(
             row.batch_size or max(kind.batch_size, calling.call_size or 1),
             row.timeout,
@@ -107,8 +112,9 @@ class JobContext:
         self.load_seconds = 0.0
         """What loading the model has taken in this turn."""
         self.blocks = BlockReader(child.ledger)
-        self.adopting: tuple[ShardParts, PartStore] | None = None
-        """The shard whose rows are being adopted."""
+        self._results: dict[int, list[Results]] = {}
+        self.adopting: tuple[int, Results] | None = None
+        """The shard whose rows are being adopted, and those rows."""
         self.has_adopted, self.unadoptable = False, 0
         self._has_model_files = False
 
@@ -136,20 +142,22 @@ class JobContext:
 
     def observe_computed(self, batch: Batch) -> None:
         """Size the next batches by this one."""
-        rows = [i.row for i in batch.items if type(i.outcome) not in (Unstarted, Postponed)]
-        if not (batch.needs_model and rows):
+        data = [i.row.data for i in batch.items if type(i.outcome) not in (Unstarted, Postponed)]
+        for run in batch.bulk:
+            data += run.data
+        if not (batch.needs_model and data):
             return
-        count, seconds = len(rows), batch.seconds
+        count, seconds = len(data), batch.seconds
         with self.lock("sizer"):
             self.sizer.observe_model(count, max(seconds[Stage.PROCESS], seconds[Stage.PREPARE]))
             self.sizer.observe_decoding(count, seconds[Stage.DECODE], self.hooks.helpers)
-            self.sizer.observe_memory(count, sum([len(row.data) for row in rows]), batch.held_bytes)
+            self.sizer.observe_memory(count, sum(map(len, data)), batch.held_bytes)
 
     def observe_staged(self, batch: Batch) -> None:
         """Start more helpers if this batch's stages could not keep up with the model."""
         if not batch.needs_model:
             return
-        count, seconds = len(batch.items), batch.seconds
+        count, seconds = batch.size, batch.seconds
         encoding = 0 if self.hooks.only_copies else seconds[Stage.ENCODE] + batch.write_cpu_seconds
         work = seconds[Stage.DECODE] + encoding
         # A helper that waits for the storage does nothing else, while the child has more threads.
@@ -164,6 +172,20 @@ class JobContext:
     def _records_left(self) -> int:
         counts = self.ledger.read(progress.counts, self.id, self.scope)
         return (counts.total - counts.done - counts.failed) // self.peers
+
+    def results_to_reuse(self, shard: ShardRow) -> list[Results]:
+        """Those of the shard's own output, and then those of the one that --reuse names."""
+        if shard.table_id not in self._results:
+            row, outputs = self.row, [[shard.table_id]]
+            if other := row.reuse and self.ledger.read(output_at, to_path(row.reuse)):
+                outputs.append([table.id for table in other.tables])
+            self._results[shard.table_id] = [
+                results_in_tables(
+                    self.ledger, ids, row.options, self.with_model_files(), row.recipe
+                )
+                for ids in outputs
+            ]
+        return self._results[shard.table_id]
 
     def lock(self, name: str) -> threading.Lock:
         return self._locks.setdefault(name, threading.Lock())

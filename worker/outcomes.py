@@ -28,14 +28,19 @@ class Done:
     adopted: bool = False
     is_omitted: bool = False
     is_reused: bool = False
-    """It was computed under another row number."""
+    """Its result existed already."""
+    is_reusable: bool = True
+    """Whether an equal record could have its part."""
     carried: str | None = None
-    """The verdict and notes that it had there."""
+    """The verdict and notes that came with that result."""
 
     @property
     def result(self) -> str | None:
         """The verdict and the notes, as the ledger keeps them."""
-        return _as_json(self.verdict, self.notes) if self.verdict or self.notes else self.carried
+        has_files = bool(self.staged) and self.part is not None
+        if self.verdict or self.notes or has_files:
+            return _as_json(self.verdict, self.notes, has_files)
+        return self.carried
 
 
 @dataclass(slots=True)
@@ -131,17 +136,19 @@ class Item:
             done.staged += encoded.staged
             done.notes += encoded.notes
             done.verdict = encoded.verdict or done.verdict
-            done.part = encoded.part
+            done.part, done.is_reusable = encoded.part, encoded.is_reusable
             done.is_omitted |= encoded.is_omitted
         else:
             self.outcome = encoded
 
 
-def _as_json(verdict: Verdict | None, notes: Sequence[Note]) -> str:
+def _as_json(verdict: Verdict | None, notes: Sequence[Note], has_files: bool) -> str:
     counts: collections.Counter[str] = collections.Counter()
     for note in notes:
         counts[note.text] += int(note.count)
     result: dict[str, object] = {"notes": counts}
+    if has_files:  # The part alone is then not the whole result.
+        result["has_files"] = True
     if verdict:
         result |= {"summary": verdict.summary, "differs": bool(verdict.differs)}
         result["tables"] = verdict.tables

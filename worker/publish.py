@@ -1,5 +1,6 @@
 """The end of an attempt: make its files durable, check its token, rename them, and commit."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,18 +8,22 @@ from sqlalchemy import Connection
 
 from ..common.errors import JobError
 from ..common.failpoints import Failpoint
-from ..db import artifacts, attempts, scans, shards
+from ..db import artifacts, attempts, packs, scans, stored_files
 from ..db import records as ledger_records
 from ..db.artifacts import Reservation
 from ..db.attempts import Ending, Report
 from ..db.rows import ArtifactRow
 from ..db.schema import COUNTED, State
+from ..results.files import copy_to_store
 from ..scheduler.freshness import output_paths
 from ..scheduler.model_use import Stage
 from ..scheduler.results import differs
 from ..scheduler.status import is_live_scan
+from ..storage.digests import stamp_files
+from ..storage.outputs import open_output
 from ..storage.outputs.output import Staged
-from ..storage.paths import is_url
+from ..storage.paths import is_url, remap
+from ..tasks.contract.task import output_of
 from .batch import Batch, ClaimedItem
 from .job_context import JobContext
 from .outcomes import Done, Postponed, Raised, Rejected, Unstarted
@@ -37,14 +42,26 @@ def sync(job: JobContext, batch: Batch) -> None:
         declared = [path for item in final for path in item.record.outputs or ()]
         batch.paths = list(dict.fromkeys(declared + [each.path for each in staged]))
         # Files may have come since the scan, which does not know undeclared paths either.
-        guarded = [each.path for each in staged if each.is_folder or not batch.may_overwrite]
         if _is_for_a_helper(job, batch):
-            batch.occupied = job.hooks.call_helper("holding", guarded, batch.claim.location)
+            batch.occupied = job.hooks.call_helper("holding", batch.paths, batch.claim.location)
         else:
-            batch.occupied = batch.output.holding(guarded)
-        files = batch.shard_files
-        batch.paths += files.reservations
-        batch.staging.prepare(batch.paths + [each.path for each in files.parts])
+            batch.occupied = batch.output.holding(batch.paths)
+        if batch.occupied:
+            _secure_old_files(job, batch)
+        batch.paths += batch.shard_files.reservations
+        batch.staging.prepare(batch.paths)
+
+
+def _secure_old_files(job: JobContext, batch: Batch) -> None:
+    root, inputs = batch.output.root, set(job.task.paths()) - {output_of(job.task)}
+    inputs.update(file for item in batch.items for file in item.record.files)
+    for file in inputs.intersection(root / path for path in batch.occupied):
+        raise JobError(f"{file} is an input, so it is not written over. Choose another output.")
+    known = job.ledger.read(artifacts.at, batch.claim.root_id, batch.occupied)
+    settled = [artifact for artifact in known.values() if not artifact.in_flight]
+    batch.stored, edited = copy_to_store(job.ledger, root, settled)
+    unknown = {path for path in batch.occupied - known.keys() if not (root / path).is_dir()}
+    batch.irreplaceable = unknown | {artifact.path for artifact in edited}
 
 
 def fence(job: JobContext, batch: Batch) -> None:
@@ -56,6 +73,8 @@ def publish(job: JobContext, batch: Batch) -> None:
     Failpoint.BEFORE_RENAME.reach()
     with batch.timing(Stage.WRITE):
         renames = [each for _, done in batch.done() if not done.adopted for each in done.staged]
+        for path in batch.irreplaceable.intersection(each.path for each in renames):
+            batch.staging.retire(path)
         if _is_for_a_helper(job, batch):
             moves = [(each.path, each.location, each.is_folder) for each in renames]
             claim = batch.claim
@@ -63,26 +82,28 @@ def publish(job: JobContext, batch: Batch) -> None:
         else:
             refused = batch.staging.publish(renames)
         batch.vacated = _retire(batch, refused)
-        _publish_shards(batch)
+        _publish_shards(job, batch)
+        for copy in batch.moved:
+            open_output(remap(copy.location)).delete([copy.name])
         batch.staging.discard()
 
 
-def _publish_shards(batch: Batch) -> None:
-    """In this order, every finished part is in some published file at every moment."""
+def _publish_shards(job: JobContext, batch: Batch) -> None:
     files, staging = batch.shard_files, batch.staging
-    refused = staging.publish(files.parts) if files.parts else {}
+    written = {each.write.path: each for each in files.written}
     for path in files.retired:
-        place = staging.retire(path)
-        for written in files.written:
-            if place and written.message and written.write.path == path:
-                written.message += f" The outdated file was moved to {place}"
+        place = staging.retire(
+            path, is_whole_output=batch.output.root / path == output_of(job.task)
+        )
+        if place and (message := written[path].message):
+            written[path].message = f"{message} The old file is kept as {place}"
     for path in files.removed:
         staging.remove(path)
-    refused |= staging.publish(files.shards) if files.shards else {}
-    for path, why in refused.items():
+    for path, why in (staging.publish(files.shards) if files.shards else {}).items():
         raise JobError(f'{batch.output.root} cannot hold "{path}": {why}. Choose another output.')
-    if files.spent:
-        batch.output.delete(files.spent)
+    for each in files.shards:
+        with contextlib.suppress(FileNotFoundError):  # The next scan then finds it missing.
+            written[each.path].stamp = stamp_files([batch.output.root / each.path])
     batch.vacated += files.vacated
 
 
@@ -122,7 +143,7 @@ class _Fence:
                 self._check(db, item, known, rows)
                 staged = _staged(item)
             for each in staged:
-                rows[each.path] = self._reservation(item, each.path, *each.checksum)
+                rows[each.path] = self._reservation(item, each.path, *each.checksum, each.mtime)
             for path in item.record.outputs or ():
                 if path not in rows and self._is_outdated(item, known.get(path)):
                     outdated.append((item, path))
@@ -130,20 +151,26 @@ class _Fence:
         rows |= {path: self._reservation(item, path, 0, None) for item, path in outdated}
         rows |= batch.shard_files.reservations
         attempts.fence(db, batch.claim.token, rows)
-        shards.record(db, batch.shard_files.inventories)
+        packs.add(db, batch.claim.token, batch.shard_files.packs)
+        stored_files.add(db, batch.stored)
         artifacts.reserve(
             db, list(rows.values()), replaced=[path for path in rows if path in known]
         )
         return outdated
 
     def _reservation(
-        self, item: ClaimedItem, path: str, size: int, checksum: str | None
+        self,
+        item: ClaimedItem,
+        path: str,
+        size: int,
+        checksum: str | None,
+        mtime: int | None = None,
     ) -> Reservation:
         claim, row, done = self._batch.claim, item.row, item.outcome
         adopted, result = (done.adopted, done.result) if isinstance(done, Done) else (False, None)
         return Reservation(
             claim.root_id, path, self._job_id, row.key, row.digest, self._recipe, size, checksum,
-            claim.token, adopted, result,
+            claim.token, adopted, result, mtime,
         )  # fmt: skip
 
     def _is_outdated(self, item: ClaimedItem, artifact: ArtifactRow | None) -> bool:
@@ -233,7 +260,11 @@ def _retire(batch: Batch, refused: dict[str, str]) -> list[str]:
 def _report(job: JobContext, batch: Batch) -> Report:
     seconds = {str(name): round(amount, 6) for name, amount in batch.seconds.items() if amount}
     report = Report(vacated=batch.vacated, seconds=seconds, changed_shards=batch.changed_shards)
+    report.restored = [copy.name for copy in batch.moved]
     report.written = batch.shard_files.written
+    for run in filter(lambda run: run.positions, batch.bulk):
+        report.endings[run.run.id, _PLAINLY_DONE] = list(run.positions)
+        report.computed += len(run.positions)
     for item in batch.items:
         report.endings.setdefault((item.row.id, _ending(item)), []).append(item.row.position)
         if type(done := item.outcome) is Done and not (done.adopted or done.is_reused):

@@ -68,7 +68,10 @@ def process(job: JobContext, batch: Batch) -> None:
     if isinstance(job.task, CallingTask):
         if batch.mode == Mode.ADOPT:
             items = _decoded_anew(job, batch, items)
-        Calls(job, batch, job.task, functools.partial(_decoded_anew, job, batch)).start(items)
+        calls = Calls(job, batch, job.task, functools.partial(_decoded_anew, job, batch))
+        calls.start(items)
+        for run in batch.bulk:
+            calls.call_in_bulk(run)
     elif items:
         _process_or_split(job, batch, items)
 

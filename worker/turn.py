@@ -96,7 +96,7 @@ class _Turn:
         job = self._job
         if batch := attempt(job, slot):
             with self._counting:
-                self._tally.records += len(batch.items) or len(batch.claim.writes)
+                self._tally.records += batch.size or len(batch.claim.writes)
                 self._tally.failed += sum(type(item.outcome) is Rejected for item in batch.items)
                 had_fault, self._had_fault = self._had_fault, False
             if had_fault:

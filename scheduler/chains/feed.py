@@ -169,7 +169,7 @@ class Feed:
                 yield chunk
 
     def close(self) -> None:
-        for each in (self.origins, *self.results.values(), *self._others.values()):
+        for each in (self.origins, *self._others.values()):
             each.close()
 
 

@@ -212,7 +212,9 @@ class _Follower:
         scans.seal(db, [self._token])
         workers.clear_fault(db, self._job_id, self._followers.worker_id)
         # Consent was given for this scan. A later one, such as after a retry, has none.
-        links.set_settings(db, self._job_id, {"limit": scanner.settings.limit})
+        links.set_settings(
+            db, self._job_id, scanner.settings.model_dump(include={"limit", "append"})
+        )
 
 
 def _may_have_ended(job: JobProgressRow) -> bool:

@@ -23,7 +23,7 @@ from ...storage.scratch import Scratch
 from ...tasks import Source
 from ..entries import Entry
 from ..ownership import REPEATS
-from ..reading import Input, digest_of, stamp_of
+from ..reading import Input, digest_of, entries_in, stamp_of
 from ..settings import Settings
 from .rows import WHOLE_ROW, Origin, as_given
 from .steps import Chunk, Step
@@ -202,7 +202,9 @@ class ListedOrigins(Origins):
         super().__init__(step, columns)
         input_ = Input(settings, step.sources.values())
         for name, source in input_.sources.items():
-            entries = (e for window in input_.windows(name) for e in window if e.selected)
+            entries = (
+                e for window in input_.windows(name) for e in entries_in(window) if e.selected
+            )
             cells = self._cells(source, table) if (table := table_of(source)) else ()
             for segment, some in enumerate(_segments(entries)):
                 self._add(name, segment, (some, list(itertools.islice(cells, len(some)))))

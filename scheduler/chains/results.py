@@ -11,17 +11,15 @@ from ...db.records import WriteConflict
 from ...db.rows import RecordOrRun, RecordRow, SourceRow
 from ...db.runs import BlockReader, Listed
 from ...db.schema import State
+from ...results import lookup
 from ...storage.digests import stamp_files
-from ...storage.outputs import open_output
 from ...storage.paths import remap
 from ...tasks.contract.task import Cells
 from ...tasks.rows.results import child_id
 from ..entries import Entry, without_contents
 from ..freshness import output_paths
 from ..ownership import REPEATS
-from ..part_store import DamagedParts, PartStore, UnlockedPartStore
 from ..results import BLOCKED
-from ..shard_parts import ShardParts
 from .rows import Layer, RowState, StepRow
 from .steps import Chunk, ChunkCache, Step
 
@@ -63,7 +61,7 @@ class Results:
         self._extents: dict[int, list[Extent]] = {}
         self._counters: object = None
         self._blocks, self._has_schema = BlockReader(ledger), False
-        self._stores: dict[int, PartStore] = {}
+        self._stores: dict[int, lookup.Results] = {}
         self._made = ChunkCache[_Place, Made](_KEPT_CHUNKS)
 
     def look(self, *, closely: bool) -> None:
@@ -108,7 +106,7 @@ class Results:
                 listed = self._blocks.members(row) if row.key is None else [_as_listed(row)]
                 common = (row.outputs, row, row.state == State.DONE, row.shard_id)
                 version = (row.id, row.changes)
-                for position, key, digest, line, _, files, stamp, _ in listed:
+                for position, key, digest, line, _, files, stamp in listed:
                     found[position] = LedgerRecord._make(
                         (position, key, digest, line, files, stamp, *common, (version, position))
                     )
@@ -194,9 +192,9 @@ class Results:
                 by_shard[record.shard_id].append(record)
         made_cells = self._step.task.made_cells
         for shard_id, records in by_shard.items():
-            parts = self._parts(root, shard_id, {r.digest for r in records}) if shard_id else {}
-            for record in records:
-                if (part := parts.get(record.digest)) is None and shard_id:
+            parts = self._parts(shard_id, records) if shard_id else [None] * len(records)
+            for record, part in zip(records, parts, strict=True):
+                if part is None and shard_id:
                     continue
                 files = (
                     [root / path for path in output_paths(record.outputs)] if record.outputs else ()
@@ -207,37 +205,27 @@ class Results:
                     continue
         return made
 
-    def _parts(self, root: Any, shard_id: int, digests: set[str]) -> dict[str, bytes]:
-        """Read parts from the cached store, and from a new one if the shard has changed since."""
-        assert self._step.job
-        parts: dict[str, bytes] = {}
+    def _parts(self, shard_id: int, records: Sequence[LedgerRecord]) -> Sequence[bytes | None]:
+        """A shard that fails to be read may be on its way, so it is then opened anew."""
+        job = self._step.job
+        assert job
+        labels = lookup.labels_of([r.key for r in records], [r.digest for r in records])
+        parts: Sequence[bytes | None] = ()
         for store in dict.fromkeys([self._stores.pop(shard_id, None), None]):
-            with contextlib.suppress(DamagedParts, WriteConflict, FileNotFoundError):
-                shard_parts = ShardParts(
-                    self._ledger, shard_id, self._step.job.recipe, open_output(root)
-                )
-                store = store or UnlockedPartStore(self._ledger, shard_parts, root, self._step.task)
-                store.catch_up(shard_parts)
-                for digest, place in store.find(digests - parts.keys()).items():
-                    parts[digest] = store.read(place)
-            if store and len(parts) == len(digests):
+            store = store or lookup.results_in_shard(
+                self._ledger, shard_id, job, self._step.task, job.recipe
+            )
+            store.refresh()
+            if None not in (parts := store.fetch(labels)[1]):
                 self._stores[shard_id] = store
                 if len(self._stores) > _OPEN_SHARDS:
-                    self._stores.pop(next(iter(self._stores))).close()
+                    del self._stores[next(iter(self._stores))]
                 break
-            if store:
-                store.close()
         return parts
-
-    def close(self) -> None:
-        while self._stores:
-            self._stores.popitem()[1].close()
 
 
 def _as_listed(row: RecordRow) -> Listed:
-    return Listed(
-        row.position, row.key, row.digest, row.line, row.outputs, row.files, row.stamp, None
-    )
+    return Listed(row.position, row.key, row.digest, row.line, row.outputs, row.files, row.stamp)
 
 
 def _has_changed(entry: Entry, held: LedgerRecord) -> bool:

@@ -1,6 +1,7 @@
 """A chain before it is recorded: the spec of each step, what is refused, and what it would do."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -46,6 +47,7 @@ def make_step_specs(
         if has_calls and not _makes_calls(task):
             own = settings.model_copy(update={"concurrency": None, "rate": None})
         spec = make_job_spec(ledger, task, own, queue_of(task), download=download)
+        spec = dataclasses.replace(spec, is_in_chain=len(tasks) > 1)
         before = [steps[id(each)] for each in steps_before(task)]
         same = (s for s, d in specs.items() if _is_same_job(d, spec) and [*s.before] == before)
         step = next(same, None) or Step(len(specs), spec.task, spec.job, before)

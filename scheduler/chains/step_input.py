@@ -6,14 +6,12 @@ from collections.abc import Iterator
 
 from ...db.rows import SourceRow
 from ...tasks import Record
-from ..entries import Entry
+from ..entries import NOT_YET_KNOWN, Entry
 from ..reading import Input
 from ..settings import Settings
 from .feed import Feed
 from .rows import RowState
 from .steps import Chunk, Step
-
-_NOT_YET_KNOWN = "?"
 
 
 class StepInput(Input):
@@ -45,6 +43,6 @@ class StepInput(Input):
         for entry, row in self._step.entries(rows, chunk, ready, waiting):
             if row.state == waiting:
                 self.has_unknown_rows = True
-                entry.digest, entry.problem, entry.paths = _NOT_YET_KNOWN, None, ()
+                entry.digest, entry.problem, entry.paths = NOT_YET_KNOWN, None, ()
             yield entry
         self.lengths[name] = chunk.start + len(rows)

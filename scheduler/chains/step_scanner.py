@@ -125,6 +125,8 @@ class StepScanner(Scanner):
 
     def finish(self) -> None:
         """Note the chunks' stamps and handle departed records, once every row has come."""
+        with exclusive_bulk_work():
+            self.compare_rows_put_aside()
         whole = {w.id for w in self.ledger.read(writes.of_job, self.job_id) if w.is_whole_table}
         sees_all = self.settings.selects_all or self._is_table
         for chunk in self._feed.chunks:

@@ -79,7 +79,9 @@ class Step:
         with self.reading(self.table):
             (source,) = self.task.sources()
         on_clash = None if is_whole_table(source) else source.on_clash
-        return dataclasses.replace(source, file=None, table=None, numbered=False, on_clash=on_clash)
+        return dataclasses.replace(
+            source, file=None, table=None, read_many=None, numbered=False, on_clash=on_clash
+        )
 
     @property
     def columns(self) -> Sequence[Column]:

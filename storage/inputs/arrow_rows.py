@@ -17,7 +17,10 @@ _VECTORS = re.compile(r"(\w*list<\w+: )+(halffloat|float|double)\b")
 _SAMPLED_CELLS = 32
 
 
-def read_arrow(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+def read_arrow_columns(
+    path: Path, columns: Sequence[Column]
+) -> Iterator[tuple[int, int, list[list[Any]]]]:
+    """For each batch: the number of its first row, its length, and each wanted column's cells."""
     fields = list(schema_of(path))
     header = [field.name for field in fields]
     places = [find_nested(column, header, path) for column in columns]
@@ -26,13 +29,18 @@ def read_arrow(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
             names = [name for field in fields for name in _names_within(field.name, field.type)]
             raise missing_column(path, [column], names)
     wanted = {header[index] for index, _ in places if index is not None}
-    whole = _WholeRows(path)
     for first, batch in batches_of(path, [n for n in header if n in wanted] or header[:1]):
         by_column = [
             _values(path, batch, first, column, None if index is None else header[index], steps)
             for column, (index, steps) in zip(columns, places, strict=True)
         ]
-        rows = zip(*by_column, strict=True) if columns else [()] * len(batch)
+        yield first, len(batch), by_column
+
+
+def read_arrow(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+    header, whole = schema_of(path).names, _WholeRows(path)
+    for first, count, by_column in read_arrow_columns(path, columns):
+        rows = zip(*by_column, strict=True) if columns else [()] * count
         for number, values in enumerate(rows, first):
             yield Row(None, values, header, whole.cells(number))
 

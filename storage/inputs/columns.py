@@ -40,6 +40,18 @@ class Row(NamedTuple):
     problem: str | None = None  # Why this row cannot be trusted.
 
 
+class RowGroup(NamedTuple):
+    """The fields of some rows, by column."""
+
+    lines: Sequence[int | None]
+    values: Sequence[Sequence[Any]]
+    problems: Sequence[str | None]
+
+    def rows(self) -> Iterable[Row]:
+        fields = zip(self.lines, zip(*self.values, strict=True), self.problems, strict=True)
+        return (Row(line, values, (), (), problem) for line, values, problem in fields)
+
+
 class Block(NamedTuple):
     """Rows from consecutive lines, as one list of cells for each wanted column."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import Skipped
-from .columns import Block, Column, Row, distinct_names
+from .columns import Block, Column, Row, RowGroup, distinct_names
 from .in_memory import is_saved_copy
 
 Media = Literal["image", "audio"]
@@ -16,6 +16,7 @@ Frame = dict[str, Any]
 """Some rows, by column. A column is an Arrow array where the input has types, and else a list."""
 _SAMPLED_ROWS = 100
 _ROWS_PER_FRAME = 4096
+_ROWS_PER_GROUP = 256
 _CHARS_PER_FRAME = 16 << 20
 
 
@@ -56,6 +57,13 @@ class Table(ABC):
     def blocks(self, columns: Sequence[Column]) -> Iterator[Block | Row]:
         """The same rows as `rows`, many at a time where the format allows."""
         return self.rows(columns)
+
+    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup]:
+        """The same rows as `rows` but without their other cells, some at a time and by column."""
+        rows = self.rows(columns)
+        while some := list(itertools.islice(rows, _ROWS_PER_GROUP)):
+            lines, values, _, _, problems = zip(*some, strict=True)
+            yield RowGroup(lines, list(zip(*values, strict=True)), problems)
 
     def arrow_schema(self) -> Any:
         """The Arrow schema, or None if the format does not declare its types."""

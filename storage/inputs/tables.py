@@ -11,8 +11,17 @@ from typing import Any, Literal
 
 from ...common.errors import InputError
 from .arrow_files import schema_of
-from .arrow_rows import arrow_frames, arrow_media_columns, read_arrow
-from .columns import HEADER_SEARCH_ROWS, Block, Column, Row, holds_all, missing_column, names_within
+from .arrow_rows import arrow_frames, arrow_media_columns, read_arrow, read_arrow_columns
+from .columns import (
+    HEADER_SEARCH_ROWS,
+    Block,
+    Column,
+    Row,
+    RowGroup,
+    holds_all,
+    missing_column,
+    names_within,
+)
 from .compression import content_name, open_bytes, uncompressed_name
 from .delimited import DelimitedTable, Quotes
 from .json_rows import JsonTable
@@ -156,6 +165,13 @@ class TableFile(Table):
             case _:
                 with self._delimited(columns) as table:
                     yield from table.rows()
+
+    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup]:
+        if self.format not in ("parquet", "arrow"):
+            yield from super().row_groups(columns)
+            return
+        for _, count, by_column in read_arrow_columns(self.path, columns):
+            yield RowGroup([None] * count, by_column, [None] * count)
 
     def blocks(self, columns: Sequence[Column]) -> Iterator[Block | Row]:
         if self.format != "csv":

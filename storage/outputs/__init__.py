@@ -1,4 +1,4 @@
-"""Where artifacts go, in folders and buckets, and the formats of tables and arrays."""
+"""Where artifacts go: folders and buckets."""
 
 from pathlib import Path
 

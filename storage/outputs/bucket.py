@@ -31,6 +31,7 @@ from .output import (
     Withdrawn,
     Writer,
     is_token,
+    unused_name,
 )
 from .s3 import S3
 
@@ -87,9 +88,19 @@ class BucketOutput(Output):
             return self.s3.call("head_object", key)["ETag"] if self.s3 else self.fs.ukey(key)
         return None
 
-    def keep_copy(self, path: str, copy: str) -> None:
+    def put(self, path: str, chunks: Iterable[bytes]) -> int:
         with self.outages():
-            self.fs.cp_file(f"{self.prefix}/{path}", f"{self.prefix}/{copy}")
+            if not self.s3:
+                self.fs.makedirs(f"{self.prefix}/{path}".rpartition("/")[0], exist_ok=True)
+            with self.fs.open(f"{self.prefix}/{path}", "wb") as file:
+                return sum(map(file.write, chunks))
+
+    def take_copy(self, path: str, original: Any) -> None:
+        if self.s3 and getattr(original, "fs", None) is self.fs:
+            with self.outages():
+                self.s3.call("copy_object", f"{self.prefix}/{path}", CopySource=original.path)
+        else:
+            super().take_copy(path, original)
 
     def delete(self, paths: Sequence[str]) -> None:
         def delete_one(path: str) -> None:
@@ -236,14 +247,16 @@ class BucketStaging(Staging):
         condition: dict[str, Any] = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
         self._s3.call("copy_object", final, CopySource=artifact.location, **condition)
 
-    def retire(self, path: str) -> str | None:
+    def retire(self, path: str, *, is_whole_output: bool = False) -> str | None:
         final, target = (f"{self._output.prefix}{end}/{path}" for end in ("", ".outdated"))
         if not self._versions.get(path):
             return None
-        # The output is a whole bucket, so the folder must go inside it.
-        if "/" not in self._output.prefix:
+        if is_whole_output:
+            target = f"{final}.outdated"
+        elif "/" not in self._output.prefix:  # The folder must go inside a whole bucket.
             target = f"{self._output.prefix}/.outdated/{path}"
         with self._fenced():
+            target = unused_name(target, self._fs.isfile)
             if self._s3:
                 self._s3.call("copy_object", target, CopySource=final)
             else:

@@ -29,6 +29,7 @@ from .output import (
     Withdrawn,
     Writer,
     is_token,
+    unused_name,
 )
 
 _WITHDRAWN = ".withdrawn"
@@ -64,10 +65,26 @@ class FolderOutput(Output):
         found = fan_out(lambda path: os.access(root + path, os.F_OK), paths)
         return set(itertools.compress(paths, found))
 
-    def keep_copy(self, path: str, copy: str) -> None:
-        self._hidden.mkdir(exist_ok=True)
-        (self.root / copy).unlink(missing_ok=True)
-        os.link(self.root / path, self.root / copy)
+    def put(self, path: str, chunks: Iterable[bytes]) -> int:
+        file = self._room_for(path)
+        found, _ = _write(str(file), chunks)
+        fan_out(syscalls.fsync, [file, file.parent])
+        return found.size
+
+    def take_copy(self, path: str, original: Path) -> None:
+        """By a link where that can be, so the original must not be changed in place afterwards."""
+        file = self._room_for(path)
+        if original.is_dir():
+            shutil.copytree(original, file, copy_function=_link_or_copy)
+        elif isinstance(original, Path):
+            _link_or_copy(original, file)
+        else:
+            super().take_copy(path, original)
+
+    def _room_for(self, path: str) -> Path:
+        _delete(file := self.root / path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return file
 
     def delete(self, paths: Sequence[str]) -> None:
         fan_out(lambda path: _delete(self.root / path), paths)
@@ -142,21 +159,9 @@ class FolderStaging(Staging):
 
     def write(self, path: str, chunks: Iterable[bytes]) -> Staged:
         location = f"{self._folder}/{next(self._names)}"
-        hasher, size = xxhash.xxh3_64(), 0
-        try:
-            descriptor = os.open(location, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        except FileNotFoundError as error:
-            raise Withdrawn from error
-        try:
-            for chunk in chunks:
-                written = direct.write_blocks(descriptor, chunk, size)
-                hasher.update(chunk)
-                size += len(chunk)
-                while written < len(chunk):
-                    written += os.write(descriptor, memoryview(chunk)[written:])
-        finally:
-            os.close(descriptor)
-        return Staged(path, location, Checksum(size, hasher.hexdigest()))
+        with self._fenced():
+            found, mtime = _write(location, chunks)
+        return Staged(path, location, found, mtime=mtime)
 
     def build_folder(self, path: str, build: Callable[[Path], object]) -> Staged:
         location = self._folder / next(self._names)
@@ -201,19 +206,25 @@ class FolderStaging(Staging):
             return error.strerror
         return None
 
-    def retire(self, path: str) -> str | None:
-        # Move the file through the staging folder. Once that is withdrawn the rename fails, so a
-        # late attempt cannot take away a newer artifact.
-        aside = self._folder / f"{next(self._names)}.outdated"
+    def retire(self, path: str, *, is_whole_output: bool = False) -> str | None:
+        # The file leaves through the staging folder. Once that is withdrawn the rename fails, so a
+        # late attempt cannot take away a newer artifact. It is copied first, in case of a kill.
+        aside, file = self._folder / f"{next(self._names)}.outdated", self._root / path
+        backup = (
+            Path(f"{file}.outdated") if is_whole_output else Path(f"{self._root}.outdated", path)
+        )
         with self._fenced():
-            if not os.path.lexists(self._root / path):
+            if not os.path.lexists(file):
                 return None
-            os.rename(self._root / path, aside)
             try:
-                return _move(aside, Path(f"{self._root}.outdated", path))
+                backup = _copy_to_backup(file, backup)
             except OSError:  # The output's parent folder may not be writable.
                 state = platformdirs.user_state_path("batchmill")
-                return _move(aside, state / "outdated" / digest_value(str(self._root)) / path)
+                backup = _copy_to_backup(
+                    file, state / "outdated" / digest_value(str(self._root)) / path
+                )
+            os.rename(file, aside)
+        return str(backup)
 
     def remove(self, path: str) -> None:
         with self._fenced():
@@ -235,6 +246,29 @@ class FolderStaging(Staging):
             raise
 
 
+def _write(file: str, chunks: Iterable[bytes]) -> tuple[Checksum, int]:
+    """Gives the new file's checksum and its time."""
+    hasher, size = xxhash.xxh3_64(), 0
+    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        for chunk in chunks:
+            written = direct.write_blocks(descriptor, chunk, size)
+            hasher.update(chunk)
+            size += len(chunk)
+            while written < len(chunk):
+                written += os.write(descriptor, memoryview(chunk)[written:])
+        return Checksum(size, hasher.hexdigest()), os.fstat(descriptor).st_mtime_ns
+    finally:
+        os.close(descriptor)
+
+
+def _link_or_copy(original: str | Path, copy: str | Path) -> None:
+    try:
+        os.link(original, copy)
+    except OSError:  # They lie on two disks, or on one without links.
+        shutil.copyfile(original, copy)
+
+
 def _delete(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -242,11 +276,10 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _move(source: Path, target: Path) -> str:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if target.is_dir():
-        shutil.rmtree(target)
-    return str(shutil.move(source, target))
+def _copy_to_backup(file: Path, wanted: Path) -> Path:
+    backup = Path(unused_name(str(wanted), os.path.lexists))
+    FolderOutput(backup.parent).take_copy(backup.name, file)
+    return backup
 
 
 def _remove(staging: Path) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common.parallel import fan_out
-from ..digests import Checksum
+from ..digests import Checksum, chunks_of
 
 WRITER_FILE = "writer.json"
 # A staging whose heartbeat is older than this counts as abandoned.
@@ -27,6 +27,7 @@ class Staged(NamedTuple):
     location: str
     checksum: Checksum
     is_folder: bool = False
+    mtime: int | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Writer:
     process: str
     target: str
     recipe: str
+
+
+def unused_name(name: str, exists: Callable[[str], object]) -> str:
+    """A backup never replaces an earlier one."""
+    names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+    return next(itertools.filterfalse(exists, names))
 
 
 class Withdrawn(Exception):
@@ -67,8 +74,12 @@ class Staging(ABC):
         """Give each artifact its final name, durably. Returns each refused path with the reason."""
 
     @abstractmethod
-    def retire(self, path: str) -> str | None:
-        """Move an outdated artifact out of the output. Says where it went, if it was there."""
+    def retire(self, path: str, *, is_whole_output: bool = False) -> str | None:
+        """Move a file out of the output, and say where it went, if it was there.
+
+        The file that is the whole output gets .outdated after its name. Others go into a folder
+        that has it after the output's name.
+        """
 
     @abstractmethod
     def remove(self, path: str) -> None:
@@ -111,8 +122,12 @@ class Output(ABC):
         return set(itertools.compress(paths, found))
 
     @abstractmethod
-    def keep_copy(self, path: str, copy: str) -> None:
-        """Give an artifact's content a second, hidden name, which outlasts its replacement."""
+    def put(self, path: str, chunks: Iterable[bytes]) -> int:
+        """Write a file durably, but not in one step. Gives its size."""
+
+    def take_copy(self, path: str, original: Path) -> None:
+        """Copy a file here, from any disk or bucket."""
+        self.put(path, chunks_of(original))
 
     @abstractmethod
     def delete(self, paths: Sequence[str]) -> None:

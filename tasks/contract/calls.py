@@ -1,6 +1,6 @@
 """Tasks that make one call for each record, or for each small group of records."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ClassVar
 
 from .outcomes import Outcome
@@ -17,7 +17,7 @@ class CallingTask(Task):
     If one call fails, the other calls of its batch keep their answers.
     """
 
-    batch_size = 8192
+    batch_size = 32_768
     call_size: ClassVar[int | None] = None
     """The most records in a call. None means one record a call, whatever --batch-size says."""
     is_async: ClassVar[bool] = False
@@ -25,4 +25,18 @@ class CallingTask(Task):
     default_rate: ClassVar[float | None] = None
 
     def call(self, model: Any, records: list[Record], /) -> Answers | Awaitable[Answers]:
+        raise NotImplementedError
+
+    def bulk_call(self, model: Any, data: list[Any], /) -> Callable[[Any], Any]:
+        """A quicker `call` for each of these records, which gets only the record's data.
+
+        It gives the record's part, or else what `outcomes_after` takes. Only a task that
+        `calls_in_bulk` has one.
+        """
+        raise NotImplementedError
+
+    def calls_in_bulk(self) -> bool:
+        return False
+
+    def outcomes_after(self, record: Record, answer: Any, /) -> Sequence[Outcome]:
         raise NotImplementedError

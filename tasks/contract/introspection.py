@@ -55,6 +55,15 @@ class Introspection(BaseModel):
         options = self.model_dump(mode="json", exclude=set(paths))
         return options | {name: map_paths(str, getattr(self, name)) for name in paths}
 
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        """The task as another job had it, to read that job's files. Paths and models stay ours."""
+        kind, own = type(self), self.options()
+        fixed = {*kind.path_options(), *kind.model_options()}
+        other = {n: v for n, v in options.items() if n not in fixed and own.get(n, v) != v}
+        if not other:
+            return self
+        return kind.model_validate({name: getattr(self, name) for name in own} | other)
+
     def with_models(self, folders: Mapping[str, Path]) -> Self:
         return self.model_copy(update={name: str(path) for name, path in folders.items()})
 

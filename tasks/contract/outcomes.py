@@ -51,6 +51,8 @@ class Part:
 
     record: Record
     content: bytes | Callable[[], bytes]
+    is_reusable: bool = True
+    """False if `Task.reused_part` could not make another record's part of it."""
 
 
 class Table(TypedDict):

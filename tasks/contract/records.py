@@ -1,5 +1,6 @@
 """What a task lists: records, and the sources that they come from."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,11 @@ from ...storage.inputs import Skipped
 from ...storage.inputs.columns import Column
 from ...storage.inputs.table import Table
 from ...storage.paths import as_path
+
+Chunk = tuple[Sequence[str], Sequence[bytes | None]]
+"""The keys of some members, and their parts."""
+
+_MEMBERS_PER_CHUNK = 1024
 
 
 @dataclass(slots=True)
@@ -50,6 +56,14 @@ class Record:
         return self.files[0]
 
 
+class PlainRecords(NamedTuple):
+    """Many records that have only a key, data and a line, by column. Each key is printable."""
+
+    keys: list[str]
+    data: list[Any]
+    lines: list[int | None]
+
+
 @dataclass(frozen=True)
 class Source:
     """A sequence of records, such as one table. `--start` and `--end` slice each source."""
@@ -63,7 +77,7 @@ class Source:
     gathered_into: str | None = None
     """The artifact that `Task.gather` makes from the parts of all its records, in their order.
 
-    Records with equal data share one part, so a part must not depend on its record's key.
+    A record of a table may take over the part of an equal one, so it must not depend on its key.
     """
     shard_size: int | None = None
     """Gather this many records to a file. `gathered_into` then has {} for each shard's name."""
@@ -84,6 +98,8 @@ class Source:
     """The table with one row for each record, in order. Later steps can read its columns."""
     columns: Sequence[Column] = ()
     """The columns of `table` that the records are made from."""
+    read_many: Callable[[], Iterable[PlainRecords | Record | Skipped]] | None = None
+    """For a single table: what `read` gives, with many records at a time where it can."""
 
     @property
     def deciding_files(self) -> Sequence[Path]:
@@ -127,15 +143,25 @@ class Members(Iterator[Member]):
         self.label = label
         """Returns a text to store in the shard, which `Task.shard_label` reads back."""
         self.layout: str | None = None
-        """`gather` may set this to what `Task.read_back` needs.
-
-        Parts that cannot be read back are then kept beside the file.
-        """
+        """`gather` may set this to what `Task.read_back` needs."""
         self.types_beside = types_beside
         """The `types` of the folder's other shards."""
         self.types: tuple[str, str] | None = None
         """`gather` may set this to the packed column types of these members, and of the file."""
+        self.chunks: Callable[[], Iterator[Chunk]] = lambda: _in_chunks(read())
+        """Goes through the members many at a time, which is faster."""
         self._members = read()
+
+    @classmethod
+    def of_chunks(cls, chunks: Callable[[], Iterator[Chunk]], *arguments: Any) -> Self:
+        members = cls(lambda: (m for chunk in chunks() for m in map(Member, *chunk)), *arguments)
+        members.chunks = chunks
+        return members
 
     def __next__(self) -> Member:
         return next(self._members)
+
+
+def _in_chunks(members: Iterator[Member]) -> Iterator[Chunk]:
+    while some := list(itertools.islice(members, _MEMBERS_PER_CHUNK)):
+        yield [member.key for member in some], [member.part for member in some]

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, ValidationInfo, field_validator, model_validato
 from ...common.errors import InputError, JobError
 from ...storage.inputs import Skipped
 from ...storage.inputs.in_memory import is_in_memory, save_copy
-from ...storage.paths import is_url, to_path
+from ...storage.paths import absolute, to_path
 from ..models.pins import is_folder_name
 from .introspection import Introspection, as_list, map_paths
 from .outcomes import Outcome
@@ -53,6 +53,13 @@ class Task(Introspection):
 
     Later steps then need to read only the results that they use.
     """
+
+    is_pure: ClassVar[bool] = False
+    """Set this if equal records give equal results. They are then computed once."""
+    finds_repeats: ClassVar[bool] = False
+    """Set this if a pure task computes the equal records of a batch once, and that is enough."""
+    parts_ignore_keys: ClassVar[bool] = False
+    """Set this if no part depends on its record's key. A renamed record then keeps its result."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -122,7 +129,7 @@ class Task(Introspection):
         return (member.part or b"" for member in members)
 
     def ungather(self, shard: Path, /) -> Iterable[Member]:
-        """The members of a published shard or table, so that an edit recomputes its row alone.
+        """The members of a published shard or table, for `verify` and `--adopt`.
 
         A table's members are matched by their order, and need no keys.
         """
@@ -131,6 +138,18 @@ class Task(Introspection):
     def read_back(self, shard: Path, layout: str | None, /) -> Iterable[Member]:
         """Define this too where `ungather` needs the `members.layout` that `gather` has set."""
         return self.ungather(shard)
+
+    def without_kept_cells(self, data: Sequence[str], /) -> Sequence[str]:
+        """The data of some records, as JSON, without the cells that only pass into a shard."""
+        return data
+
+    def reused_part(self, record: Record, part: bytes, kept: Sequence[str] | None, /) -> bytes:
+        """An equal record's part, for this one. That has `kept` columns, or None if of a table."""
+        return part
+
+    def holds_array(self, part: bytes, /) -> bool:
+        """If parts do, a large shard is the only copy of them, and `ungather` reads it back."""
+        return False
 
     def made_columns(self) -> Sequence[str] | None:
         """The columns that a later step gets from this one. None if only its results tell."""
@@ -196,11 +215,11 @@ class Task(Introspection):
         if info.field_name in cls.path_options():
             # Path would collapse the // of a URL, so Pydantic only checks the value's shape.
             shaped = validate(map_paths(str, value))
-            located = map_paths(_absolute, value)
+            located = map_paths(absolute, value)
             return tuple(located) if isinstance(shaped, tuple) else located
         value = validate(os.fspath(value) if isinstance(value, Path) else value)
         if info.field_name in cls.model_options() and value and is_folder_name(value):
-            return str(_absolute(value))
+            return str(absolute(value))
         return value
 
 
@@ -211,7 +230,7 @@ def steps_before(task: Task) -> tuple[Task, ...]:
 
 def output_of(task: Task) -> Path:
     output = getattr(task, "output", None)
-    return _absolute(output) if output else task.output_folder()
+    return absolute(output) if output else task.output_folder()
 
 
 def _has_step(value: Any) -> bool:
@@ -223,7 +242,3 @@ def _location_of(input_: Any) -> Any:
         is_pattern = "{" in output_of(input_).name
         return input_.output_folder() if is_pattern else output_of(input_)
     return save_copy(input_) if is_in_memory(input_) else input_
-
-
-def _absolute(location: Any) -> Path:
-    return to_path(location) if is_url(location) else Path(location).expanduser().resolve()

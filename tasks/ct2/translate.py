@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+from ...storage.formats.tables import is_table_name, packed_as_named, table_bytes
 from ...storage.inputs.compression import open_bytes
 from ...storage.inputs.remarks import remark
 from ...storage.inputs.table import Table
 from ...storage.inputs.tables import EveryLine, TableFile, cell_text, why_not_text
-from ...storage.outputs.table_writer import is_table_name, packed_as_named, table_bytes
 from .. import (
     Column,
     Input,
@@ -51,6 +51,8 @@ class Translate(TranslationTask, StagedTask):
 
     batch_size = 8192
     reads_rows = keeps_rows = True
+
+    is_pure = True
 
     input: Path
     """A text file, or a table: a file, a folder, a pattern or hf://datasets/owner/name."""

@@ -52,6 +52,9 @@ class EncoderTask(StagedTask, ReadsTables):
     batch_size = 32_768  # Time, tokens and bytes bound a batch well before this does.
     gathers_side_by_side = True
     keeps_rows = True
+    is_pure = True
+    finds_repeats = True  # Reading another shard for one row would cost more than computing it.
+    parts_ignore_keys = True
     column: ClassVar[str]
     """Of the arrays in a shard."""
     suffix: ClassVar[str]
@@ -66,7 +69,7 @@ class EncoderTask(StagedTask, ReadsTables):
     """One file per record, or shards of one of these kinds."""
     save_dtype: SaveDtype = "float32"
     """The type in which arrays are saved. Only safetensors has bfloat16."""
-    keep_columns: tuple[str, ...] = ()
+    keep_columns: Annotated[tuple[str, ...], Tuning] = ()
     """Columns of the input to carry into the shards."""
     string_ids: Annotated[bool, Tuning] = False
     """Save ids as text in new shards, even if they are integers."""
@@ -181,10 +184,24 @@ class EncoderTask(StagedTask, ReadsTables):
         array = narrowed(array, self.save_dtype)
         if self.format == "files":
             return self.file_bytes(array)
+        return self._part(record, array)
+
+    def _part(self, record: Record, array: np.ndarray) -> bytes:
         if not self.keep_columns:
             return self._layout.pack(array, b"")
         kept = [cells.resolve(cell, record.files) for cell in record.data[1:]]
         return self._layout.pack(array, orjson.dumps(kept))
+
+    def without_kept_cells(self, data: Sequence[str], /) -> Sequence[str]:
+        if not self.keep_columns:
+            return data
+        return [orjson.dumps((orjson.loads(each) or [None])[0]).decode() for each in data]
+
+    def reused_part(self, record: Record, part: bytes, kept: Sequence[str] | None, /) -> bytes:
+        return self._part(record, self._layout._replace(has_cells=bool(kept)).array(part))
+
+    def holds_array(self, part: bytes, /) -> bool:
+        return True
 
     def _saving(self, record: Record, content: bytes | Callable[[], bytes]) -> Outcome:
         if self.format == "files":

@@ -1,5 +1,6 @@
 """Arrays in Parquet shards: a column of ids, one of vectors or of lists of them, and kept ones."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ...storage.outputs.table_writer import Sink
 from .. import Member, Members
 from . import cells
 from .parts import STORED_AS, Layout
@@ -19,28 +19,14 @@ _ROW_GROUP_BYTES = 8 << 20
 
 
 def write(members: Members, layout: Layout) -> Iterator[bytes]:
-    import pyarrow.parquet
+    from ...storage.formats.parquet import parquet_bytes
 
-    sink, writer, schema = Sink(), None, members.schema or {}
-    for group in _row_groups(members):
-        table = _table(group, layout, schema)
-        # Floats neither repeat nor compress, so trying would only cost time.
-        writer = writer or pyarrow.parquet.ParquetWriter(
-            sink,
-            table.schema,
-            compression="none",
-            use_dictionary=False,
-            write_statistics=False,
-            write_batch_size=8192,
-            data_page_size=256 << 10,  # A page then stays in the processor's cache.
-            memory_pool=pyarrow.system_memory_pool(),
+    tables = (_table(group, layout, members.schema or {}) for group in _row_groups(members))
+    for first in itertools.islice(tables, 1):
+        every = itertools.chain([first], tables)
+        yield from parquet_bytes(
+            first.schema, every, lambda: {_LABEL: members.label()}, holds_arrays=True
         )
-        writer.write_table(table)
-        yield from sink.take()
-    if writer:
-        writer.add_key_value_metadata({_LABEL: members.label()})
-        writer.close()
-    yield from sink.take()
 
 
 def label(shard: Path) -> str | None:

@@ -94,7 +94,7 @@ class ShardColumns:
     def _kept_fields(self, of_folder: Mapping[str, Any]) -> list[Any]:
         import pyarrow
 
-        from ...storage.outputs.column_types import ColumnType
+        from ...storage.formats.column_types import ColumnType
 
         fields = []
         for number, column in enumerate(self.kept):

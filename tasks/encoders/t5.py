@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 import numpy as np
 from pydantic import PositiveInt, model_validator
 
+from ...storage.formats.npz import npz_bytes
 from ...storage.inputs.table import Table
 from ...storage.inputs.tables import suffix_of
-from ...storage.outputs.npz import npz_bytes
 from ...storage.paths import is_clutter, require_folder
 from .. import (
     Column,

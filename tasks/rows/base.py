@@ -7,17 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import orjson
 import platformdirs
 from pydantic import PositiveInt
 
 from ...storage import cells
 from ...storage.digests import digest_value
+from ...storage.formats.tables import is_table_name
 from ...storage.inputs.columns import Row, holds_all
 from ...storage.inputs.in_memory import is_saved_copy
 from ...storage.inputs.media import file_in
 from ...storage.inputs.table import Table
 from ...storage.inputs.tables import cell_text, suffix_of
-from ...storage.outputs.table_writer import is_table_name
 from ...storage.paths import PLACEHOLDER, is_url
 from .. import (
     Artifact,
@@ -32,7 +33,6 @@ from .. import (
     Part,
     Record,
     Rejection,
-    Skipped,
     Source,
     Tuning,
 )
@@ -41,6 +41,7 @@ from ..contract.task import Cells
 from ..reading import ReadsTables, media_column
 from .files import file_content, path_for
 from .parameters import REQUIRED, Parameter
+from .plain import plain_records
 
 _NAMES_A_FILE = re.compile(r"txt|srt|vtt|np[yz]|png|jpe?g|wav|bin|pt|pkl|arrow|tar|zip|xls|pq")
 _AS_THEY_ARE = {str, bool, type(None)}
@@ -57,6 +58,7 @@ class RowTask(ReadsTables):
 
     gathers_side_by_side = True
     reads_rows = True
+    parts_ignore_keys = True
 
     input: tuple[Path, ...]
     """Tables, folders or patterns, or hf://datasets/owner/name."""
@@ -64,7 +66,7 @@ class RowTask(ReadsTables):
     """A table such as out.parquet, a folder for shards, or files such as out/{id}.json."""
     id_column: Annotated[str | None, Input] = None
     """The column that names each row. By default "id", or else the row's number."""
-    keep_columns: tuple[str, ...] = ()
+    keep_columns: Annotated[tuple[str, ...], Tuning] = ()
     """Columns of the input to carry into shards. A table keeps them all."""
     shard_size: Annotated[PositiveInt, Tuning] = 2048
     """Records per new shard."""
@@ -151,6 +153,8 @@ class RowTask(ReadsTables):
     def _source(self, table: Table, name: str, **fields: Any) -> Source:
         columns = self._columns(table)
         read = functools.partial(self._records, table, columns)
+        if self.form == "table":
+            fields["read_many"] = functools.partial(read, many=True)
         return Source.of_table(table, columns, read, name=name, **fields)
 
     def _columns(self, table: Table) -> list[Column]:
@@ -172,7 +176,7 @@ class RowTask(ReadsTables):
         id_ = Column(self.id_column or "id", "--id-column", bool(self.id_column), is_id=True)
         return [*columns, id_]
 
-    def _records(self, table: Table, columns: list[Column]) -> Iterator[Record | Skipped]:
+    def _records(self, table: Table, columns: list[Column], *, many: bool = False) -> Iterator[Any]:
         parameters, number = self.parameters(table), 0
         files = [index for index, parameter in enumerate(parameters) if parameter.names_a_file]
         for part in table.parts:
@@ -181,14 +185,25 @@ class RowTask(ReadsTables):
                 part.format in ("fasta", "fastq")
                 or holds_all([Column(columns[-1].name.partition(".")[0])], part.header(columns))
             )
-            for number, row in enumerate(part.rows(columns), number + 1):  # noqa: B020
-                id_ = row.values[-1] if has_ids else None
-                record = self._record(row, id_, row.values[-1] if has_lines else number, has_ids)
-                values = list(row.values[:-1])
-                for index in files:
-                    values[index] = self._file(record, values[index], columns[index], part)
-                self._fill(record, values + [id_] * (type(id_) is int and self.form == "shards"))
-                yield record
+            may_be_plain = many and not (files or has_lines or part.format in ("files", "tar"))
+            for group in part.row_groups(columns) if may_be_plain else [None]:
+                if group and (plain := plain_records(group, number + 1, has_ids=has_ids)):
+                    number += len(plain.keys)
+                    yield plain
+                    continue
+                for row in group.rows() if group else part.rows(columns):
+                    number += 1
+                    id_ = row.values[-1] if has_ids else None
+                    record = self._record(
+                        row, id_, row.values[-1] if has_lines else number, has_ids
+                    )
+                    values = list(row.values[:-1])
+                    for index in files:
+                        values[index] = self._file(record, values[index], columns[index], part)
+                    if type(id_) is int and self.form == "shards":
+                        values.append(id_)  # A key is text, and the shard is to have the integer.
+                    self._fill(record, values)
+                    yield record
         yield from table.skipped()
 
     def _record(self, row: Row, id_: Any, number: int, has_ids: bool) -> Record:
@@ -223,11 +238,35 @@ class RowTask(ReadsTables):
         try:
             if self.form == "files":
                 return [self._as_file(record, made)]
-            if self.form == "shards" or type(made) is list:
-                made = self._with_kept_cells(record, made)
-            return [Part(record, cells.dumps(made))]
+            return [Part(record, self._part(record, made), not self._replaces_kept_cells(made))]
         except (TypeError, InputError) as error:
             return [Rejection(record, str(error))]
+
+    def _part(self, record: Record, made: Cells | list[Cells]) -> bytes:
+        if self.form == "shards" or type(made) is list:
+            made = self._with_kept_cells(record, made)
+        return cells.dumps(made)
+
+    def _replaces_kept_cells(self, made: Cells | list[Cells]) -> bool:
+        rows = made if isinstance(made, list) else [made]
+        return any(name in row for name in self.keep_columns for row in rows)
+
+    def without_kept_cells(self, data: Sequence[str], /) -> Sequence[str]:
+        count = self.parameter_count()
+        return [orjson.dumps((orjson.loads(each) or [])[:count]).decode() for each in data]
+
+    def reused_part(self, record: Record, part: bytes, kept: Sequence[str] | None, /) -> bytes:
+        if kept is None and self.form == "table":
+            return part
+        made, passed_on = cells.loads(part), () if kept is None else {"id", *kept}
+        rows = made if isinstance(made, list) else [made]
+        for row in rows:
+            for name in passed_on:
+                row.pop(name, None)
+        return self._part(record, made)
+
+    def holds_array(self, part: bytes, /) -> bool:
+        return cells.has_array(part)
 
     def dropped(self, record: Record, reason: str) -> list[Outcome]:
         return [*self.outcomes(record, []), Note(record, f"{_DROPPED}{reason[:200]})")]
@@ -250,14 +289,14 @@ class RowTask(ReadsTables):
         if self.form != "shards":
             return made
         names = [*self.keep_columns, "id"]
-        stored = record.data[self.parameter_count(record) :]
+        stored = record.data[self.parameter_count() :]
         kept = {n: _KEPT.argument(c, record.files, []) for n, c in zip(names, stored, strict=False)}
         if isinstance(made, dict):
             return ({"id": kept.pop("id")} if "id" in kept else {}) | kept | made
         kept.pop("id", None)
         return [kept | row for row in made]
 
-    def parameter_count(self, record: Record) -> int:
+    def parameter_count(self) -> int:
         """How many of a record's cells are arguments."""
         raise NotImplementedError
 

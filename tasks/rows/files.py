@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...storage.outputs.table_writer import json_line
+from ...storage.formats.tables import json_line
 from .. import InputError
 
 

@@ -51,7 +51,7 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
     def parameters(self, table: Table) -> Sequence[Parameter]:
         return self._parameters
 
-    def parameter_count(self, record: Record) -> int:
+    def parameter_count(self) -> int:
         return len(self._parameters)
 
     def open_input(self) -> Table:
@@ -115,6 +115,46 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
         except Drop as drop:
             returned = drop
         return self._answers(records, returned)
+
+    def calls_in_bulk(self) -> bool:
+        return not (self.call_size or self.is_async or self.decodes() or self.form == "files")
+
+    def bulk_call(self, model: Any, data: list[Any], /) -> Callable[[Any], Any]:
+        parameters, function, dumps = self._parameters, self._bound, cells.dumps
+        if len(self.source_functions) > 1:
+            function = functools.partial(function, model)
+        count, is_table = len(parameters), self.form == "table"
+        columns = zip(*data, strict=False)
+        is_ready = all(p.takes_as_they_are(c) for p, c in zip(parameters, columns, strict=False))
+
+        def call(row: list[Any]) -> Any:
+            arguments = (
+                row[:count]
+                if is_ready
+                else [p.argument(c, (), []) for p, c in zip(parameters, row, strict=False)]
+            )
+            try:
+                returned = function(*arguments)
+            except Drop as drop:
+                return (drop,)
+            if type(returned) is dict and (
+                is_table or (len(row) == count and "id" not in returned)
+            ):
+                try:
+                    return dumps(returned)
+                except TypeError:
+                    pass
+            return (returned,)
+
+        return call
+
+    def outcomes_after(self, record: Record, answer: Any, /) -> Sequence[Outcome]:
+        (returned,), record.decoded = answer, ([], [])
+        try:
+            returned = _drained(returned, [record]) if isinstance(returned, Iterator) else returned
+        except Drop as drop:
+            returned = drop
+        return self._answer(record, returned)
 
     async def _awaited(self, arguments: list[Any], records: list[Record]) -> Answers:
         try:
@@ -209,6 +249,7 @@ def task(
     queue: str | None = None,
     name: str | None = None,
     version: int = 1,
+    pure: bool = False,
 ) -> Callable[[Callable[..., Any]], type[FunctionTask]]: ...
 
 
@@ -217,7 +258,8 @@ def task(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
 
     It returns a dict of new columns, a list of such dicts to make several rows, or a `Drop`.
     Its keyword-only parameters are options, and so are all those of `load`, which gives the
-    function's first argument. With `batch_size`, it takes lists and returns one.
+    function's first argument. With `batch_size`, it takes lists and returns one. With `pure`, rows
+    with equal arguments are computed once.
     """
     return _make_task(function, **settings) if function else functools.partial(task, **settings)
 
@@ -232,6 +274,7 @@ def _make_task(
     queue: str | None = None,
     name: str | None = None,
     version: int = 1,
+    pure: bool = False,
 ) -> type[FunctionTask]:
     title = getattr(function, "__name__", "function").strip("<>")
     for setting, value in {
@@ -276,7 +319,7 @@ def _make_task(
     )
     kind.function, kind.source_functions = staticmethod(function), (function, *filter(None, [load]))
     kind._parameters, kind._options, kind._load_options = parameters, [*options], [*load_options]
-    kind.call_size, kind.default_rate = batch_size, rate
+    kind.call_size, kind.default_rate, kind.is_pure = batch_size, rate, pure
     kind.default_concurrency = concurrency or (_ASYNC_CONCURRENCY if kind.is_async else 1)
     return kind
 

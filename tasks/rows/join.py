@@ -25,7 +25,7 @@ class Join(CallingTask, RowTask):
         """One table reads the rows as it is written, so its records need not hold them."""
         return [] if self.form == "table" else [_ROW]
 
-    def parameter_count(self, record: Record) -> int:
+    def parameter_count(self) -> int:
         return int(self.form != "table")
 
     def open_input(self) -> Table:

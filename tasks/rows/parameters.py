@@ -46,6 +46,11 @@ class Parameter:
     def names_a_file(self) -> bool:
         return self.kind in ("image", "audio", Path)
 
+    def takes_as_they_are(self, stored: Sequence[Any]) -> bool:
+        """Whether `argument` would give each of these cells unchanged."""
+        kinds = set(map(type, stored))
+        return kinds <= {str, int, float, bool} and (self.kind is None or kinds == {self.kind})
+
     def argument(self, stored: Any, files: Sequence[Any], notes: list[str], **image: Any) -> Any:
         """`image` says how an image is opened. What was noticed in one is added to `notes`."""
         cell = cells.from_json(stored, files) if type(stored) in (dict, list) else stored

@@ -15,15 +15,13 @@ from typing import Any, NamedTuple
 import orjson
 
 from ...storage import cells
+from ...storage.formats.column_types import MadeType
+from ...storage.formats.tables import as_text
 from ...storage.inputs.table import Frame, as_list, length_of, taken
-from ...storage.outputs.column_types import MadeType
-from ...storage.outputs.table_writer import as_text
-from .. import Member
+from .. import Members
 
 ONE_ROW = -1
 """In place of a count, for a part that is a dict."""
-_MEMBERS_PER_CHUNK = 4096
-_BYTES_PER_CHUNK = 16 << 20
 
 
 def child_id(parent: object, number: int) -> str:
@@ -54,37 +52,71 @@ class Layout(NamedTuple):
         return (count for count, times in self.counts for _ in range(times))
 
 
-class Results:
+class _Made(NamedTuple):
+    """What some members have made, by column."""
+
+    keys: Sequence[str]
+    counts: list[int] | None
+    """How many rows each member has. None if each is one dict."""
+    columns: dict[str, list[Any]]
+    lacking: dict[str, set[int]]
+    """For each of the columns, the rows that do not give it. Gaps give nulls."""
+    gaps: set[int]
+
+    @property
+    def starts(self) -> Sequence[int]:
+        """The first row of each member, and the end of the last."""
+        if self.counts is None:
+            return range(len(self.keys) + 1)
+        return list(itertools.accumulate(map(abs, self.counts), initial=0))
+
+
+class MadeRows:
     """They wait in a spool, since the last of them may change a column's type."""
 
-    def __init__(self, members: Iterator[Member], text_columns: Collection[str]) -> None:
-        self._spool, self._chunks = tempfile.TemporaryFile(), 0  # noqa: SIM115
+    def __init__(self, members: Members, text_columns: Collection[str]) -> None:
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        self._keys: list[Sequence[str]] = []
         self._text_columns = text_columns
         self.types: dict[str, MadeType] = {}
         self.counts: list[list[int]] = []
         self._shapes: set[tuple[str, ...]] = set()
         """The names that each row gives."""
-        for chunk in _chunks(members):
-            self._observe(chunk)
-            pickle.dump([tuple(member) for member in chunk], self._spool)
-            self._chunks += 1
+        for keys, parts in members.chunks():
+            pickle.dump(self._observe(keys, parts)[1:], self._spool, pickle.HIGHEST_PROTOCOL)
+            self._keys.append(keys)
         self.has_split = any(count > 0 for count, _ in self.counts)
 
-    def _observe(self, chunk: list[Member]) -> None:
-        made = [cells.loads(part) if part else {} for _, part in chunk]
-        for count, alike in itertools.groupby(ONE_ROW if type(m) is dict else len(m) for m in made):
+    def _observe(self, keys: Sequence[str], parts: Sequence[bytes | None]) -> _Made:
+        has_gaps = not all(parts)
+        filled = [part or b"{}" for part in parts] if has_gaps else parts
+        made = cells.loads(b"[" + b",".join(filled) + b"]")  # pyright: ignore[reportArgumentType]
+        rows, indexes, counts = made, range(len(made)), None
+        if list in set(map(type, made)):
+            counts = [ONE_ROW if type(each) is dict else len(each) for each in made]
+            groups = [[each] if type(each) is dict else each for each in made]
+            indexes = [index for index, group in enumerate(groups) for _ in group]
+            rows = [row for group in groups for row in group]
+        self._count(counts, len(made))
+        gaps = {n for n, index in enumerate(indexes) if not parts[index]} if has_gaps else set()
+        given = [row for n, row in enumerate(rows) if n not in gaps] if gaps else rows
+        shapes = dict.fromkeys(map(tuple, given))
+        self._shapes.update(shapes)
+        owners = keys if counts is None else list(map(list(keys).__getitem__, indexes))
+        columns, lacking = {}, {}
+        for name in dict.fromkeys(itertools.chain.from_iterable(shapes)):
+            columns[name] = self._column(name, [row.get(name) for row in rows])
+            self.types.setdefault(name, MadeType(name)).observe(columns[name], owners)
+            if any(name not in shape for shape in shapes):
+                lacking[name] = {n for n, row in enumerate(rows) if name not in row} - gaps
+        return _Made(keys, counts, columns, lacking, gaps)
+
+    def _count(self, counts: list[int] | None, members: int) -> None:
+        grouped = ((count, len(list(alike))) for count, alike in itertools.groupby(counts or ()))
+        for count, times in grouped if counts else [(ONE_ROW, members)]:
             if not (self.counts and self.counts[-1][0] == count):
                 self.counts.append([count, 0])
-            self.counts[-1][1] += len(list(alike))
-        rows, indexes = _flattened(made)
-        keys = [chunk[index].key for index in indexes]
-        shapes = dict.fromkeys(map(tuple, rows))
-        if () in shapes and all(rows[n] or not chunk[i].part for n, i in enumerate(indexes)):
-            del shapes[()]  # Those are gaps, which get nulls.
-        self._shapes.update(shapes)
-        for name in dict.fromkeys(itertools.chain.from_iterable(shapes)):
-            column = self._column(name, [row.get(name) for row in rows])
-            self.types.setdefault(name, MadeType(name)).observe(column, keys)
+            self.counts[-1][1] += times
 
     def keeps_input_cells(self, name: str) -> bool:
         """Whether some row does not give the column, and so has the input's cell as it is."""
@@ -93,70 +125,59 @@ class Results:
     def _column(self, name: str, column: list[Any]) -> list[Any]:
         return list(map(as_text, column)) if name in self._text_columns else column
 
-    def members(self) -> Iterator[tuple[str, bytes | None]]:
+    def _made(self) -> Iterator[_Made]:
         self._spool.seek(0)
-        return (member for _ in range(self._chunks) for member in pickle.load(self._spool))
+        return (_Made(keys, *pickle.load(self._spool)) for keys in self._keys)
 
-    def keys(self) -> Iterator[Frame]:
-        """In place of the input, where the output has only its ids."""
-        keys = [key for key, _ in self.members()]
-        return ({"id": keys[n : n + 1024]} for n in range(0, len(keys), 1024))
+    def keys(self) -> list[str]:
+        return [key for keys in self._keys for key in keys]
 
-    def beside(self, frames: Iterable[Frame], id_column: str) -> Iterator[Frame]:
-        """The input's rows with their new cells, up to the last member."""
-        members = self.members()
-        for frame in frames:
-            first = 0
-            for chunk in _chunks(itertools.islice(members, length_of(frame))):
-                yield self._joined(frame, first, chunk, id_column)
-                first += len(chunk)
-            if first < length_of(frame):
-                return
+    def beside(self, frames: Iterable[Frame] | None, id_column: str) -> Iterator[Frame]:
+        """The input's rows with their new cells, up to the last member.
 
-    def _joined(self, frame: Frame, first: int, chunk: Sequence[Any], id_column: str) -> Frame:
-        gap = dict.fromkeys(self.types)  # A cell of the input must not pass for its result.
-        made = [cells.loads(part) if part else gap for _, part in chunk]
-        rows, indexes = _flattened(made)
-        is_one_for_one = indexes == list(range(length_of(frame)))
-        joined = dict(frame) if is_one_for_one else taken(frame, [first + i for i in indexes])
+        Without `frames`, the input has only its ids.
+        """
+        rest, frame, used = iter(frames or ()), None, 0
+        for made in self._made():
+            first, starts = 0, made.starts
+            if frames is None:
+                frame, used = {"id": list(made.keys)}, 0
+            while first < len(made.keys):
+                while frame is None or used == length_of(frame):
+                    if (frame := next(rest, None)) is None:
+                        return
+                    used = 0
+                count = min(len(made.keys) - first, length_of(frame) - used)
+                some = {name: column[used : used + count] for name, column in frame.items()}
+                own, rows = range(first, first + count), range(starts[first], starts[first + count])
+                yield self._joined(some, made, own, rows, id_column)
+                first, used = first + count, used + count
+
+    def _joined(self, frame: Frame, made: _Made, own: range, rows: range, id_column: str) -> Frame:
+        """The `frame` has the input's rows for the members `own`, which have made the `rows`."""
+        counts = made.counts[own.start : own.stop] if made.counts else None
+        if counts is not None:
+            frame = taken(frame, [n for n, count in enumerate(counts) for _ in range(abs(count))])
         for name in self.types:
-            if name in joined and not all(name in row for row in rows):
-                pairs = zip(rows, as_list(joined[name]), strict=True)
-                joined[name] = self._column(name, [row.get(name, old) for row, old in pairs])
-            else:
-                joined[name] = self._column(name, [row.get(name) for row in rows])
+            is_given = name in made.columns
+            column = made.columns[name][rows.start : rows.stop] if is_given else [None] * len(rows)
+            lacking = made.lacking.get(name) if is_given else set(rows) - made.gaps
+            if lacking and name in frame:
+                old = self._column(name, as_list(frame[name]))
+                column = [
+                    o if n in lacking else c for n, c, o in zip(rows, column, old, strict=True)
+                ]
+            frame[name] = column
         if self.has_split:
-            joined[id_column] = [
-                id_
-                for (key, _), each in zip(chunk, made, strict=True)
-                for id_ in ([key] if type(each) is dict else _child_ids(key, len(each)))
-            ]
-        return joined
+            pairs = zip(
+                made.keys[own.start : own.stop], counts or itertools.repeat(ONE_ROW), strict=False
+            )
+            frame[id_column] = [id_ for key, count in pairs for id_ in _ids_of(key, count)]
+        return frame
 
     def close(self) -> None:
         self._spool.close()
 
 
-def _child_ids(key: str, count: int) -> Iterator[str]:
-    return (child_id(key, number) for number in range(count))
-
-
-def _flattened(made: list[Any]) -> tuple[list[dict[str, Any]], list[int]]:
-    """The rows, and the member that each is of."""
-    if list not in set(map(type, made)):
-        return made, list(range(len(made)))
-    groups = [[each] if type(each) is dict else each for each in made]
-    indexes = [index for index, group in enumerate(groups) for _ in group]
-    return [row for group in groups for row in group], indexes
-
-
-def _chunks(members: Iterator[Any]) -> Iterator[list[Any]]:
-    chunk, size = [], 0
-    for member in members:
-        chunk.append(member)
-        size += len(member[1] or b"")
-        if len(chunk) == _MEMBERS_PER_CHUNK or size > _BYTES_PER_CHUNK:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+def _ids_of(key: str, count: int) -> list[str]:
+    return [key] if count == ONE_ROW else [child_id(key, number) for number in range(count)]

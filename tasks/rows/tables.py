@@ -15,23 +15,23 @@ import pyarrow
 import pyarrow.parquet
 
 from ...storage import cells
-from ...storage.inputs.arrow_files import batches_of
-from ...storage.inputs.compression import open_bytes, open_seekable
-from ...storage.inputs.table import Frame, Table, as_list, length_of
-from ...storage.inputs.tables import suffix_of
-from ...storage.outputs.column_types import (
+from ...storage.formats.column_types import (
     ColumnType,
     TypeClash,
     common_types,
     for_arrow,
     pack_types,
 )
-from ...storage.outputs.table_writer import Sink, as_text, packed_as_named, table_bytes
+from ...storage.formats.parquet import parquet_bytes
+from ...storage.formats.tables import as_text, packed_as_named, table_bytes
+from ...storage.inputs.arrow_files import batches_of
+from ...storage.inputs.compression import open_bytes, open_seekable
+from ...storage.inputs.table import Frame, Table, as_list, length_of
+from ...storage.inputs.tables import suffix_of
 from .. import Column, InputError, Member, Members
-from .results import ONE_ROW, Layout, Results
+from .results import ONE_ROW, Layout, MadeRows
 
 LABEL, _LAYOUT = b"batchmill", b"batchmill layout"
-_ROW_GROUP_BYTES = 32 << 20
 
 
 def write_table(
@@ -42,14 +42,14 @@ def write_table(
     text_columns: Collection[str],
 ) -> Iterator[bytes]:
     """The last of the `columns` is the id. Without a `table`, the input has nothing but its ids."""
-    with contextlib.closing(Results(members, text_columns)) as results:
+    with contextlib.closing(MadeRows(members, text_columns)) as results:
         schema = table and table.arrow_schema()
         types = _input_types(table, columns) if table else {"id": pyarrow.string()}
         made = {name: each.type for name, each in results.types.items()}
         id_column = columns[-1].name
         made |= {id_column: pyarrow.string()} if results.has_split else {}
         members.layout = _layout_of(results, suffix_of(Path(name)), None)
-        frames = results.beside(table.frames(columns) if table else results.keys(), id_column)
+        frames = results.beside(table.frames(columns) if table else None, id_column)
         if suffix_of(Path(name)) != "parquet":
             header = list(types | made)
             yield from table_bytes(name, _rows(frames, header), header=header)
@@ -66,7 +66,7 @@ def write_table(
 
 def write_shard(members: Members, text_columns: Collection[str]) -> Iterator[bytes]:
     """It gets the types that also hold the columns of the folder's other shards."""
-    with contextlib.closing(Results(members, text_columns)) as results:
+    with contextlib.closing(MadeRows(members, text_columns)) as results:
         own = {name: each.type for name, each in results.types.items()}
         has_rows = any(count for count, _ in results.counts)
         if results.has_split or (has_rows and "id" not in own):
@@ -77,14 +77,14 @@ def write_shard(members: Members, text_columns: Collection[str]) -> Iterator[byt
         common = common_types([pack_types(own), *others])
         members.types = pack_types(own), pack_types(common)
         types = {"id": pyarrow.string()} | {name: common[name] for name in own | common}
-        members.layout = _layout_of(results, "parquet", [key for key, _ in results.members()])
-        frames = results.beside(results.keys(), "id")
+        members.layout = _layout_of(results, "parquet", results.keys())
+        frames = results.beside(None, "id")
         yield from _parquet(
             frames, types, {}, lambda: {_LAYOUT: members.layout, LABEL: members.label()}
         )
 
 
-def _layout_of(results: Results, format_: str, keys: list[str] | None) -> str:
+def _layout_of(results: MadeRows, format_: str, keys: list[str] | None) -> str:
     texts = [name for name, each in results.types.items() if each.type == pyarrow.string()]
     columns = {name: each.array_dtype for name, each in results.types.items()}
     return Layout(format_, texts, columns, results.counts, keys).text()
@@ -145,21 +145,13 @@ def _parquet(
         kind if isinstance(kind, pyarrow.Field) else (name, _type_of(kind))
         for name, kind in types.items()
     ]
-    schema, sink = pyarrow.schema(fields, dict(metadata)), Sink()
-    with pyarrow.parquet.ParquetWriter(sink, schema) as writer:
-        group, size = [], 0
-        for frame in itertools.chain(frames, [None]):
-            if frame:
-                arrays = [_array(frame, field, types[field.name]) for field in schema]
-                group.append(pyarrow.record_batch(arrays, schema=schema))
-                size += group[-1].nbytes
-            if group and (frame is None or size > _ROW_GROUP_BYTES):
-                if len(table := pyarrow.Table.from_batches(group)):
-                    writer.write_table(table)
-                group, size = [], 0
-                yield from sink.take()
-        writer.add_key_value_metadata(last_words())
-    yield from sink.take()
+    schema = pyarrow.schema(fields, dict(metadata))
+    tables = (
+        pyarrow.table([_array(frame, field, types[field.name]) for field in schema], schema=schema)
+        for frame in frames
+        if frame
+    )
+    return parquet_bytes(schema, tables, last_words)
 
 
 def _type_of(kind: Any) -> Any:

@@ -48,7 +48,7 @@ class Transcribe(RowTask):
     def parameters(self, table: Table) -> Sequence[Parameter]:
         return [_AUDIO]
 
-    def parameter_count(self, record: Record) -> int:
+    def parameter_count(self) -> int:
         return 1
 
     def open_input(self) -> Table:

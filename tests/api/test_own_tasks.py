@@ -120,8 +120,6 @@ def test_mistakes_in_a_task_are_named(mill, source):
         type("Mine", (Task,), {"__annotations__": {"batch_size": int}, "__module__": __name__})
     source.write_text(SOURCE.replace("Artifact(record, ", "(record, "))
     assert "Yield Artifact" in mill("run", *GREET, code=2).out
-    source.write_text(SOURCE.replace("loud", "limit"))
-    assert "Rename the field" in mill.refuses("run", *GREET)
 
 
 def test_the_sentiment_example(mill):

@@ -9,14 +9,14 @@ from toy_tasks import Shout, ShoutTable
 
 from batchmill import api
 from batchmill.cli.report import render
-from batchmill.db import jobs, records, rows, scans, shards, writes
+from batchmill.db import jobs, records, rows, scans, shards, stored_files, writes
 from batchmill.db.rows import TypedRow
 
 KINDS = {
     kind
     for name, kind in vars(rows).items()
     if isinstance(kind, type) and issubclass(kind, TypedRow) and not name.startswith("_")
-} - {TypedRow, rows.InventoryRow}
+} - {TypedRow}
 # Columns that may be NULL in their table, but not in the rows of these queries.
 NEVER_NULL = {
     rows.RecordRow: {"key"},
@@ -26,8 +26,6 @@ NEVER_NULL = {
     rows.ClosedAttemptRow: {"closed_at"},
     rows.ShardTypesRow: {"own_types", "written_types"},
     rows.TroubledWriteRow: {"trouble", "message"},
-    rows.WaitingFileRow: {"file"},
-    rows.ShardVersionRow: {"checksum"},
 }
 
 
@@ -53,7 +51,7 @@ def use_every_row_type(mill):
         (jobs.progress_of, [1]),
         (scans.numberings_in, 1),
         (shards.types_in, 1, ""),
-        (shards.versions, 1),
+        (stored_files.of_keys, 1, ["r0"]),
         (records.by_key, 1, ["r0"]),
         (writes.held_by, 1, ""),
         (writes.in_trouble, 1),

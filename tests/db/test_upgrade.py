@@ -287,7 +287,7 @@ def test_the_built_in_tasks_give_the_bytes_of_the_release_through_helpers(mill, 
     mill.spawn(sys.executable, "-c", BUILT_IN_JOBS, "then", PYTHONPATH=str(released)).finish()
     mill.spawn(sys.executable, "-c", BUILT_IN_JOBS, "now", 1).finish()
     then, now = (
-        {file.relative_to(folder): file.read_bytes() for file in folder.glob("*/*")}
+        {file.relative_to(folder): file.read_bytes() for file in folder.glob("[!.]*/[!.]*")}
         for folder in (mill.folder / "then", mill.folder / "now")
     )
     assert len(then) == 24 + 8 + 6 + 1 + 6 + 1 and now.keys() == then.keys()

@@ -82,14 +82,14 @@ class Machine(RuleBasedStateMachine):
         pieces = chain_tasks.by_id(rows, "piece")
         return {"clean": self.texts, "cut": cleaned, "loud": pieces, "measure": cleaned}
 
-    def check(self, *, is_pruned=False):
-        chain_tasks.assert_fresh(self.folder, self.texts, self.mark, is_pruned=is_pruned)
+    def check(self):
+        chain_tasks.assert_fresh(self.folder, self.texts, self.mark)
         self.done = self.inputs()
 
     @initialize()
     def begin(self):
         self.run()
-        self.check(is_pruned=True)
+        self.check()
 
     @rule(changes=CHANGES, batch_size=BATCH_SIZES, prune=st.booleans())
     def change_and_run(self, changes, batch_size, prune):
@@ -102,7 +102,7 @@ class Machine(RuleBasedStateMachine):
         for planned, step in zip(plan.steps[:2], self.job.outcome.steps, strict=False):
             assert step.computed <= planned.to_run
             assert planned.is_upper_bound or step.computed == planned.to_run
-        self.check(is_pruned=prune)
+        self.check()
 
     @rule(changes=CHANGES, point=KILL_POINTS, nth=st.integers(0, 4), then=CHANGES)
     def kill_and_resume(self, changes, point, nth, then):
@@ -137,7 +137,7 @@ class Machine(RuleBasedStateMachine):
         else:
             self.run()
         assert not self.job.verify().damaged
-        self.check(is_pruned=True)
+        self.check()
 
     @rule()
     def change_an_option(self):
@@ -147,7 +147,7 @@ class Machine(RuleBasedStateMachine):
             self.run()
         calls = self.run(overwrite=True)
         assert [step for step in calls if calls[step]] == ["loud"]
-        self.check(is_pruned=True)
+        self.check()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -115,7 +115,7 @@ def test_an_edit_goes_only_as_far_as_it_changes_anything_across_chunks(mill):
     write(texts | {"r3": "text 3 ", "r8200": "another"})
     assert computed(run(last)) == [2, 1]
     texts = write({"new": "first"} | texts)
-    assert computed(run(last)) == [3, 2]
+    assert computed(run(last)) == [1, 1]  # The edits are undone, which costs nothing.
     del texts["r5"], texts["r6"]
     write(texts)
     job = run(last, prune=True)
@@ -212,7 +212,7 @@ def test_when_no_row_is_left_the_table_is_empty(rest):
     last = measure(input=clean(input="rows.csv", output="clean"), output="lengths.jsonl")
     for rows, lengths in [("a,one\n", [3]), (rest, [])]:
         Path("rows.csv").write_text(f"id,text\n{rows}")
-        run(last)
+        run(last, prune=True)
         assert [row["length"] for row in rows_in(Path("lengths.jsonl"))] == lengths
 
 
@@ -260,17 +260,13 @@ def test_a_dataframe_keeps_its_index():
     assert out["length"].to_dict() == {7: 3, 3: 5}
 
 
-def test_a_shard_that_is_not_the_one_the_ledger_knows_gives_no_rows():
-    """A later step holds no lock on it, so it may be replaced just as it is read."""
+def test_a_later_step_gets_the_results_and_not_what_someone_has_put_in_their_shard():
     write({"a": "one", "b": "three"})
     cleaned = clean(input="rows.jsonl", output="clean")
     run(cleaned)
     (shard,) = Path("clean").iterdir()
     pq.write_table(pq.read_table(shard).take([1, 0]), shard)
-    job = run(measure(input=cleaned, output="lengths.jsonl"), code=1)
-    assert "--repair" in job.outcome.why
-    job.verify(repair=True)
-    job.resume(workers=0)
+    run(measure(input=cleaned, output="lengths.jsonl"))
     assert [row["length"] for row in rows_in(Path("lengths.jsonl"))] == [3, 5]
 
 

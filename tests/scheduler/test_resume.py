@@ -33,9 +33,10 @@ def test_an_edit_and_a_deleted_output_are_computed_and_a_move_is_not(any_mill):
     assert plan["reasons"] == {"input changed": 1, "output missing": 1, "new": 1}
     assert (plan["to_run"], plan["current"], plan["left_the_input"]) == (3, 27, 1)
     assert counts(mill.json("run", *mill.shout())) == (30, 30, 0, 3)
-    mill.rows["r9"] = "text 9"
     mill.assert_whole()
+    mill.rows["r9"] = "text 9"
     assert counts(mill.json("run", *mill.shout(mill.rows))) == (31, 31, 0, 0)
+    mill.assert_whole()
 
 
 def test_a_deleted_output_is_seen_when_the_input_is_untouched(any_mill):
@@ -65,7 +66,7 @@ def test_other_options_need_overwrite_in_both_directions(any_mill):
     mill = any_mill
     mill("run", *mill.shout(6))
     refusal = mill.refuses("run", *mill.shout(), "--ending", "!")
-    assert refusal.startswith("6 of these outputs")
+    assert refusal.startswith("The results of 6 records")
     assert "with another --ending. Pass --overwrite" in refusal
     assert mill.json("plan", *mill.shout(), "--ending", "!")["reasons"] == {
         "options or model changed": 6
@@ -73,7 +74,7 @@ def test_other_options_need_overwrite_in_both_directions(any_mill):
     assert mill.json("run", *mill.shout(), "--ending", "!", "--overwrite")["computed"] == 6
     assert "replaced by another job" in mill("verify", 1, code=1).out
     assert "--overwrite" in mill.refuses("run", *mill.shout())
-    assert mill.json("run", *mill.shout(), "--overwrite")["computed"] == 6
+    assert mill.json("run", *mill.shout(), "--overwrite")["computed"] == 0
     mill.assert_whole()
 
 

@@ -141,10 +141,10 @@ def test_the_input_is_read_once_even_where_the_output_must_be_checked_first(mill
 
 
 @pytest.mark.parametrize("harm", ["delete", "garble"])
-def test_waiting_parts_that_are_lost_are_computed_again(mill, harm):
+def test_packs_that_are_lost_are_computed_again(mill, harm):
     task = table(mill, "a", "b", "c")
     run(task, end=2)
-    (file,) = mill.output.glob(".batchmill/*")
+    (file,) = mill.output.glob(".batchmill/all.txt/*")
     file.unlink() if harm == "delete" else file.write_bytes(b"??")
     assert run(task).outcome.computed == 3
     assert mill.outputs() == {"all.txt": "A\nB\nC\n"}
@@ -166,18 +166,18 @@ def test_a_limit_shows_its_rows_and_an_edit_that_fails_loses_no_others(mill, kin
 def test_a_table_that_was_edited_by_hand_is_not_taken_for_results(mill):
     run(table(mill, *"abc"))
     (mill.output / "all.txt").write_text("A\nWRONG\nC\n")
-    assert run(table(mill, *"abcd")).outcome.computed == 2
-    assert mill.outputs() == {"all.txt": "A\nB\nC\nD\n"}
+    assert run(table(mill, *"abcd")).outcome.computed == 1
+    assert mill.outputs() == {"all.txt": "A\nB\nC\nD\n", "all.txt.outdated": "A\nWRONG\nC\n"}
 
 
 class Opaque(ShoutShards):
     ungather = Task.ungather
 
 
-def test_a_shard_that_cannot_be_read_back_is_never_rewritten_without_another_jobs_rows(mill):
+def test_a_shard_that_cannot_be_read_back_keeps_another_jobs_rows_when_it_is_rewritten(mill):
     run(shards(mill, range(4), kind=Opaque))
-    job = run(shards(mill, {"r1": "edited"}, "other.jsonl", Opaque), code=1)
-    assert "ungather" in job.outcome.why and mill.shard_rows() == shouted(range(4))
+    run(shards(mill, {"r1": "edited"}, "other.jsonl", Opaque), overwrite=True)
+    assert mill.shard_rows() == shouted(range(4)) | {"r1": "EDITED"}
 
 
 def test_prune_deletes_only_files_that_are_this_jobs_alone_and_unchanged(any_mill):
@@ -188,11 +188,12 @@ def test_prune_deletes_only_files_that_are_this_jobs_alone_and_unchanged(any_mil
     (mill.output / "notes.txt").write_text("mine")
     task = shards(mill, [0], kind=Shout)
     plan = api.plan(task, prune=True)
-    assert (plan.left_the_input, plan.to_prune) == (4, 2)
+    assert (plan.left_the_input, plan.to_prune) == (3, 3)
     with pytest.raises(api.InputError, match="whole input"):
         run(task, prune=True, limit=1)
-    assert run(task).pruned == 0 and run(task, prune=True).pruned == 2
-    assert sorted(mill.outputs()) == ["notes.txt", "r0.txt", "r1.txt", "r2.txt"]
+    assert run(task, prune=True).pruned == 3
+    assert sorted(mill.outputs()) == ["notes.txt", "r0.txt", "r1.txt"]
+    assert (mill.folder / "out.outdated/r2.txt").read_text() == "mine now"
 
 
 def test_prune_deletes_a_file_whose_worker_was_killed_before_its_commit(mill):
@@ -261,7 +262,7 @@ def test_after_a_lost_ledger_a_sample_is_enough(mill, kind):
 
 def test_forget_frees_the_ledger_and_the_shards_stay_current(any_mill):
     def stored(db):
-        names = ("records", "blocks", "shards", "inventories", "writes")
+        names = ("records", "blocks", "writes")
         return sum(db.exec_driver_sql(f"SELECT count(*) FROM {name}").scalar() for name in names)
 
     run(task := shards(any_mill, range(10))).forget()
@@ -342,7 +343,7 @@ def test_rows_that_make_way_for_another_job_are_kept_and_named(mill):
     (mill.folder / "other.txt").write_text("z\n")
     job = run(ShoutTable(input=mill.folder / "other.txt", output=mill.output / "all.txt"))
     assert ".outdated" in job.outcome.why
-    assert (mill.folder / "out.outdated/all.txt").read_text() == "A\nB\n"
+    assert (mill.folder / "out/all.txt.outdated").read_text() == "A\nB\n"
     run(shards(mill, range(4)))
     job = run(shards(mill, [0], "one.jsonl", ending="!"), overwrite=True, prune=True)
     assert ".outdated" in job.outcome.why and job.pruned_in_vain
@@ -357,7 +358,7 @@ def test_a_limit_while_adopting_a_table_loses_none_of_it(mill):
     task = table(mill, *"abcde")
     run(task, ledger=mill.folder / "lost.sqlite")
     run(task, adopt=True, limit=2)
-    assert (mill.folder / "out.outdated/all.txt").read_text() == "A\nB\nC\nD\nE\n"
+    assert (mill.folder / "out/all.txt.outdated").read_text() == "A\nB\nC\nD\nE\n"
 
 
 def test_a_slice_writes_its_shard_although_another_slices_scan_broke_off(any_mill):

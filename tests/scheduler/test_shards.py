@@ -72,12 +72,12 @@ def test_edits_failures_and_damage_rewrite_shards_under_their_names(any_mill):
     shards.assert_equal_to_files()
     assert "005" not in shards.read() and set(names) < set(output.iterdir())
     shards.texts["005"] = "Sound number 5."
-    assert shards.run() == 1
+    assert shards.run() == 0
     names[0].write_bytes(b"damaged")
     assert [damage.path for damage in shards.job.verify(repair=True).damaged] == [str(names[0])]
     shards.job.resume(workers=0)
     names[2].unlink()
-    assert shards.run() == 2
+    assert shards.run() == 0
     shards.assert_equal_to_files()
     assert len(shards.read()) == 11 and not shards.job.verify().damaged
     assert [file.suffix for file in output.iterdir()] == [".parquet"] * 4
@@ -87,7 +87,7 @@ def test_slices_other_inputs_and_other_models_never_double_a_record(mill):
     shards = Shards(mill)
     assert shards.run(limit=3) + shards.run(start=6) + shards.run() == 10
     shards.texts = {"002": "Edited.", "extra": "More."}
-    assert shards.run(shards.task("other.jsonl")) == 2
+    assert shards.run(shards.task("other.jsonl"), overwrite=True) == 2
     assert len(shards.read()) == 11
     before, shards.texts = shards.read(), dict.fromkeys(reversed(shards.read()), "All the same.")
     other = shards.task(model="google-t5/t5-small")

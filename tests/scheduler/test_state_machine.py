@@ -5,10 +5,12 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import shutil
 import signal
 
 import pytest
+from chain_tasks import rows_in as rows_of_output
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -25,6 +27,7 @@ from batchmill import api
 from batchmill.common import chunk_size
 from batchmill.common.failpoints import Failpoint
 from batchmill.db import Ledger
+from batchmill.tasks import task
 
 JOBS = st.sampled_from("ab")
 IDS = st.integers(0, 23).map("r{}".format)
@@ -33,11 +36,24 @@ BATCH_SIZES = st.sampled_from([None, 1, 3])
 KILL_POINTS = st.sampled_from(Failpoint)
 
 
-class Machine(RuleBasedStateMachine):
-    """Two jobs write one folder of shards, and a third keeps a table of the first one's texts."""
+DRAWN = st.sampled_from(["drawn.jsonl", "drawn", "drawn-files/{id}.json"])
 
-    def __init__(self, folder, ledger_url):
+
+@task
+def draw(ending):
+    return {"number": random.SystemRandom().random(), "of": ending}
+
+
+class Machine(RuleBasedStateMachine):
+    """Two jobs write one folder of shards, and a third keeps a table of the first one's texts.
+
+    A random function draws a number for those too, into each kind of output, and reads so little of
+    them that many rows are equal.
+    """
+
+    def __init__(self, mill, folder, ledger_url):
         super().__init__()
+        self.computed = lambda: mill.events("compute")
         folder.mkdir()
         self.folder, self.url, self.ledger = folder, ledger_url, Ledger(ledger_url)
         self.shards, self.table = folder / "shards", folder / "table/all.txt"
@@ -45,7 +61,8 @@ class Machine(RuleBasedStateMachine):
         self.inputs = {"a": [f"r{n}" for n in range(10)], "b": [f"r{n}" for n in range(6, 16)]}
         self.edits = itertools.count()
         self.rows, self.lines = {}, None
-        self.listed, self.departed = {"a": {}, "b": {}}, {"a": set(), "b": set()}
+        self.listed = {"a": {}, "b": {}}
+        self.stored, self.stored_lines, self.drawn = set(), set(), {}
         self.jobs = {}
 
     def teardown(self):
@@ -69,18 +86,28 @@ class Machine(RuleBasedStateMachine):
         assert job.outcome.exit_code == 0, job.outcome
         return job
 
+    def consent(self, task, prune=False):
+        """The flags that the command asks for, if any."""
+        flags = {"prune": prune}
+        while refusal := api.plan(task, ledger=self.ledger, **flags).refusal:
+            flag = "overwrite" if "another input" in refusal else "prune"
+            assert f"--{flag}" in refusal and not flags.get(flag)
+            flags[flag] = True
+        return flags
+
     def expect(self, name, *, prune=False):
-        """What a finished job has done to the folder."""
+        """What a finished job has done to the folder, and to its store."""
         own, other = self.inputs[name], "b" if name == "a" else "a"
-        self.departed[name] = (self.departed[name] | set(self.listed[name])) - set(own)
+        for key in self.listed[name].keys() - {*own, *self.listed[other]}:
+            self.rows.pop(key, None)
         self.listed[name] = {key: self.texts[key].upper() for key in own}
         self.rows |= self.listed[name]
-        for key in self.departed[name] - set(self.listed[other]) if prune else ():
-            self.rows.pop(key, None)
-            self.departed[name].discard(key)
+        self.stored |= self.listed[name].items()
+        if prune:
+            self.stored &= {*self.rows.items(), *self.listed[other].items()}
 
     def stale(self, name):
-        return sum(self.rows.get(key) != self.texts[key].upper() for key in self.inputs[name])
+        return sum((key, self.texts[key].upper()) not in self.stored for key in self.inputs[name])
 
     @initialize()
     def begin(self):
@@ -89,6 +116,10 @@ class Machine(RuleBasedStateMachine):
     @rule(key=IDS)
     def edit(self, key):
         self.texts[key] = f"edit {next(self.edits)}"
+
+    @rule(key=IDS)
+    def undo_edits(self, key):
+        self.texts[key] = f"text {key[1:]}"
 
     @rule(name=JOBS, key=IDS, place=PICK)
     def add(self, name, key, place):
@@ -103,30 +134,75 @@ class Machine(RuleBasedStateMachine):
     @rule(name=JOBS, batch_size=BATCH_SIZES, prune=st.booleans())
     def run_one(self, name, batch_size, prune):
         task, stale, before = self.task(name), self.stale(name), set(self.rows)
-        plan = api.plan(task, ledger=self.ledger, prune=prune)
-        job = self.jobs[name] = self.run(task, batch_size=batch_size, prune=prune)
-        self.expect(name, prune=prune)
+        flags = self.consent(task, prune)
+        plan = api.plan(task, ledger=self.ledger, **flags)
+        job = self.jobs[name] = self.run(task, batch_size=batch_size, **flags)
+        self.expect(name, prune=flags["prune"])
         assert plan.to_run == job.outcome.computed == stale
-        assert plan.to_prune == job.pruned == len(before - set(self.rows))
+        assert plan.left_the_input == len(before - set(self.rows))
+        assert plan.to_prune == job.pruned
         assert job.outcome.done == job.outcome.total == len(self.inputs[name])
 
     @rule(batch_size=BATCH_SIZES)
     def run_both_at_once(self, batch_size):
+        for name in "ab":  # Who removes a row that both have lost would depend on timing.
+            if self.listed[name].keys() - {*self.inputs[name]}:
+                self.run_one(name, None, prune=False)
         with concurrent.futures.ThreadPoolExecutor() as threads:
-            tasks = {name: self.task(name) for name in "ab"}
-            begun = {
-                n: threads.submit(self.run, t, batch_size=batch_size) for n, t in tasks.items()
-            }
+            settings = {"batch_size": batch_size, "overwrite": True}
+            begun = {n: threads.submit(self.run, self.task(n), **settings) for n in "ab"}
         for name, job in begun.items():
             self.jobs[name] = job.result()
             self.expect(name)
+
+    def drawing(self, output):
+        rows = ({"id": key, "ending": self.texts[key][-1] in "02468"} for key in self.inputs["a"])
+        (file := self.folder / "endings.jsonl").write_text(
+            "".join(f"{json.dumps(r)}\n" for r in rows)
+        )
+        return draw(input=file, output=self.folder / output, shard_size=4)
+
+    @rule(output=DRAWN, batch_size=BATCH_SIZES, prune=st.booleans())
+    def run_random(self, output, batch_size, prune):
+        task, path = self.drawing(output), self.folder / output
+        flags = self.consent(task, prune)
+        plan = api.plan(task, ledger=self.ledger, **flags)
+        assert self.run(task, batch_size=batch_size, **flags).outcome.computed == plan.to_run
+        if "{id}" in output:
+            rows = [{"id": f.stem} | json.loads(f.read_text()) for f in path.parent.iterdir()]
+        else:
+            rows = rows_of_output(path)
+        now, before = (
+            {row["id"]: (row["of"], row["number"]) for row in rows},
+            self.drawn.get(output, {}),
+        )
+        wanted = {row["id"]: row["ending"] for row in rows_of_output(task.input[0])}
+        assert len(rows) == len(wanted) and {key: now[key][0] for key in now} == wanted
+        assert len(set(now.values())) == len(now)
+        assert all(
+            now[key] == before[key]
+            for key in now
+            if key in before and before[key][0] == wanted[key]
+        )
+        self.drawn[output] = now
+
+    @rule(output=DRAWN, key=IDS, point=KILL_POINTS, nth=st.integers(0, 1), prune=st.booleans())
+    def kill_random_and_resume(self, output, key, point, nth, prune):
+        self.remove("a", nth, 1)
+        self.add("a", key, nth)
+        task = self.drawing(output)
+        run_until_killed(task, self.ledger, point, nth, **self.consent(task, prune))
+        job = self.run(task, **self.consent(task, prune))
+        assert not job.verify().damaged
+        self.run_random(output, None, prune)
 
     @rule(batch_size=BATCH_SIZES)
     def run_table(self, batch_size):
         lines = [self.texts[key].upper() for key in self.inputs["a"]]
         job = self.run(self.table_task(), batch_size=batch_size)
-        assert job.outcome.computed == len(set(lines) - set(self.lines or ()))
+        assert job.outcome.computed == len(set(lines) - self.stored_lines)
         self.lines = lines
+        self.stored_lines.update(lines)
 
     @rule(
         name=st.sampled_from("abt"),
@@ -139,16 +215,18 @@ class Machine(RuleBasedStateMachine):
         for each in [key, *own[:3]]:
             self.edit(each)
         task = self.table_task() if name == "t" else self.task(name)
-        run_until_killed(task, self.ledger, point, nth)
+        flags = {"prune": False} if name == "t" else self.consent(task)
+        run_until_killed(task, self.ledger, point, nth, **flags)
         self.read_shards()  # Even now, each file is whole and no row is doubled.
-        job = self.run(task)
+        job = self.run(task, **flags)
         if name == "t":
-            before, self.lines = self.lines or (), [self.texts[key].upper() for key in own]
-            assert job.outcome.computed <= len(set(self.lines) - set(before))
+            self.lines = [self.texts[key].upper() for key in own]
+            assert job.outcome.computed <= len(set(self.lines) - self.stored_lines)
+            self.stored_lines.update(self.lines)
         else:
             assert job.outcome.computed <= self.stale(name)
             self.jobs[name] = job
-            self.expect(name)
+            self.expect(name, prune=flags["prune"])
 
     @precondition(lambda self: self.jobs)
     @rule(pick=PICK, harm=st.sampled_from(["delete", "drop", "change", "double", "alien", "copy"]))
@@ -159,7 +237,6 @@ class Machine(RuleBasedStateMachine):
         file = files[pick % len(files)]
         label, first, *rest = file.read_text().splitlines(keepends=True)
         key = json.loads(first)[0]
-        lost = {"delete": rows_in(file).keys(), "drop": {key}, "change": {key}}.get(harm, set())
         lines = {
             "drop": rest,
             "change": [json.dumps([key, "WRONG"]) + "\n", *rest],
@@ -172,20 +249,21 @@ class Machine(RuleBasedStateMachine):
             shutil.copy(file, file.with_name("part-copy.jsonl"))
         else:
             file.write_text("".join([label, *lines[harm]]))
+        computed = len(self.computed())
         assert any(job.verify().damaged for job in self.jobs.values())
         for job in self.jobs.values():
             job.verify(repair=True)
             job.resume(workers=0)
+        assert len(self.computed()) == computed
         for job in self.jobs.values():
             assert not job.verify().damaged
-        self.rows = {k: text for k, text in self.rows.items() if k in needed or k not in lost}
 
     @precondition(lambda self: self.jobs)
     @rule(pick=PICK)
     def forget(self, pick):
         name = sorted(self.jobs)[pick % len(self.jobs)]
         self.jobs.pop(name).forget()
-        self.listed[name], self.departed[name] = {}, set()
+        self.listed[name] = {}
 
     def read_shards(self):
         found = [row for file in self.shards.glob("part-*") for row in rows_in(file, list)]
@@ -195,7 +273,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def files_agree(self):
         assert self.read_shards() == self.rows
-        assert not list(self.folder.rglob(".batchmill"))
+        assert not list(self.shards.glob(".*"))
         if self.lines is not None:
             assert self.table.read_text().splitlines() == self.lines
 
@@ -214,10 +292,12 @@ def run_until_killed(task, ledger, point, nth, **settings):
     calls = itertools.count()
     ledger.close()  # No connection may cross the fork.
     if not (pid := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
         with contextlib.suppress(BaseException), point.calling(die_at_last):
             api.run(task, ledger=ledger.url, workers=0, batch_size=2, **settings)
         os._exit(0)
-    os.waitpid(pid, 0)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != -signal.SIGALRM, "it hung"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -226,11 +306,11 @@ def test_the_files_agree_with_a_dictionary_at_every_rest(mill, database, request
     def machine():
         folder = mill.folder / f"example-{next(examples)}"
         if database == "sqlite":
-            return Machine(folder, f"sqlite:///{folder}/ledger.sqlite")
-        return Machine(folder, request.getfixturevalue("postgres").new_database())
+            return Machine(mill, folder, f"sqlite:///{folder}/ledger.sqlite")
+        return Machine(mill, folder, request.getfixturevalue("postgres").new_database())
 
     monkeypatch.setattr(chunk_size, "ROWS", 4)
     examples = itertools.count()
-    count = int(os.environ.get("STATE_MACHINE_EXAMPLES", 4))
+    count = int(os.environ.get("STATE_MACHINE_EXAMPLES", 5))
     chosen = settings(max_examples=count, stateful_step_count=20, phases=[Phase.generate])
     run_state_machine_as_test(machine, settings=chosen)

@@ -28,7 +28,7 @@ from services import wait_until
 
 from batchmill import api
 from batchmill.storage import cells
-from batchmill.storage.outputs.column_types import MadeType, TypeClash
+from batchmill.storage.formats.column_types import MadeType, TypeClash
 from batchmill.tasks import Audio, Drop, Image, InputError, read_table, task
 
 TOKYO = datetime(2024, 3, 1, 9, tzinfo=ZoneInfo("Asia/Tokyo"))
@@ -276,11 +276,11 @@ def test_shards_are_not_read_back_when_an_id_may_be_of_a_record_that_has_left():
 
     kept = [{"id": "a", "text": "x y"}, {"id": "b", "text": "z"}]
     run(split, jsonl([*kept, {"id": "a#0", "text": "k"}, {"id": "b#0", "text": "l"}]), "shards")
-    job = run(split, jsonl(kept), "shards")
+    job = run(split, jsonl(kept), "shards", append=True)
     with pytest.raises(InputError, match='"a#0" may be a record or a row split from "a"'):
         job.to_arrow()
 
-    job = run(split, jsonl([*kept, {"id": "a#0", "text": "k"}]), "shards")
+    job = run(split, jsonl([*kept, {"id": "a#0", "text": "k"}]), "shards", append=True)
     assert sorted(job.to_arrow()["word"].to_pylist()) == ["k", "x", "y", "z"]
 
 
@@ -290,20 +290,20 @@ def test_shards_are_read_back_with_only_the_current_rows_of_the_job(id_):
     def split(text):
         return [{"word": word} for word in text.split()] if " " in text else {"word": text}
 
-    def into_shards(name, by_id):
+    def into_shards(name, by_id, **settings):
         rows = (json.dumps({"id": id_(n), "text": text}) for n, text in by_id.items())
         Path(name).write_text("\n".join(rows))
-        return run(split, name, "shards")
+        return run(split, name, "shards", **settings)
 
     def words_of(job, **arguments):
         return sorted(job.to_arrow(**arguments)["word"].to_pylist())
 
     into_shards("ours.jsonl", {1: "a", 2: "b", 3: "c d", 4: "e f"})
-    ours = into_shards("ours.jsonl", {1: "a", 3: "c d"})
+    ours = into_shards("ours.jsonl", {1: "a", 3: "c d"}, append=True)
     assert len(rows_of("shards")) == 6
     assert words_of(ours) == ["a", "c", "d"]
 
-    assert words_of(into_shards("theirs.jsonl", {1: "x"})) == ["x"]
+    assert words_of(into_shards("theirs.jsonl", {1: "x"}, overwrite=True)) == ["x"]
     with pytest.raises(InputError, match='Another job has replaced the row "1"'):
         ours.to_arrow()
     assert words_of(ours, partial=True) == ["c", "d"]
@@ -429,14 +429,6 @@ def test_hashes_of_64_bits_are_kept_as_integers(output):
     assert column("bands", output) == [[each] for each in hashes]
 
 
-def test_rows_that_read_alike_share_a_result_unless_the_function_reads_their_id():
-    jsonl({"id": n, "text": "same"} for n in range(3))
-    run(task(lambda text: {"sample": os.urandom(8)}), "in.jsonl")
-    assert len(set(column("sample"))) == 1
-    run(task(lambda id, text: {"sample": os.urandom(8)}), "in.jsonl", overwrite=True)
-    assert len(set(column("sample"))) == 3
-
-
 def test_a_column_that_only_some_rows_replace_keeps_the_cells_of_the_others():
     @task
     def clip(score, name):
@@ -474,7 +466,7 @@ def test_shards_hold_each_id_once_and_verify_finds_a_damaged_one():
     assert job.verify(repair=True).damaged
     job.resume(workers=0)
     assert rows_of("shards") == expected
-    assert sorted(CALLS) == ["w " * 8, "w " * 9]
+    assert CALLS == []
 
 
 @pytest.mark.parametrize(
@@ -544,13 +536,13 @@ def test_a_number_is_a_date_only_if_it_spells_one():
     assert "is no datetime" in errors(job)["3"]
 
 
-def test_the_summary_counts_records_that_left_and_whose_rows_stay(mill, source):
+def test_the_summary_counts_records_that_left_until_they_are_pruned(mill, source):
     for count in (200, 198):
         Path("in.csv").write_text("id,n\n" + "".join(f"r{n},{n}\n" for n in range(count)))
         shards = mill("run", *DOUBLE[:3], "--output", "out", "--workers", 0)
         table = mill("run", *DOUBLE, "--workers", 0)
     assert "left the input: 2." in shards.text and "left the input" not in table.text
-    assert len(rows_of("out")) == 200
+    assert len(rows_of("out")) == 198
     assert mill.json("run", *DOUBLE[:3], "--output", "out", "--prune")["departed"] == 0
     assert len(rows_of("out")) == 198
 

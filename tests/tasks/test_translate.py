@@ -179,7 +179,7 @@ def test_types_survive_from_input_to_output(mill, converted, monkeypatch):
     import openpyxl
     import pyarrow.parquet
 
-    monkeypatch.setattr("batchmill.storage.outputs.table_writer._ROWS_PER_CHUNK", 1)
+    monkeypatch.setattr("batchmill.storage.formats.tables._ROWS_PER_CHUNK", 1)
     columns = {
         "id": [1234567890123456789, 1234567890123456790],
         "score": [1, 2.5],

@@ -56,7 +56,7 @@ def table_bytes(
             items = ((b",\n" if n else b"") + json_line(row) for n, row in enumerate(rows))
             chunks = itertools.chain([b"[\n"], items, [b"\n]\n"])
         case "parquet":
-            chunks = _via_temporary_file(lambda file: _parquet(_grid(rows, header), file, types))
+            chunks = _parquet(_grid(rows, header), types)
         case "xlsx":
             chunks = _via_temporary_file(lambda file: _xlsx(_grid(rows, header), file))
         case _:
@@ -119,24 +119,6 @@ def _delimited(grid: Grid, separator: str) -> Iterator[bytes]:
         yield text.getvalue().encode(errors="backslashreplace")
 
 
-class Sink(io.RawIOBase):
-    """A file whose bytes are passed on as they come."""
-
-    def __init__(self) -> None:
-        self._chunks: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, chunk: Any) -> int:
-        self._chunks.append(bytes(chunk))
-        return len(self._chunks[-1])
-
-    def take(self) -> list[bytes]:
-        chunks, self._chunks = self._chunks, []
-        return chunks
-
-
 def _via_temporary_file(write: Callable[[IO[bytes]], None]) -> Iterator[bytes]:
     with tempfile.TemporaryFile() as file:
         write(file)
@@ -144,11 +126,12 @@ def _via_temporary_file(write: Callable[[IO[bytes]], None]) -> Iterator[bytes]:
         yield from iter(lambda: file.read(1 << 20), b"")
 
 
-def _parquet(grid: Grid, file: IO[bytes], known: Mapping[str, Any]) -> None:
-    """Write Parquet. The rows are spooled first, since the last one may change a column's type."""
-    import pyarrow.parquet
+def _parquet(grid: Grid, known: Mapping[str, Any]) -> Iterator[bytes]:
+    """The rows are spooled first, since the last one may change a column's type."""
+    import pyarrow
 
     from .column_types import ColumnType
+    from .parquet import parquet_bytes
 
     header = distinct_names(next(grid, []))
     columns, count = [ColumnType(known.get(name)) for name in header], 0
@@ -160,11 +143,13 @@ def _parquet(grid: Grid, file: IO[bytes], known: Mapping[str, Any]) -> None:
             pickle.dump(by_column, spool)
         spool.seek(0)
         schema = pyarrow.schema(zip(header, [column.type for column in columns], strict=True))
-        with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-            for _ in range(count):
-                pairs = zip(columns, pickle.load(spool), strict=True)
-                arrays = [column.array(cells, as_text) for column, cells in pairs]
-                writer.write_table(pyarrow.table(arrays, schema=schema))
+
+        def next_table() -> Any:
+            pairs = zip(columns, pickle.load(spool), strict=True)
+            arrays = [column.array(cells, as_text) for column, cells in pairs]
+            return pyarrow.table(arrays, schema=schema)
+
+        yield from parquet_bytes(schema, (next_table() for _ in range(count)))
 
 
 def _xlsx(grid: Grid, file: IO[bytes]) -> None:

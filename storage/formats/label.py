@@ -1,4 +1,4 @@
-"""An inventory lists the parts that a file holds. The ledger keeps it, and a shard may carry it."""
+"""The list of the rows that a shard holds. The ledger keeps it, and the shard may carry it."""
 
 import base64
 from collections.abc import Sequence
@@ -9,21 +9,15 @@ from isal import isal_zlib
 
 Fields = TypeVar("Fields", bound=tuple)
 
-part_checksum = isal_zlib.crc32
-
 
 class PartInfo(NamedTuple):
     key: str
     digest: str | None
-    """The digest of the part's record. None for a gap, or a row that is yet to be adopted."""
+    """The digest of the part's record. None for a row that is yet to be adopted."""
     checksum: int | None = None
     size: int = 0
     result: str | None = None
     """The record's verdict and notes."""
-
-    @property
-    def slot(self) -> str:
-        return self.digest or self.key
 
 
 class Label(NamedTuple):

@@ -1,6 +1,7 @@
 """The Arrow type that holds every value of a column unchanged."""
 
 import base64
+import collections
 import datetime
 import io
 import itertools
@@ -84,6 +85,7 @@ class MadeType:
         self._name, self.type = name, pyarrow.null()
         self._first: dict[str, tuple[str, str]] = {}
         """For the cell and each nested field: the first type seen, and the key of its row."""
+        self._kinds: dict[str, set[type]] = collections.defaultdict(set)
         self.array_dtype: str | None = None
         """Set if its cells are NumPy arrays."""
 
@@ -104,7 +106,9 @@ class MadeType:
         kinds = set(map(type, cells))
         if kinds & {list, dict}:
             keys = list(keys)
-        for kind, key in _examples(cells, keys, kinds):
+        is_known = kinds <= self._kinds[place] and datetime.datetime not in kinds
+        self._kinds[place] |= kinds
+        for kind, key in () if is_known else _examples(cells, keys, kinds):
             first = self._first.setdefault(place, (kind, key))
             if _FAMILIES.get(kind, kind) != _FAMILIES.get(first[0], first[0]):
                 both = '{} for "{}", and {} for "{}"'.format(*first, kind, key)

@@ -1,0 +1,15 @@
+"""The store of results that each output has."""
+
+import os
+
+from ..scheduler import erasing
+from ..scheduler.erasing import Cleaning
+from ..storage.paths import absolute
+from .job import LedgerLike, open_ledger
+
+
+def clean(
+    output: str | os.PathLike[str], *, ledger: LedgerLike = None, dry_run: bool = False
+) -> Cleaning:
+    """Delete an output's results that are not published. With `dry_run`, only count them."""
+    return erasing.clean(open_ledger(ledger, create=False), absolute(output), dry_run=dry_run)

@@ -1,0 +1,46 @@
+"""The per-record files that have left an output, and now lie in its store."""
+
+from collections.abc import Collection, Sequence
+
+from sqlalchemy import Connection, delete, func, select
+
+from ..storage.digests import digest_value
+from .rows import ArtifactRow, StoredFileRow
+from .schema import stored_files
+from .sql import among, upsert
+
+
+def name_for(artifact: ArtifactRow) -> str:
+    """Its path in the store."""
+    name = digest_value([artifact.root_id, artifact.path, artifact.digest, artifact.recipe])
+    return f"files/{name[:2]}/{name}"
+
+
+def add(db: Connection, some: Sequence[ArtifactRow]) -> None:
+    names = [column.name for column in stored_files.c if column.name != "name"]
+    rows = [{"name": name_for(a)} | {name: getattr(a, name) for name in names} for a in some]
+    if rows:
+        remove(db, [row["name"] for row in rows])
+        db.execute(upsert(db, stored_files).on_conflict_do_nothing(), rows)
+
+
+def of_keys(db: Connection, root_id: int, keys: Collection[str]) -> Sequence[StoredFileRow]:
+    query = select(stored_files).filter_by(root_id=root_id)
+    return StoredFileRow.fetch_all(db, query.where(among(db, stored_files.c.key, keys)))
+
+
+def page(db: Connection, root_id: int, after: str, limit: int) -> Sequence[StoredFileRow]:
+    query = select(stored_files).filter_by(root_id=root_id).where(stored_files.c.name > after)
+    return StoredFileRow.fetch_all(db, query.order_by(stored_files.c.name).limit(limit))
+
+
+def totals(db: Connection, root_id: int) -> tuple[int, int]:
+    """How many files there are, and their bytes."""
+    query = select(func.count(), func.sum(stored_files.c.size)).filter_by(root_id=root_id)
+    count, size = db.execute(query).one()
+    return count, int(size or 0)
+
+
+def remove(db: Connection, names: Collection[str]) -> None:
+    if names:
+        db.execute(delete(stored_files).where(among(db, stored_files.c.name, names)))

@@ -1,0 +1,59 @@
+"""Finding rows by 64-bit hashes, a whole column at a time."""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+import xxhash
+
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def hashes_of(texts: Collection[str]) -> np.ndarray:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, texts)), np.uint64, len(texts))
+
+
+def paired(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A hash of each pair of hashes."""
+    return first * _ODD_MULTIPLIER + second
+
+
+class HashIndex:
+    """Numbers hashes in the order in which they are added. Of equal ones, the first counts."""
+
+    def __init__(self, columns: Iterable[np.ndarray] = ()) -> None:
+        self._sorted: list[tuple[np.ndarray, np.ndarray]] = []
+        """Hashes with their numbers, older ones first. Each pair is under half the one before."""
+        self._count = 0
+        self.add(np.concatenate([np.empty(0, np.uint64), *columns]))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, hashes: np.ndarray) -> None:
+        if not len(hashes):
+            return
+        numbers = np.arange(self._count, self._count + len(hashes))
+        self._count += len(hashes)
+        while self._sorted and len(self._sorted[-1][0]) <= 2 * len(hashes):
+            older, their_numbers = self._sorted.pop()
+            hashes = np.concatenate([older, hashes])
+            numbers = np.concatenate([their_numbers, numbers])
+        order = hashes.argsort()  # Several times faster than a stable sort.
+        hashes, numbers = hashes[order], numbers[order]
+        if not (is_first := np.append(True, hashes[1:] != hashes[:-1])).all():
+            firsts = np.flatnonzero(is_first)
+            hashes, numbers = hashes[firsts], np.minimum.reduceat(numbers, firsts)
+        self._sorted.append((hashes, numbers))
+
+    def find(self, hashes: np.ndarray) -> np.ndarray:
+        """The number of each hash, or -1."""
+        found, order = np.full(len(hashes), -1), hashes.argsort()
+        wanted = hashes[order]  # A search in order stays in the processor's cache.
+        for known, numbers in reversed(self._sorted):
+            places = known.searchsorted(wanted).clip(max=len(known) - 1)
+            is_there = known[places] == wanted
+            found[order[is_there]] = numbers[places[is_there]]
+        return found
+
+    def has(self, hashes: np.ndarray) -> np.ndarray:
+        return self.find(hashes) >= 0
