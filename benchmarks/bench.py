@@ -31,7 +31,7 @@ def main():
             engine.many_jobs,
             *(stages.helpers, stages.child_cpu, stages.photographs),
             *(shards.texts, shards.rows, shards.bulk),
-            *(functions.function, functions.speech),
+            *(functions.function, functions.cheap_function, functions.speech),
             *(chains.chain, chains.chain_edit),
         ]
     }

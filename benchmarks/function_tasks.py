@@ -8,3 +8,8 @@ from batchmill.tasks import task
 @task
 def words(text):
     return twenty_microseconds.words(text)
+
+
+@task
+def count(text):
+    return {"words": len(text.split())}

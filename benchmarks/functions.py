@@ -39,6 +39,34 @@ def function(work, inputs, scale):
     return {"records": count, "runs": figures(**runs), "times_as_long": times}
 
 
+def cheap_function(work, inputs, scale):
+    """A function that costs next to nothing over a million rows, and again after one edit."""
+    count, source = int(1_000_000 * scale), work / "texts.parquet"
+    texts = (table := captions_table(source, inputs, count))["text"].to_pylist()
+    edited = [*texts[: count // 2], "An edited row.", *texts[count // 2 + 1 :]]
+    task = [f"{HERE}/function_tasks.py:count", "--input", source, "--output"]
+
+    def check(folder, texts):
+        words = pyarrow.parquet.read_table(folder / "out.parquet").sort_by("id")["words"]
+        assert words.to_pylist() == [len(text.split()) for text in texts]
+
+    def ours(folder, texts):
+        pyarrow.parquet.write_table(table.set_column(1, "text", [texts]), source, 65_536)
+        ran = run(folder, *task, folder / "out.parquet")
+        check(folder, texts)
+        return ran
+
+    runs = in_turns(
+        3,
+        batchmill=lambda: ours(emptied(work / "batchmill"), texts),
+        after_edit=lambda: ours(work / "batchmill", edited),
+        daft=lambda: script("count_daft", source, emptied(work / "daft")),
+    )
+    check(work / "daft", edited)
+    ratios = {name: round(runs["daft"].seconds / ran.seconds, 2) for name, ran in runs.items()}
+    return {"records": count, "runs": figures(**runs), "times_as_fast_as_daft": ratios}
+
+
 def speak(text, file, voice="slt"):
     words = file.with_name(".words")
     words.write_text(text)

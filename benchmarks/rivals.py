@@ -375,6 +375,17 @@ def words_datasets(table, folder, processes):
     rows.to_parquet(f"{folder}/out.parquet")
 
 
+def count_daft(table, folder):
+    import daft
+
+    @daft.func(return_dtype=daft.DataType.int64())
+    def count(text):
+        return len(text.split())
+
+    frame = daft.read_parquet(str(table))
+    frame.with_column("words", count(frame["text"])).write_parquet(f"{folder}/out.parquet")
+
+
 def speech_faster_whisper(clips, folder, model, threads):
     """One file at a time on all cores, or a file on each."""
     from concurrent.futures import ThreadPoolExecutor

@@ -91,7 +91,8 @@ def walk(folder: Path, *, skip: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Every file below a folder, sorted. A clutter folder is yielded itself, and not entered."""
     if not isinstance(folder, Path):
         names = sorted(folder.fs.find(folder.path))
-        paths = (folder / name.removeprefix(folder.path).lstrip("/") for name in names)
+        below = (name.removeprefix(folder.path).lstrip("/") for name in names)
+        paths = (folder / name for name in below if STAGING_FOLDER not in name.split("/"))
         yield from (path for path in paths if not any(map(path.is_relative_to, skip)))
         return
     real = folder.resolve()

@@ -21,7 +21,7 @@ from batchmill.tasks.ct2.translate import Translate
 from batchmill.tasks.encoders.embed import Embed
 
 SCRIPT = REPOSITORY / "tests/released/user_script.py"
-UPGRADING = REPOSITORY / "docs/upgrading.md"
+UPGRADING = REPOSITORY / "CHANGELOG.md"
 NUMBERS = range(100, 112)
 LINES = [f"I have {number} books." for number in NUMBERS]
 

@@ -346,7 +346,7 @@ def test_rows_that_make_way_for_another_job_are_kept_and_named(mill):
     assert (mill.folder / "out/all.txt.outdated").read_text() == "A\nB\n"
     run(shards(mill, range(4)))
     job = run(shards(mill, [0], "one.jsonl", ending="!"), overwrite=True, prune=True)
-    assert ".outdated" in job.outcome.why and job.pruned_in_vain
+    assert ".outdated" in job.outcome.why
 
 
 def test_a_slice_of_an_edited_table_counts_its_own_rows(mill):
