@@ -87,8 +87,8 @@ class Soak:
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
 
-    def run(self, faults):
-        chosen = self._choose(faults)
+    def run(self, faults, kinds):
+        chosen = self._choose(faults, kinds)
         self._edit(self.keys)
         self.first_calls = self.redis.client.lrange("cpu", 0, 3)
         self.workers = [self.mill.worker(self.workload.queues) for _ in range(2)]
@@ -105,10 +105,10 @@ class Soak:
         self._rest()
         return collections.Counter(chosen)
 
-    def _choose(self, faults):
+    def _choose(self, faults, kinds):
         """Each kind that applies comes at least once."""
         applies = {"restart_postgres": self.postgres, "kill_helper": self.workload.has_helpers}
-        kinds = [name for name in WEIGHTS if applies.get(name, True)]
+        kinds = [name for name in kinds if applies.get(name, True)]
         weights = [WEIGHTS[name] for name in kinds]
         chosen = kinds + self.chance.choices(kinds, weights, k=faults - len(kinds))
         self.chance.shuffle(chosen)
@@ -245,11 +245,12 @@ class Soak:
         """`run` joins the workers after an edit, and dies if it gets to the next failpoint."""
         point, task = next(self.failpoints), self.chance.choice(self.task_names)
         self._wait()
-        one, other = self.chance.sample(sorted(self._present_texts()), 2)
-        self.texts[one], self.texts[other] = self.texts[other], self.texts[one]
-        for key in (one, other):  # They may take over each other's results.
-            self.judge.note_version(key, self.texts[key])
-        self._write(self.chance.sample(sorted({*self.keys} - {one, other}), len(self.keys) // 4))
+        moved = self.chance.sample(sorted(self._present_texts()), len(self.keys) // 10)
+        # They may take over each other's results.
+        for key, text in zip(moved, [self.texts[key] for key in reversed(moved)], strict=True):
+            self.texts[key] = text
+            self.judge.note_version(key, text)
+        self._write(self.chance.sample(sorted({*self.keys} - {*moved}), len(self.keys) // 4))
         flags = ["--batch-size", BATCH_SIZE, "--prune", "--overwrite", "--workers", 0]
         run = self.mill.start("run", task, *flags, **{f"BATCHMILL_KILL_{point.name}": "1"})
         self.kills[point.name] += run.finish(None).returncode == -signal.SIGKILL
@@ -291,7 +292,7 @@ def _helpers_of(child):
     return []
 
 
-def soak(folder, workload, place, faults, seed):
+def soak(folder, workload, place, faults, seed, kinds=tuple(WEIGHTS)):
     """`place` is a SQLite or PostgreSQL ledger with a local output, or the latter with a bucket."""
     started = time.monotonic()
     with contextlib.ExitStack() as stack:
@@ -304,7 +305,7 @@ def soak(folder, workload, place, faults, seed):
         stack.enter_context(mock.patch.dict(os.environ, settings))
         output = f"{s3.new_bucket()}/out" if s3 else str(mill.output)
         trial = Soak(workload, output, mill, redis, postgres, f"{seed} {workload} {place}")
-        counts = trial.run(faults)
+        counts = trial.run(faults, kinds)
         for worker in trial.workers:
             worker.kill()
     return {
@@ -324,6 +325,7 @@ def main():
     parser.add_argument("--faults", type=int, default=3000, help="over all workloads and places")
     parser.add_argument("--workloads", nargs="+", choices=SHARES, default=list(SHARES))
     parser.add_argument("--places", nargs="+", choices=PLACES, default=list(PLACES))
+    parser.add_argument("--kinds", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=2, help="how many soaks run side by side")
     parser.add_argument("--keep", type=Path, help="a new folder to work in, which is kept")
@@ -337,7 +339,8 @@ def main():
         for place, workload in itertools.product(options.places, options.workloads):
             (folder := Path(options.keep or work, f"{workload}-{place}")).mkdir(parents=True)
             faults = round(options.faults * SHARES[workload] * PLACES[place] / whole)
-            soaks[pool.submit(soak, folder, workload, place, faults, options.seed)] = folder.name
+            part = (folder, workload, place, faults, options.seed, options.kinds)
+            soaks[pool.submit(soak, *part)] = folder.name
         for ended in as_completed(soaks):
             if error := ended.exception():
                 print(soaks[ended], "FAILED", *traceback.format_exception(error), flush=True)
