@@ -73,6 +73,7 @@ class JobRow(JobProgressRow):
     inputs: list[str] | None
     output: str | None
     reuse: str | None
+    prune: bool
     created_at: float
     differs: int
     alarms: int

@@ -179,6 +179,11 @@ def of_other_jobs(db: Connection, job_ids: Collection[int], shard_id: int) -> Se
     return RunRow.fetch_all(db, query.order_by(records.c.block_id))
 
 
+def any_kept(db: Connection, shard_ids: Collection[int]) -> bool:
+    query = select(records.c.id).filter_by(state=State.GONE, is_kept=True)
+    return db.scalar(query.where(among(db, records.c.shard_id, shard_ids)).limit(1)) is not None
+
+
 def leaving(db: Connection, shard_id: int) -> Sequence[RunRow]:
     """The gone records of any job that the shard's next write is to leave out."""
     query = RECORD_ROWS.filter_by(shard_id=shard_id, state=State.GONE)

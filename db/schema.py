@@ -140,6 +140,7 @@ jobs = Table(
     Column("inputs", JSON(none_as_null=True)),  # `inputs` and `output` are only for display.
     Column("output", Text),
     Column("reuse", Text),  # Another output, whose results it may take.
+    _flag("prune"),
     Column("selection", JSON(none_as_null=True)),  # The scope of its last scan, if partial.
     Column("created_at", Double, nullable=False),
     Column("submitted_at", Double, nullable=False),

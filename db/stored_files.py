@@ -34,6 +34,11 @@ def page(db: Connection, root_id: int, after: str, limit: int) -> Sequence[Store
     return StoredFileRow.fetch_all(db, query.order_by(stored_files.c.name).limit(limit))
 
 
+def listed(db: Connection, root_id: int, names: Collection[str]) -> set[str]:
+    query = select(stored_files.c.name).filter_by(root_id=root_id)
+    return set(db.scalars(query.where(among(db, stored_files.c.name, names))))
+
+
 def totals(db: Connection, root_id: int) -> tuple[int, int]:
     """How many files there are, and their bytes."""
     query = select(func.count(), func.sum(stored_files.c.size)).filter_by(root_id=root_id)

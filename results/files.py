@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,12 +71,15 @@ def is_as_written(root: Path, artifact: ArtifactRow) -> bool | None:
 
 
 def copy_to_store(
-    ledger: Ledger, root: Path, leaving: Sequence[ArtifactRow]
+    ledger: Ledger,
+    root: Path,
+    leaving: Sequence[ArtifactRow],
+    is_wanted: Callable[[ArtifactRow], bool] = lambda _: True,
 ) -> tuple[list[ArtifactRow], list[ArtifactRow]]:
     """Gives the files that the store now has, for the caller to list, and the edited ones."""
     trusted = [artifact for artifact in leaving if artifact.checksum]
     verdicts = fan_out(lambda artifact: is_as_written(root, artifact), trusted)
-    intact = [artifact for artifact, verdict in zip(trusted, verdicts, strict=True) if verdict]
+    intact = [a for a, verdict in zip(trusted, verdicts, strict=True) if verdict and is_wanted(a)]
     edited = [a for a, verdict in zip(trusted, verdicts, strict=True) if verdict is False]
     # A job that an earlier release has enqueued gets its store at its next scan.
     if not (intact and (location := ledger.read(scans.store_of, intact[0].root_id))):
@@ -95,3 +98,12 @@ def delete_from_store(ledger: Ledger, root_id: int, names: Sequence[str]) -> Non
     if names and (location := ledger.read(scans.store_of, root_id)):
         open_output(remap(location)).delete(names)
         ledger.write(stored_files.remove, names)
+
+
+def delete_unlisted(ledger: Ledger, root_id: int) -> None:
+    """Delete the stored files that a kill, a lost ledger or a move has left behind."""
+    if location := ledger.read(scans.store_of, root_id):
+        store = open_output(remap(location))
+        for folder in [f"files/{name}" for name in store.names("files")]:
+            names = {f"{folder}/{name}" for name in store.names(folder)}
+            store.delete([*names - ledger.read(stored_files.listed, root_id, names)])

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from sqlalchemy import Connection
 from ..common.errors import BatchmillError
 from ..common.failpoints import Failpoint
 from ..db import Ledger, attempts, packs, shards
-from ..db.rows import PackRow
+from ..db.rows import PackRow, TableRow
 from ..storage.formats.entries import ERASED, Entries
 from ..storage.formats.pack import SUFFIX
 from ..storage.hashing import HashIndex
@@ -130,9 +131,29 @@ def collect(ledger: Ledger, location: str) -> None:
     """Delete the packs of this ledger that are not listed, and that no attempt may yet list."""
     # A file that cannot be deleted only takes up space.
     with contextlib.suppress(OSError, BatchmillError):
-        store = open_output(remap(location))
-        names = [n for n in store.names("") if n.startswith(ledger.id) and n.endswith(SUFFIX)]
-        # In this order: an attempt lists its packs before it closes.
-        at_work = {attempt.token for attempt in ledger.read(attempts.unclosed)}
-        listed = ledger.read(packs.listed_files, names)
-        store.delete([n for n in names if n not in listed and n.partition("-")[0] not in at_work])
+        _delete_unlisted(
+            ledger, location, ledger.id, functools.partial(ledger.read, packs.listed_files)
+        )
+
+
+def claim(ledger: Ledger, table: TableRow) -> None:
+    """Delete also the packs that a lost ledger or a move has left, which may hold erased rows."""
+
+    def listed(_: list[str]) -> set[str]:
+        tables = ledger.read(shards.tables_in, table.root_id).values()
+        found = ledger.read(packs.of_tables, [each.id for each in tables])
+        return {pack.file for pack in found if pack.file}
+
+    if table.store:
+        _delete_unlisted(ledger, table.store, "", listed)
+
+
+def _delete_unlisted(
+    ledger: Ledger, location: str, prefix: str, find_listed: Callable[[list[str]], set[str]]
+) -> None:
+    store = open_output(remap(location))
+    names = [n for n in store.names("") if n.startswith(prefix) and n.endswith(SUFFIX)]
+    # In this order: an attempt lists its packs before it closes.
+    at_work = {attempt.token for attempt in ledger.read(attempts.unclosed)}
+    listed = find_listed(names)
+    store.delete([n for n in names if n not in listed and n.partition("-")[0] not in at_work])

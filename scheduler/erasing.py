@@ -13,7 +13,7 @@ from ..db.runs import BlockReader
 from ..db.schema import LISTED, OPEN, State
 from ..results import upkeep
 from ..results.content import content_hashes
-from ..results.files import delete_from_store
+from ..results.files import delete_from_store, delete_unlisted
 from ..results.lookup import labels_of
 from ..results.outputs import output_at
 from ..results.published import Published
@@ -125,8 +125,7 @@ def _with_entries(ledger: Ledger, some: Iterable[PackRow]) -> Iterator[tuple[Pac
 def _free_space(ledger: Ledger, table: TableRow) -> None:
     with upkeep_token(ledger, table.root_id) as token:
         upkeep.tidy(ledger, ledger.read(packs.of_tables, [table.id]), token)
-    if table.store:
-        upkeep.collect(ledger, table.store)
+    upkeep.claim(ledger, table)
 
 
 def departed_results(
@@ -195,3 +194,4 @@ def _erase_files(
     while some := ledger.read(stored_files.page, root_id, after, _FILES_AT_ONCE):
         delete_from_store(ledger, root_id, [file.name for file in choose(some)])
         after = some[-1].name
+    delete_unlisted(ledger, root_id)

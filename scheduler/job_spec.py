@@ -99,7 +99,7 @@ def make_job_spec(
         "queue": queue,
         "reuse": settings.reuse and str(settings.reuse),
         **settings.model_dump(
-            include={"batch_size", "timeout", "allow_partial", "concurrency", "rate"}
+            include={"batch_size", "timeout", "allow_partial", "concurrency", "rate", "prune"}
         ),
     }
     folders = {name: local_folder(pin) for name, pin in pins.items() if pin}

@@ -194,8 +194,12 @@ class TableView:
                 for name in names
                 if name != _KEPT_TYPES
             ]
-            # Other kept columns cost nothing, unless they put another input's rows out.
-            self._is_free_change = {*names} <= {_KEPT, _KEPT_TYPES} and not self._other_inputs
+            # Other kept columns cost nothing, unless they put rows out that the input lacks.
+            self._is_free_change = {*names} <= {_KEPT, _KEPT_TYPES} and not (
+                self._other_inputs
+                or self._spec.settings.append
+                or self._ledger.read(runs.any_kept, list(self.shards))
+            )
         return ours | source.schema(None) if theirs else schema
 
     def _has_work(self) -> bool:

@@ -59,7 +59,11 @@ def _secure_old_files(job: JobContext, batch: Batch) -> None:
         raise JobError(f"{file} is an input, so it is not written over. Choose another output.")
     known = job.ledger.read(artifacts.at, batch.claim.root_id, batch.occupied)
     settled = [artifact for artifact in known.values() if not artifact.in_flight]
-    batch.stored, edited = copy_to_store(job.ledger, root, settled)
+    # --prune has erased the results of earlier content, so these must not bring any back.
+    current = {(item.row.key, item.row.digest) for item in batch.items}
+    batch.stored, edited = copy_to_store(
+        job.ledger, root, settled, lambda old: not job.row.prune or (old.key, old.digest) in current
+    )
     unknown = {path for path in batch.occupied - known.keys() if not (root / path).is_dir()}
     batch.irreplaceable = unknown | {artifact.path for artifact in edited}
 

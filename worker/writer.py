@@ -223,7 +223,7 @@ class Writer:
         is_only_copy = is_large and self._gives_back(staged, members.layout)
         if is_only_copy:
             self._files.only_copies[write.id] = HashIndex([entries.hashes("content")])
-        self._secure_old_file()
+        self._secure_old_file(staged.checksum.digest)
         if self._backup_reason:
             self._files.retired.append(write.path)
         if members.types:
@@ -278,7 +278,7 @@ class Writer:
         pairs = itertools.zip_longest(found, self._entries.fields["checksum"].tolist())
         return all(one == other for one, other in pairs)
 
-    def _secure_old_file(self) -> None:
+    def _secure_old_file(self, new_checksum: str | None = None) -> None:
         """Save its results, and decide whether the file itself must be kept."""
         old = self._old
         is_packed = self._pack_old_results()
@@ -287,6 +287,9 @@ class Writer:
         if not old.is_intact:
             whose = "it was changed after batchmill wrote it" if old.recipe else "it was not ours"
             self._backup_reason = f"{whose}, and was written anew."
+        elif old.recipe == UNPROVEN:
+            if old.checksum != new_checksum:
+                self._backup_reason = "the file to adopt differs from what this job gives."
         elif lost := self._count_lost_rows():
             self._backup_reason = f"{counted(lost, 'row')} that this input lacks had to make way."
         elif not is_packed:
@@ -296,11 +299,8 @@ class Writer:
         """The old rows that no command could bring back from the store and this job's input."""
         old, rows = self._old, self._rows
         if isinstance(rows, ShardRows):
-            own = rows.own_keys if old.recipe != UNPROVEN else set()
-            displaced = old.rows.keys() - {*rows.keys} - rows.dropped - own
+            displaced = old.rows.keys() - {*rows.keys} - rows.dropped - rows.own_keys
             return len(displaced and displaced - self._keys_of_earlier_versions())
-        if old.recipe == UNPROVEN:
-            return max(0, old.length - rows.length)
         maker = self._job.ledger.read(jobs.get, old.shard.file_job_id or 0)
         if maker and maker.command == self._job.row.command:
             return 0

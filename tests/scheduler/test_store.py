@@ -328,6 +328,45 @@ def test_prune_erases_a_row_from_every_version_and_no_other_row(any_mill, output
 
 
 @each_output
+def test_prune_erases_the_result_that_its_own_run_replaces(output):
+    write({"a": "one", "b": "secret"})
+    run(output)
+    write({"a": "one", "b": "redacted"})
+    assert run(output, prune=True) == 1
+    assert b"secret" not in stored_bytes()
+
+
+@each_output
+def test_prune_erases_what_a_lost_ledger_has_stored(output):
+    write({"a": "one", "b": "secret"})
+    for prompt in ("first", "second"):
+        run(output, prompt=prompt, overwrite=True, ledger="lost.sqlite")
+    assert b"secret" in stored_bytes()
+    write({"a": "one"})
+    run(output, overwrite=True, prune=True)
+    assert b"secret" not in stored_bytes()
+
+
+def test_a_table_that_cannot_be_adopted_is_kept():
+    write(2)
+    mine = "id,text,length,said,number,notes\nr0,text 0,6,a,1,mine\nr1,text 1,6,b,2,too\n"
+    Path("out.csv").write_text(mine)
+    api.run(ask, workers=0, input="in.jsonl", output="out.csv", adopt=True)
+    assert read("out.csv")["r0"]["said"] == "first:text 0"
+    assert Path("out.csv.outdated").read_text() == mine
+
+
+@pytest.mark.parametrize("append", [True, False])
+def test_other_kept_columns_do_not_put_appended_rows_out_unasked(append):
+    for day in ("mon", "tue"):
+        write({day: day})
+        run(SHARDS, append=True)
+    with pytest.raises(InputError, match="another --keep-columns"):
+        run(SHARDS, append=append, keep_columns=["text"])
+    assert sorted(read(SHARDS)) == ["mon", "tue"]
+
+
+@each_output
 def test_clean_frees_what_is_not_published(mill, output):
     write(9)
     run(output)

@@ -135,7 +135,7 @@ def test_the_form_for_many_records_narrows_an_error_down_and_must_answer_for_eac
     run(mill, among_good("decode:raise it"), "--helpers", 1, name="together", code=1)
     mill.assert_whole(but=["bad0"])
     assert max(map(int, mill.events("together"))) > 1
-    result = run(mill, {"a": "drop", "b": "text"}, name="together", code=2)
+    result = run(mill, {"a": "drop", "b": "text"}, "--prune", name="together", code=2)
     assert result["state"] == "halted" and "gave 1 values for 2 records" in result["why"]
     assert "a.txt" not in mill.outputs()
 

@@ -15,6 +15,7 @@ def upgrade() -> None:
     for table, name in [("roots", "store"), ("tables", "store"), ("shards", "stamp")]:
         op.add_column(table, sa.Column(name, sa.Text()))
     op.add_column("jobs", sa.Column("reuse", sa.Text()))
+    op.add_column("jobs", _flag("prune"))
     op.add_column("artifacts", sa.Column("mtime", sa.BigInteger()))
     op.add_column("records", _flag("is_kept"))
     # Their outputs were promised to stay until --prune.
