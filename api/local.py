@@ -54,11 +54,14 @@ class LocalWorker:
             groups[job.id if calls_at_once else kind.queue].append(job)
         self._ledger, self._is_chain = ledger, len(kinds) > 1
         self._workers: list[_QueueWorker] = []
+        self._on_all_cores: list[_QueueWorker] = []
         for queue, own in groups.items():
             # A child that makes its own calls at once is enough for its job.
             usual = default_concurrency([queue]) if isinstance(queue, str) else 1
             count = usual if children is None else children
             self._workers.append(_QueueWorker(ledger, own, kinds, count, helpers, debug))
+            if children is None and queue == "cpu" and count > 1:
+                self._on_all_cores.append(self._workers[-1])
         self.ids = [worker.id for worker in self._workers]
 
     @contextlib.contextmanager
@@ -68,9 +71,11 @@ class LocalWorker:
                 duties.enter_context(worker.running())
             yield
 
-    def work_on(self, scope: Scope) -> None:
+    def work_on(self, scope: Scope, *, is_scanning: bool = False) -> None:
+        """Children that would take all cores by default leave one to a scan."""
         for worker in self._workers:
-            worker.work_on({job.id: self._scope_of(job, scope) for job in worker.jobs})
+            scopes = {job.id: self._scope_of(job, scope) for job in worker.jobs}
+            worker.work_on(scopes, held_back=int(is_scanning and worker in self._on_all_cores))
 
     def _scope_of(self, job: JobRow, scope: Scope) -> Scope:
         """A selection is of a chain's input. Later steps do all that comes to them."""
@@ -111,6 +116,7 @@ class _QueueWorker:
     ) -> None:
         self._ledger, self.jobs, self._kinds, self._debug = ledger, own, kinds, debug
         self._scopes: Mapping[int, Scope] = {}
+        self._held_back = 0
         self._pool = LocalPool(ledger, kinds) if children else None
         self._turns: Turns | None = None
         self._supervisor = Supervisor(
@@ -139,8 +145,8 @@ class _QueueWorker:
                 if self._turns:
                     self._turns.close()
 
-    def work_on(self, scopes: Mapping[int, Scope]) -> None:
-        self._scopes = scopes
+    def work_on(self, scopes: Mapping[int, Scope], held_back: int) -> None:
+        self._scopes, self._held_back = scopes, held_back
         self._supervisor.wake()
 
     def step(self, scopes: Mapping[int, Scope]) -> None:
@@ -160,7 +166,7 @@ class _QueueWorker:
         later = (self._ledger.read(jobs.get, job.id) for job in self.jobs if job.follow is not None)
         self._followers.start_for(filter(None, later))
         if self._pool and self._scopes:
-            self._pool.fill(self._supervisor, self._scopes)
+            self._pool.fill(self._supervisor, self._scopes, self._held_back)
 
 
 def task_of(job: JobRow) -> type[Task]:

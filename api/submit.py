@@ -80,7 +80,7 @@ def run(
     early = None if settings.limit else job.scope
     with job.worked_on_by(worker):
         with job.reporting(on_progress):
-            submission.scan(lambda: early is not None and worker.work_on(early))
+            submission.scan(lambda: early is not None and worker.work_on(early, is_scanning=True))
         job.finish_with(worker, on_progress)
     return job
 

@@ -47,6 +47,13 @@ class _ByTask(click.Group):
 
         return task_names()
 
+    def invoke(self, ctx: click.Context) -> Any:
+        if self.name == "run":
+            from ..worker.spawning import start_spare
+
+            start_spare()
+        return super().invoke(ctx)
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         from ..scheduler.settings import Settings
         from ..tasks import Task

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, insert, select, update
 
 from . import runs, writes
+from .blocks import positions_of
 from .rows import AttemptRow, WriteRow
 from .schema import (
     AttemptState,
@@ -164,7 +165,7 @@ def _fill(db: Connection, rows: list[Claimed], size: int, chars: int | None) -> 
             room = min(room, max((chars - length) // chars_each, at_least))
         if room < row.size:
             if room > count:  # Split the run only if that more than doubles the batch.
-                (id_,) = runs.split(db, runs.get(db, row.id), [runs.positions_of(row)[:room]])
+                (id_,) = runs.split(db, runs.get(db, row.id), [positions_of(row)[:room]])
                 taken += _rows(db, id=id_)
             break
         taken.append(row)

@@ -12,7 +12,7 @@ from .schema import (
     JobState,
     State,
     attempts,
-    block_labels,
+    block_hashes,
     blocks,
     faults,
     jobs,
@@ -151,7 +151,7 @@ def forget_some(db: Connection, job_id: int) -> bool:
         return False
     own_sources = select(sources.c.id).filter_by(job_id=job_id)
     own_blocks = select(blocks.c.id).where(blocks.c.source_id.in_(own_sources))
-    db.execute(delete(block_labels).where(block_labels.c.block_id.in_(own_blocks)))
+    db.execute(delete(block_hashes).where(block_hashes.c.block_id.in_(own_blocks)))
     db.execute(delete(blocks).where(blocks.c.source_id.in_(own_sources)))
     for table in (attempts, faults, links, scans, sources, writes):
         db.execute(delete(table).filter_by(job_id=job_id))

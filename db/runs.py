@@ -4,46 +4,28 @@ A block holds their content, and never changes. A run is a row of `records` that
 block's records one state. When these come to differ, the run is split.
 """
 
-import array
-import bisect
-import functools
-import itertools
-import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import orjson
-from isal import isal_zlib
+import numpy as np
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
 from ..common import chunk_size
 from . import bad_input, counters
 from . import records as single_records
+from .blocks import NewBlock, positions_of
 from .ledger import Ledger
-from .records import RECORD_ROWS, WriteConflict
+from .records import RECORD_ROWS
 from .rows import RunRow
-from .schema import Mode, State, block_labels, blocks, records, sources
+from .schema import Mode, State, block_hashes, blocks, records, sources
 from .sql import among, insert_rows, is_sqlite
 
 Places = Mapping[int, Collection[int]]
 """Records, as their positions by block."""
 
 _HAS_RUNS = exists().where(records.c.block_id == blocks.c.id)
-_CACHED_BLOCKS = 4
 _RUNS_PER_PAGE = 256
 _COPIED_ON_SPLIT = [column.key for column in records.c if not column.primary_key]
-
-
-class Listed(NamedTuple):
-    """A record in its block."""
-
-    position: int
-    key: str
-    digest: str
-    line: int | None
-    outputs: str | None
-    files: str | None
-    stamp: str | None
 
 
 class RunState(NamedTuple):
@@ -63,98 +45,10 @@ class NewRun(NamedTuple):
     positions: Sequence[int]
 
 
-class NewBlock(NamedTuple):
-    segment: int
-    listing: bytes
-    data: bytes
-    chars: int
-    labels: bytes | None = None
-
-    @classmethod
-    def of(cls, columns: Sequence[Sequence[Any]], data: bytes) -> "NewBlock":
-        """Of a list for each field of `Listed`, by ascending position, and a line of data each."""
-        listing, lines = (isal_zlib.compress(each, 1) for each in (orjson.dumps(columns), data))
-        positions = columns[0]
-        return cls(positions[0] // chunk_size.ROWS, listing, lines, len(data) // len(positions))
-
-
-class BlockReader:
-    """Gives the records of runs. Raises WriteConflict if a scan has replaced them meanwhile."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.columns = functools.lru_cache(_CACHED_BLOCKS)(self._read_columns)
-        self._listing = functools.lru_cache(_CACHED_BLOCKS)(self._read_listing)
-        self._lines = functools.lru_cache(_CACHED_BLOCKS)(self._read_lines)
-        self.data = functools.lru_cache(_CACHED_BLOCKS)(self._read_data)
-
-    def column(self, some: Sequence[Any], name: str) -> list[Any]:
-        """A field of `Listed`, or the "data", of the records of some runs, by their positions."""
-        if len({run.block_id for run in some}) == 1 and not any(run.stamp for run in some):
-            whole = self._whole_column(some[0].block_id, name)
-            if sum(run.size for run in some) == len(whole):
-                return whole
-        pairs = [pair for run in some for pair in self._cells_of(run, name)]
-        return [cell for _, cell in sorted(pairs, key=operator.itemgetter(0))]
-
-    def noted_labels(self, some: Sequence[Any]) -> bytes | None:
-        """None unless the runs make up a whole block that has them."""
-        if len({run.block_id for run in some}) > 1:
-            return None
-        query = select(block_labels.c.labels).filter_by(block_id=some[0].block_id)
-        labels = self._ledger.read(lambda db: db.scalar(query))
-        return labels if labels and len(labels) == 8 * sum(run.size for run in some) else None
-
-    def _whole_column(self, block_id: int, name: str) -> list[Any]:
-        if name == "data":
-            return self._lines(block_id)
-        return self.columns(block_id)[Listed._fields.index(name)]
-
-    def _cells_of(self, run: Any, name: str) -> Iterator[tuple[int, Any]]:
-        positions = positions_of(run)
-        if run.stamp and name in ("stamp", "digest"):
-            return zip(positions, itertools.repeat(getattr(run, name)))
-        listed, cells = self.columns(run.block_id)[0], self._whole_column(run.block_id, name)
-        return ((at, cells[bisect.bisect_left(listed, at)]) for at in positions)
-
-    def members(self, run: Any) -> list[Listed]:
-        listed = list(map(self._listing(run.block_id).__getitem__, positions_of(run)))
-        # The run's input files changed during an attempt, which noted the new digest in the run.
-        if run.stamp:
-            return [member._replace(stamp=run.stamp, digest=run.digest) for member in listed]
-        return listed
-
-    def _read_columns(self, block_id: int) -> list[list[Any]]:
-        """The block's records, as a list for each field of `Listed`."""
-        columns = orjson.loads(isal_zlib.decompress(self._read(block_id, "listing")))
-        return columns[: len(Listed._fields)]
-
-    def _read_listing(self, block_id: int) -> dict[int, Listed]:
-        listed = map(Listed._make, zip(*self.columns(block_id), strict=True))
-        return {member.position: member for member in listed}
-
-    def _read_lines(self, block_id: int) -> list[str]:
-        return isal_zlib.decompress(self._read(block_id, "data")).decode().split("\n")
-
-    def _read_data(self, block_id: int) -> dict[int, str]:
-        return dict(zip(self.columns(block_id)[0], self._lines(block_id), strict=True))
-
-    def _read(self, block_id: int, column: str) -> bytes:
-        query = select(blocks.c[column]).filter_by(id=block_id)
-        if (content := self._ledger.read(lambda db: db.scalar(query))) is None:
-            raise WriteConflict
-        return content
-
-
-def positions_of(run: Any) -> list[int]:
-    first = run.segment * chunk_size.ROWS
-    return [first + offset for offset in array.array("H", run.members)]
-
-
 def _as_members(positions: Sequence[int]) -> dict[str, Any]:
-    rows = chunk_size.ROWS
-    members = array.array("H", [position % rows for position in positions]).tobytes()
-    return {"members": members, "size": len(positions), "position": min(positions)}
+    array = np.array(positions)
+    members = (array % chunk_size.ROWS).astype(np.uint16).tobytes()
+    return {"members": members, "size": len(array), "position": int(array.min())}
 
 
 def get(db: Connection, run_id: int) -> RunRow:
@@ -230,8 +124,8 @@ def add(
     place = {"source_id": source_id, "segment": block.segment}
     row = insert(blocks).values(**place, listing=block.listing, data=block.data)
     block_id = db.scalar(row.returning(blocks.c.id))
-    if block.labels:
-        db.execute(insert(block_labels).values(block_id=block_id, labels=block.labels))
+    if block.hashes:
+        db.execute(insert(block_hashes).values(block_id=block_id, hashes=block.hashes))
     common = {"job_id": job_id, **place, "block_id": block_id, "data": "", "chars": block.chars}
     rows = []
     for shard_id, state, positions in runs:
@@ -312,4 +206,4 @@ def remove(db: Connection, ids: Collection[int]) -> None:
     # Without this lock, two transactions that remove a block's last runs would each leave it.
     db.execute(select(blocks.c.id).where(emptied).with_for_update(key_share=True))
     gone = db.scalars(delete(blocks).where(emptied, ~_HAS_RUNS).returning(blocks.c.id)).all()
-    db.execute(delete(block_labels).where(among(db, block_labels.c.block_id, gone)))
+    db.execute(delete(block_hashes).where(among(db, block_hashes.c.block_id, gone)))

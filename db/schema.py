@@ -203,12 +203,12 @@ blocks = Table(
     sqlite_autoincrement=True,
 )
 
-# The hash of key and digest of each record of a block, where its scan had them at hand.
-block_labels = Table(
-    "block_labels",
+# For a block of plain rows, the hashes of their keys and then those of their digests.
+block_hashes = Table(
+    "block_hashes",
     metadata,
     Column("block_id", _Id, primary_key=True),
-    Column("labels", LargeBinary, nullable=False),
+    Column("hashes", LargeBinary, nullable=False),
 )
 
 # A row is one record, or a run: those records of a block that share a shard and a state.

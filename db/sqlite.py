@@ -21,6 +21,7 @@ _SHARED_FILE_SYSTEMS = (
 _OLDEST = (3, 35)  # For RETURNING.
 _WAL_FIX, _WAL_FIX_BACKPORTS = (3, 51, 3), [(3, 44, 6), (3, 50, 7)]
 _BUSY_SECONDS = 5
+_LOG_BYTES = 64 << 20
 _HOST_SILENT_SECONDS = 60
 _HOST_RENEWAL_SECONDS = 5
 
@@ -47,11 +48,13 @@ def open_engine(url: URL, create: bool) -> Engine:
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: Any) -> None:
+        connection.execute("PRAGMA page_size = 16384")  # Of a new file. Most of it is blobs.
         # WAL needs shared memory, which a network file system does not give.
         _set_journal(connection, "delete" if host else "wal")
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA cache_size = -32768")
-        connection.execute("PRAGMA wal_autocheckpoint = 16384")
+        (page_size,) = connection.execute("PRAGMA page_size").fetchone()
+        connection.execute(f"PRAGMA wal_autocheckpoint = {_LOG_BYTES // page_size}")
 
     @event.listens_for(engine, "begin")
     def begin(db: Connection) -> None:

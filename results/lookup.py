@@ -5,10 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..common import chunk_size
 from ..db import Ledger, packs
+from ..db.blocks import BlockReader
 from ..db.rows import JobRow, PackRow, RunRow
-from ..db.runs import BlockReader
 from ..storage.formats.entries import ERASED, Entries
 from ..storage.hashing import HashIndex, hashes_of, paired
 from ..tasks import Task
@@ -29,13 +28,7 @@ def labels_of(keys: Sequence[str], digests: Sequence[str | None]) -> np.ndarray:
 
 def labels_of_runs(blocks: BlockReader, some: Sequence[RunRow]) -> np.ndarray:
     """In the order of their records' positions."""
-    if noted := blocks.noted_labels(some):
-        return np.frombuffer(noted, np.uint64)
-    return labels_of(blocks.column(some, "key"), blocks.column(some, "digest"))
-
-
-def positions_in(run: RunRow) -> np.ndarray:
-    return np.frombuffer(run.members, np.uint16).astype(int) + run.segment * chunk_size.ROWS
+    return paired(*blocks.hashes(some))
 
 
 def kept_columns(options: Mapping[str, Any]) -> list[str]:
@@ -157,7 +150,7 @@ class Results:
         """For -1, the entry is blank."""
         found = Entries.blank(len(numbers))
         for source, rows, places in self.by_source(numbers):
-            found.fields[places], found.notes[places] = source.entries.only(rows)
+            found.put(places, source.entries.only(rows))
         return found
 
     def read(self, numbers: np.ndarray) -> Parts:

@@ -10,8 +10,8 @@ from sqlalchemy import Connection
 from ..common import processes
 from ..common.failpoints import Failpoint
 from ..db import Ledger, artifacts, records, runs, scans, stored_files, writes
+from ..db.blocks import Listed
 from ..db.rows import ArtifactRow, JobRow, RecordRow, RunRow
-from ..db.runs import Listed
 from ..db.schema import COUNTED, LISTED, Mode, State
 from ..results.files import copy_to_store
 from ..storage.outputs.output import Writer

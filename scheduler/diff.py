@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from ..common.failpoints import Failpoint
 from ..common.parallel import fan_out
 from ..db import Ledger, Scope, artifacts, progress, records, runs, scans
@@ -27,7 +29,7 @@ from .origins import Origins
 from .other_jobs import SameInput
 from .ownership import KeyResolution, Ownership
 from .paging import pages
-from .reading import Input, entries_in, stamp_of
+from .reading import Input, stamp_of
 from .row_diff import RowDiff, RowWindow
 from .status_reader import is_at_work
 from .table_view import TableView, refuse_files_among_shards
@@ -228,26 +230,36 @@ class Diff(ABC):
     def _read(self, name: str, table: TableView | None) -> Reading:
         reading, windows = self._begin_reading(name, table), self.input.windows(name)
         while self.needs_diff(reading.root, table) and (window := next(windows, None)):
-            if not (isinstance(window, PlainRows) and self.take_plain_rows(window, reading)):
-                self._take_window(entries_in(window), reading)
+            if isinstance(window, PlainRows):
+                self._take_rows(window, reading)
+            else:
+                self._take_window(window, reading)
         self._catch_up(reading)
         if self.input.cut and self.input.cut[0] == name:
             self.cut = (reading.id, self.input.cut[1])
         return reading
 
+    def _take_rows(self, rows: PlainRows, reading: Reading) -> None:
+        if self.take_plain_rows(rows, reading):
+            return
+        if len(chunks := rows.by_chunk()) == 1:
+            self._take_window(rows.entries(), reading)
+        else:
+            for chunk in chunks:
+                self._take_rows(chunk, reading)
+
     def take_plain_rows(self, rows: PlainRows, reading: Reading) -> bool:
         """False unless they are all new or all unchanged, and so need no look one by one."""
-        table, keys = reading.table, hashes_of(rows.keys)
+        table, hashes = reading.table, np.stack([hashes_of(rows.keys), hashes_of(rows.digests)])
         assert table
-        labels = paired(keys, hashes_of(rows.digests))
-        if not (window := self.row_diff.compare_plain(rows, keys, labels, reading.id, table)):
+        if not (window := self.row_diff.compare_plain(rows, hashes, reading.id, table)):
             return False
         try:
             self.act_on_rows(window)
         except WriteConflict:
             return False
-        self.row_diff.note_plain(keys)
-        table.handover.meet(keys, labels)
+        self.row_diff.note_plain(keys := hashes[0].copy())
+        table.handover.meet(keys, paired(*hashes))
         return True
 
     def _prefix_numbered_rows(self, entries: list[Entry], reading: Reading) -> None:

@@ -1,5 +1,6 @@
 """A task's records in the form in which the ledger keeps them."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import orjson
 
+from ..common import chunk_size
 from ..db import bad_input
 from ..db.sql import storable, storable_message
 from ..storage.digests import digest_bytes, digest_files, stamp_files
@@ -71,6 +73,14 @@ class PlainRows(NamedTuple):
     @property
     def positions(self) -> range:
         return range(self.first, self.first + len(self.keys))
+
+    def by_chunk(self) -> list["PlainRows"]:
+        count, step = len(self.keys), chunk_size.ROWS
+        edges = [0, *range(step - self.first % step, count, step), count]
+        return [
+            PlainRows(self.first + start, *(column[start:end] for column in self[1:]))
+            for start, end in itertools.pairwise(edges)
+        ]
 
     def entries(self) -> list[Entry]:
         columns = (

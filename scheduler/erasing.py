@@ -8,8 +8,8 @@ import numpy as np
 
 from ..common.errors import InputError
 from ..db import Ledger, jobs, packs, records, runs, scans, shards, stored_files
+from ..db.blocks import BlockReader
 from ..db.rows import JobRow, PackRow, StoredFileRow, TableRow
-from ..db.runs import BlockReader
 from ..db.schema import LISTED, OPEN, State
 from ..results import upkeep
 from ..results.content import content_hashes
@@ -160,7 +160,7 @@ def _unfinished(ledger: Ledger, spec: JobSpec, job_id: int, table: TableRow) -> 
     reader = BlockReader(ledger)
     for source in ledger.read(scans.sources_of, job_id):
         for run in runs.of_source(ledger, source.id, OPEN) if source.table_id == table.id else ():
-            keys, data, digests = (reader.column([run], n) for n in ("key", "data", "digest"))
+            keys, data, digests = (reader.of(run).column(run, n) for n in ("key", "data", "digest"))
             entries, is_table = Entries.blank(len(keys)), "{}" not in table.name
             entries.fields["key"] = hashes_of(keys)
             entries.fields["content"] = content_hashes(spec.task, data, digests, is_table=is_table)

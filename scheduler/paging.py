@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ..db import Ledger, records, runs, scans
+from ..db.blocks import BlockReader, Listed
 from ..db.records import FIRST_PAGE, WriteConflict
 from ..db.rows import RecordRow, RunRow
-from ..db.runs import BlockReader, Listed
 from ..db.schema import State
 
 

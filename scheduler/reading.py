@@ -26,6 +26,7 @@ from .settings import Settings
 
 _FIRST_FILES = 256
 _WINDOW_BYTES = 16 << 20
+_CHUNKS_PER_WINDOW = 8
 
 Window = list[Entry] | PlainRows
 
@@ -221,20 +222,22 @@ def _dumped(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _plain_windows(groups: Iterable[PlainRecords], first: int) -> Iterator[PlainRows]:
-    """None crosses the edge of a segment."""
-    window, size = PlainRows(first, [], [], [], []), 0
+    """Each is a transaction, so they grow. The first is one chunk, so that workers start soon."""
+    window, size, chunks = PlainRows(first, [], [], [], []), 0, 1
     for keys, data, lines in groups:
         while keys:
-            room = chunk_size.ROWS - window.positions.stop % chunk_size.ROWS
+            end = (window.first // chunk_size.ROWS + chunks) * chunk_size.ROWS
+            room = end - window.positions.stop
             window.keys.extend(keys[:room])
             window.digests.extend(map(digest_bytes, data[:room]))
             window.lines.extend(lines[:room])
             window.data.extend(data[:room])
             size += sum(map(len, data[:room]))
             keys, data, lines = keys[room:], data[room:], lines[room:]
-            if window.positions.stop % chunk_size.ROWS == 0 or size > _WINDOW_BYTES:
+            if window.positions.stop == end or size > _WINDOW_BYTES:
                 yield window
                 window, size = PlainRows(window.positions.stop, [], [], [], []), 0
+                chunks = min(2 * chunks, _CHUNKS_PER_WINDOW)
     if window.keys:
         yield window
 

@@ -9,8 +9,8 @@ from sqlalchemy import Connection
 
 from ..common.errors import InputError
 from ..db import Ledger, artifacts, packs, records, runs, scans, writes
+from ..db.blocks import BlockReader
 from ..db.rows import JobRow, PackRow, RecordOrRun, WriteRow
-from ..db.runs import BlockReader
 from ..db.schema import State
 from ..results import upkeep
 from ..results.lookup import Results, labels_of
@@ -48,7 +48,7 @@ def _reopen_matching(ledger: Ledger, job: JobRow, search: Callable[[str], object
         done = [r for r in ledger.read(runs.of_shard, job.id, write.id) if r.state == State.DONE]
         places, chosen, with_files = collections.defaultdict(list), [], []
         for run, members in with_members(ledger, done):
-            data = reader.data(run.block_id)
+            data = reader.of(run).data
             for member in members:
                 if search(member.key) or search(data[member.position]):
                     places[run.block_id].append(member.position)

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ from sqlalchemy import Connection
 from ..common import chunk_size
 from ..common.failpoints import Failpoint
 from ..db import Ledger, runs, shards, writes
+from ..db.blocks import NewBlock
 from ..db.records import WriteConflict
-from ..db.runs import NewBlock, NewRun, RunState
+from ..db.runs import NewRun, RunState
 from ..db.schema import LISTED, Mode, State
 from ..storage.scratch import Scratch
 from . import adoption
@@ -103,7 +104,7 @@ class RowChanges:
         blocks = [_block_of(some, decide) for some in _by_block(window.findings)]
         if window.new:
             mode = Mode.OVERWRITE if self._settings.overwrite else Mode.COMPUTE
-            blocks.append(_block_of_new_rows(*window.new, min(window.shard_ids), mode))
+            blocks += _blocks_of_new_rows(*window.new, min(window.shard_ids), mode)
         Failpoint.BEFORE_ROWS_APPLIED.reach()
         grown = self._ledger.write(self._apply, window, blocks)
         window.table.note_added([shard.shard_id for shard in grown])
@@ -204,11 +205,13 @@ def _block_of(findings: list[Finding], decide: Decide) -> _PlannedBlock:
     return _PlannedBlock(NewBlock.of(list(zip(*listed, strict=True)), data.encode()), planned)
 
 
-def _block_of_new_rows(
-    rows: PlainRows, labels: np.ndarray, shard_id: int, mode: Mode
-) -> _PlannedBlock:
-    positions, nothing = list(rows.positions), [None] * len(rows.keys)
-    columns = [positions, rows.keys, rows.digests, rows.lines, nothing, nothing, nothing]
-    run = (shard_id, RunState(State.PENDING.value, mode.value, None, None, 0), positions)
-    block = NewBlock.of(columns, b"\n".join(rows.data))
-    return _PlannedBlock(block._replace(labels=labels.tobytes()), [run])
+def _blocks_of_new_rows(
+    rows: PlainRows, hashes: np.ndarray, shard_id: int, mode: Mode
+) -> Iterator[_PlannedBlock]:
+    state = RunState(State.PENDING.value, mode.value, None, None, 0)
+    for chunk in rows.by_chunk():
+        positions, nothing = list(chunk.positions), [None] * len(chunk.keys)
+        columns = [positions, chunk.keys, chunk.digests, chunk.lines, nothing, nothing, nothing]
+        block = NewBlock.of(columns, b"\n".join(chunk.data))
+        own = hashes[:, chunk.first - rows.first :][:, : len(positions)]
+        yield _PlannedBlock(block._replace(hashes=own.tobytes()), [(shard_id, state, positions)])

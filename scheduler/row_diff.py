@@ -16,14 +16,14 @@ import numpy as np
 from ..common import chunk_size
 from ..common.parallel import fan_out
 from ..db import Ledger, runs
+from ..db.blocks import BlockReader, Listed, positions_in
 from ..db.records import WriteConflict
 from ..db.rows import RunRow
-from ..db.runs import BlockReader, Listed
 from ..db.schema import COUNTED, OPEN, State
-from ..results.lookup import labels_of, labels_of_runs, positions_in
+from ..results.lookup import labels_of, labels_of_runs
 from ..results.published import UNPROVEN
 from ..storage.digests import digest_value
-from ..storage.hashing import HashIndex, hashes_of
+from ..storage.hashing import HashIndex, hashes_of, paired
 from ..storage.scratch import Scratch
 from ..tasks import Source
 from .entries import NOT_YET_KNOWN, Entry, PlainRows, place, read_files, without_contents
@@ -63,7 +63,7 @@ class RowWindow:
     done: int = 0
     """In place of `kept`, the number of plain rows that are all unchanged and done."""
     new: tuple[PlainRows, np.ndarray] | None = None
-    """In place of `findings`, plain rows that are all to be computed, and their labels."""
+    """In place of `findings`, plain rows that are all to be computed, and their hashes."""
     findings: list[Finding] = field(default_factory=list)
     replaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
     displaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
@@ -219,27 +219,24 @@ class RowDiff:
         fan_out(read, with_files)
 
     def compare_plain(
-        self,
-        rows: PlainRows,
-        keys: np.ndarray,
-        labels: np.ndarray,
-        source_id: int,
-        table: TableView,
+        self, rows: PlainRows, hashes: np.ndarray, source_id: int, table: TableView
     ) -> RowWindow | None:
-        """`keys` and `labels` are the rows' hashes. None unless all are new, or all are done."""
+        """`hashes` are of the rows' keys and digests. None unless all are new, or all are done."""
+        keys, labels = hashes[0], paired(*hashes)
         if (np.diff(np.sort(keys)) == 0).any() or self._seen_in_table.has(keys).any():
             return None
-        segment, shard_id = rows.first // chunk_size.ROWS, table.only_shard
-        around = self._ledger.read(runs.in_segments, source_id, segment, segment)
-        window = RowWindow(source_id, table, (segment, segment), {run.block_id for run in around})
+        segments = (rows.first // chunk_size.ROWS, rows.positions[-1] // chunk_size.ROWS)
+        around = self._ledger.read(runs.in_segments, source_id, *segments)
+        window = RowWindow(source_id, table, segments, {run.block_id for run in around})
         before_end = (run for run in around if run.position < rows.positions.stop)
         if here := [run for run in before_end if positions_in(run).max() >= rows.first]:
             window.done = len(labels)
             return window if self._are_done(rows.positions, labels, here, table) else None
+        shard_id = table.only_shard
         is_unproven = table.contents_of(shard_id).recipe == UNPROVEN
         if is_unproven or table.handover.may_copy or not shard_id or shard_id < 0:
             return None
-        window.new, window.shard_ids = (rows, labels), {shard_id}
+        window.new, window.shard_ids = (rows, hashes), {shard_id}
         table.refuse_rivals(window.shard_ids)
         return window
 

@@ -11,6 +11,7 @@ from ..common import chunk_size, processes
 from ..common.errors import InputError
 from ..common.failpoints import Failpoint
 from ..db import Ledger, artifacts, jobs, packs, records, runs, scans, shards, writes
+from ..db.blocks import positions_of
 from ..db.records import WriteConflict
 from ..db.rows import PackRow, RecordOrRun, RecordRow
 from ..db.schema import LISTED, OPEN, Mode, State
@@ -235,7 +236,7 @@ class Scanner(WholeDiff):
     ) -> None:
         """Take the rows of a source out of the job, but for those at the `kept` positions."""
         for run in runs.of_source(self.ledger, source_id, LISTED, first_segment):
-            if leaving := [place for place in runs.positions_of(run) if place not in kept]:
+            if leaving := [place for place in positions_of(run) if place not in kept]:
                 places = {run.block_id: leaving}
                 if run.shard_id in whole_tables:
                     self.ledger.write(self._row_changes.cut_off, [run.shard_id], places)

@@ -7,8 +7,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from ..db import artifacts, records, runs, scans
+from ..db.blocks import Listed
 from ..db.rows import JobRow, RecordRow, RunRow, ShardRow, SourceRow
-from ..db.runs import Listed
 from ..db.schema import LISTED, State
 from ..results.lookup import labels_of
 from ..storage.formats.label import PartInfo

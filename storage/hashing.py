@@ -32,14 +32,14 @@ class HashIndex:
     def add(self, hashes: np.ndarray) -> None:
         if not len(hashes):
             return
-        numbers = np.arange(self._count, self._count + len(hashes))
+        order = hashes.argsort()  # Several times faster than a stable sort.
+        hashes, numbers = hashes[order], order + self._count
         self._count += len(hashes)
         while self._sorted and len(self._sorted[-1][0]) <= 2 * len(hashes):
             older, their_numbers = self._sorted.pop()
             hashes = np.concatenate([older, hashes])
-            numbers = np.concatenate([their_numbers, numbers])
-        order = hashes.argsort()  # Several times faster than a stable sort.
-        hashes, numbers = hashes[order], numbers[order]
+            order = hashes.argsort(kind="stable")  # It merges the two in one pass.
+            hashes, numbers = hashes[order], np.concatenate([their_numbers, numbers])[order]
         if not (is_first := np.append(True, hashes[1:] != hashes[:-1])).all():
             firsts = np.flatnonzero(is_first)
             hashes, numbers = hashes[firsts], np.minimum.reduceat(numbers, firsts)

@@ -101,7 +101,7 @@ class Batch:
     @property
     def size(self) -> int:
         """Its number of records. 0 if the attempt only writes a shard."""
-        return len(self.items) + sum(len(run.keys) for run in self.bulk)
+        return len(self.items) + sum(run.size for run in self.bulk)
 
     def live_items(self) -> list[ClaimedItem]:
         return [item for item in self.items if item.is_done]

@@ -20,6 +20,7 @@ _BRIEF_SECONDS = 0.2
 _DEFAULT_MB = 256
 # Bounds on the characters of a batch's data, which stand in for tokens: about a million at most.
 _LEAST_CHARS, _MOST_CHARS = 16 << 10, 4 << 20
+_MOST_CHARS_ONE_BY_ONE = 16 << 20  # No model gets such a batch whole.
 _BATCHES_OF_RESULTS = 1.9
 
 
@@ -42,9 +43,11 @@ class BatchSizer:
         fixed: bool,
         least: int = 1,
         is_followed: bool = False,
+        one_by_one: bool = False,
     ) -> None:
         """It takes `least` records to fill the calls that the task makes at once."""
         self._most, self._fixed, self._least = most, fixed, least
+        self._most_chars = _MOST_CHARS_ONE_BY_ONE if one_by_one else _MOST_CHARS
         self._target = min(
             _FOLLOWED_SECONDS if is_followed else _MODEL_SECONDS, (timeout or math.inf) / 4
         )
@@ -74,8 +77,8 @@ class BatchSizer:
         """Cuts a batch short where the texts become longer than those that gave its size."""
         if self._fixed:
             return None
-        expected = self.size * self._chars_each or _MOST_CHARS
-        return int(min(max(2 * expected, _LEAST_CHARS), _MOST_CHARS))
+        expected = self.size * self._chars_each or self._most_chars
+        return int(min(max(2 * expected, _LEAST_CHARS), self._most_chars))
 
     @property
     def room_for_results(self) -> int:

@@ -4,14 +4,13 @@ A row that raises, or that gives anything but new cells, becomes an item of its 
 from there like any other record.
 """
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import orjson
+import numpy as np
 
+from ..db.blocks import Block, positions_in
 from ..db.claims import Claimed
-from ..db.runs import BlockReader, Listed
 
 LOOK_SECONDS = 0.25
 """How often calls look whether they are to stop."""
@@ -20,48 +19,34 @@ LOOK_SECONDS = 0.25
 class BulkRun:
     """The records of a claimed run, by column, in the order of their positions."""
 
-    def __init__(self, run: Claimed, blocks: BlockReader) -> None:
-        self.run = run
-        self.positions, self.keys, self.digests, self.lines = (
-            blocks.column([run], name) for name in ("position", "key", "digest", "line")
-        )
-        self.data = blocks.column([run], "data")
+    def __init__(self, run: Claimed, block: Block) -> None:
+        block.load()  # A scan may remove it while the calls are under way.
+        self.run, self._block = run, block
+        self.positions, self.hashes = np.sort(positions_in(run)), block.hashes(run)
         self.parts: list[bytes] = []
+        self._columns: dict[str, list[Any]] = {}
+        self._kept: list[int] | None = None
 
-    @staticmethod
-    def suits(run: Claimed, blocks: BlockReader) -> bool:
-        if run.block_id is None:
-            return False
-        return not any(blocks.columns(run.block_id)[Listed._fields.index("files")])
+    @property
+    def size(self) -> int:
+        return len(self.positions)
 
     def cells(self) -> list[list[Any]]:
-        return orjson.loads(f"[{','.join(self.data)}]")
+        return self._block.cells(self.run)
+
+    def column(self, name: str) -> list[Any]:
+        if name not in self._columns:
+            self._columns[name] = self._block.column(self.run, name)
+        whole = self._columns[name]
+        return whole if self._kept is None else [whole[index] for index in self._kept]
 
     def claimed(self, index: int) -> Claimed:
-        own = {"key": self.keys, "data": self.data, "line": self.lines, "digest": self.digests}
-        values = {name: column[index] for name, column in own.items()}
-        return self.run._replace(position=self.positions[index], outputs=None, **values)
+        names = ("key", "data", "line", "digest", "position")
+        return self.run._replace(outputs=None, **{n: self.column(n)[index] for n in names})
 
     def keep_only(self, parts: Sequence[bytes | None]) -> None:
         """Take the parts, and drop the rows that have none."""
         self.parts = [part for part in parts if part is not None]
-        if len(self.parts) < len(self.keys):
-            kept = [index for index, part in enumerate(parts) if part is not None]
-            columns = (self.positions, self.keys, self.digests, self.lines, self.data)
-            self.positions, self.keys, self.digests, self.lines, self.data = (
-                [column[index] for index in kept] for column in columns
-            )
-
-
-def call_each(
-    call: Callable[[Any], Any], rows: Iterator[Any], parts: list[Any], until: float
-) -> Any:
-    """Add parts until a row gives something else, which is returned, or until some time."""
-    clock, add = time.monotonic, parts.append
-    for cells in rows:
-        if type(answer := call(cells)) is not bytes:
-            return answer
-        add(answer)
-        if clock() > until:
-            break
-    return None
+        if len(self.parts) < self.size:
+            self._kept = [index for index, part in enumerate(parts) if part is not None]
+            self.positions, self.hashes = self.positions[self._kept], self.hashes[:, self._kept]

@@ -12,7 +12,7 @@ from ..common.errors import RetryLater
 from ..tasks.contract.calls import Answers, CallingTask
 from .batch import Batch, ClaimedItem
 from .blame import ProcessBroken, charge, require_record_fault
-from .bulk import LOOK_SECONDS, BulkRun, call_each
+from .bulk import LOOK_SECONDS, BulkRun
 from .job_context import JobContext
 from .outcomes import Postponed, Unstarted
 
@@ -58,7 +58,7 @@ class Calls:
 
     def call_in_bulk(self, run: BulkRun) -> None:
         data, parts = run.cells(), []
-        call, rows = self._task.bulk_call(self._batch.model, data), iter(data)
+        call_each, rows = self._task.bulk_call(self._batch.model, data), iter(data)
 
         def as_item() -> ClaimedItem:
             self._batch.items.append(item := ClaimedItem(run.claimed(len(parts))))
@@ -68,7 +68,7 @@ class Calls:
         while len(parts) < len(data) and not (self._is_late() or self._must_stop()):
             item = None
             try:
-                if answer := call_each(call, rows, parts, time.monotonic() + LOOK_SECONDS):
+                if answer := call_each(rows, parts, time.monotonic() + LOOK_SECONDS):
                     item = as_item()
                     for outcome in self._task.outcomes_after(item.record, answer):
                         item.take(outcome, self._batch.staging)

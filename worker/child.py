@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -41,7 +42,14 @@ def main() -> None:
     from .turn import Turns
 
     outlast_stop_signals()
-    config: ChildConfig = pickle.load(sys.stdin.buffer)
+    if not select.select([0], [], [], 0)[0]:  # A spare has time to kill.
+        import pyarrow
+
+        pyarrow.array(())  # The first call imports pandas, where that is installed.
+    try:
+        config: ChildConfig = pickle.load(sys.stdin.buffer)
+    except EOFError:  # A spare, whose parent has been killed.
+        os._exit(0)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     logging.getLogger("batchmill").disabled = True  # The parent reports, from the ledger.
     sys.path[:] = config.import_path

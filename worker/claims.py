@@ -76,9 +76,10 @@ def _open(job: JobContext, claim: Claim) -> Batch | None:
             and claim.rows[:1]
             and claim.rows[0].mode in (Mode.COMPUTE, Mode.OVERWRITE)
         )
-        in_bulk = [row for row in claim.rows if is_plain and BulkRun.suits(row, job.blocks)]
-        rows = _records_of(job, [row for row in claim.rows if row not in in_bulk])
-        bulk = [BulkRun(row, job.blocks) for row in in_bulk]
+        in_bulk = ((row, job.blocks.of(row)) for row in claim.rows if is_plain and row.block_id)
+        bulk = [BulkRun(row, block) for row, block in in_bulk if not block.has_files]
+        taken = {run.run.id for run in bulk}
+        rows = _records_of(job, [row for row in claim.rows if row.id not in taken])
         return Batch(claim, rows, bulk, output, output.stage(claim.token, job.writer))
     return None
 
@@ -90,7 +91,7 @@ def _records_of(job: JobContext, claimed: list[Claimed]) -> list[Claimed]:
         if row.block_id is None:
             rows.append(row)
             continue
-        data, of_run = job.blocks.data(row.block_id), row[Claimed._fields.index("id") :]
+        data, of_run = job.blocks.of(row).data, row[Claimed._fields.index("id") :]
         members = job.blocks.members(row)
         rows += [
             new(Claimed, (key, data[at], outputs, line, files, at, digest, stamp, None, *of_run))

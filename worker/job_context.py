@@ -14,9 +14,9 @@ from typing import Any
 
 from ..common.errors import InputError, JobError, WorkerFault, describe
 from ..db import Ledger, Scope, links, progress
+from ..db.blocks import BlockReader
 from ..db.claims import Claimant
 from ..db.rows import JobRow, ShardRow
-from ..db.runs import BlockReader
 from ..results.lookup import Results, results_in_tables
 from ..results.outputs import output_at
 from ..scheduler.model_use import Stage
@@ -97,6 +97,7 @@ class JobContext:
             fixed=bool(row.batch_size),
             least=self.concurrency * (calling.call_size or 1),
             is_followed=bool(child.ledger.read(links.after, row.id)),
+            one_by_one=self.calls_in_bulk,
         )
         self.hooks = HookRunner(
             Hooks(self.task, debug=child.debug),
@@ -143,15 +144,14 @@ class JobContext:
     def observe_computed(self, batch: Batch) -> None:
         """Size the next batches by this one."""
         data = [i.row.data for i in batch.items if type(i.outcome) not in (Unstarted, Postponed)]
-        for run in batch.bulk:
-            data += run.data
-        if not (batch.needs_model and data):
+        count, seconds = len(data) + sum(run.size for run in batch.bulk), batch.seconds
+        if not (batch.needs_model and count):
             return
-        count, seconds = len(data), batch.seconds
+        chars = sum(map(len, data)) + sum(run.size * (run.run.chars or 0) for run in batch.bulk)
         with self.lock("sizer"):
             self.sizer.observe_model(count, max(seconds[Stage.PROCESS], seconds[Stage.PREPARE]))
             self.sizer.observe_decoding(count, seconds[Stage.DECODE], self.hooks.helpers)
-            self.sizer.observe_memory(count, sum(map(len, data)), batch.held_bytes)
+            self.sizer.observe_memory(count, chars, batch.held_bytes)
 
     def observe_staged(self, batch: Batch) -> None:
         """Start more helpers if this batch's stages could not keep up with the model."""

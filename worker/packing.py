@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -72,24 +72,24 @@ def _acquire_shards(
 
 
 def _results_in_bulk(job: JobContext, shard: ShardRow, run: BulkRun) -> Source:
-    return Source(
-        _entries_of(job, shard, run.keys, run.digests, run.data, run.parts), None, run.parts
-    )
+    return Source(_entries_of(job, shard, run.hashes, run.column, run.parts), None, run.parts)
 
 
 def _entries_of(
     job: JobContext,
     shard: ShardRow,
-    keys: Sequence[str],
-    digests: Sequence[str],
-    data: Sequence[str],
+    hashes: Iterable[np.ndarray],
+    column: Callable[[str], Sequence[str]],
     parts: Sequence[bytes],
 ) -> Entries:
-    entries = Entries.blank(len(keys))
-    entries.fields["key"], entries.fields["digest"] = hashes_of(keys), hashes_of(digests)
-    entries.fields["content"] = entries.fields["digest"]
-    if not shard.is_whole_table:
-        entries.fields["content"] = content_hashes(job.task, data, digests, is_table=False)
+    """`hashes` are of the records' keys and digests, and `column` gives any field of theirs."""
+    entries = Entries.blank(len(parts))
+    entries.fields["key"], entries.fields["digest"] = hashes
+    entries.fields["content"] = (
+        entries.fields["digest"]
+        if shard.is_whole_table
+        else content_hashes(job.task, column("data"), column("digest"), is_table=False)
+    )
     entries.describe(parts)
     return entries
 
@@ -98,8 +98,11 @@ def _results_of(job: JobContext, shard: ShardRow, items: Sequence[ClaimedItem]) 
     in_order = sorted(items, key=lambda item: item.row.position)
     done = [(item.row, item.outcome) for item in in_order if type(item.outcome) is Done]
     parts, rows = [outcome.part or b"" for _, outcome in done], [row for row, _ in done]
-    keys, digests, data = [r.key for r in rows], [r.digest for r in rows], [r.data for r in rows]
-    entries = _entries_of(job, shard, keys, digests, data, parts)
+
+    def column(name: str) -> list[str]:
+        return [getattr(row, name) for row in rows]
+
+    entries = _entries_of(job, shard, map(hashes_of, map(column, ["key", "digest"])), column, parts)
     entries.notes[:] = [outcome.result for _, outcome in done]
     fields, labels = entries.fields, entries.hashes("digest")
     # No other record has this for its content.

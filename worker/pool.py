@@ -1,6 +1,5 @@
 """The local pool of `run`: children that are started once there is work, and die with us."""
 
-import os
 import pickle
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from ..db import Ledger, Scope, progress, workers
 from ..scheduler.task_spec import pack_class
 from ..tasks import Task
 from .child import ChildConfig
-from .memory import allocator_settings
+from .spawning import spawn
 from .supervisor import Supervisor
 
 _FAILED_STARTS = 3
@@ -29,7 +28,7 @@ class LocalPool:
         self._lock = threading.Lock()
         self._closed = False
 
-    def fill(self, supervisor: Supervisor, scopes: Mapping[int, Scope]) -> None:
+    def fill(self, supervisor: Supervisor, scopes: Mapping[int, Scope], held_back: int) -> None:
         """Start children, or replace dead ones, as far as there is work for them."""
         worker_info = supervisor.worker_info
         with self._lock:
@@ -43,9 +42,8 @@ class LocalPool:
                 for job_id in scopes:
                     self._ledger.write(workers.report_fault, job_id, worker_info.worker_id, message)
             elif len(self._children) < worker_info.concurrency and not self._closed:
-                free = [
-                    index for index in range(worker_info.concurrency) if index not in self._children
-                ]
+                slots = range(worker_info.concurrency - held_back)
+                free = [index for index in slots if index not in self._children]
                 wanted = sum(
                     self._ledger.read(progress.claimable, job_id, scope, worker_info.concurrency)
                     for job_id, scope in scopes.items()
@@ -76,10 +74,7 @@ class LocalPool:
 
 
 def _start(config: ChildConfig) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", f"{__package__}.child"]
-    settings = os.environ | allocator_settings()
-    # What a task prints must not mix with --json on stdout.
-    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, bufsize=0, env=settings)
+    child = spawn()
     assert child.stdin
     threading.Thread(target=_send, args=(child, pickle.dumps(config)), daemon=True).start()
     return child

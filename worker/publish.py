@@ -266,9 +266,9 @@ def _report(job: JobContext, batch: Batch) -> Report:
     report = Report(vacated=batch.vacated, seconds=seconds, changed_shards=batch.changed_shards)
     report.restored = [copy.name for copy in batch.moved]
     report.written = batch.shard_files.written
-    for run in filter(lambda run: run.positions, batch.bulk):
-        report.endings[run.run.id, _PLAINLY_DONE] = list(run.positions)
-        report.computed += len(run.positions)
+    for run in filter(lambda run: run.size, batch.bulk):
+        report.endings[run.run.id, _PLAINLY_DONE] = run.positions.tolist()
+        report.computed += run.size
     for item in batch.items:
         report.endings.setdefault((item.row.id, _ending(item)), []).append(item.row.position)
         if type(done := item.outcome) is Done and not (done.adopted or done.is_reused):

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..db import runs, shards
+from ..db.blocks import positions_in
 from ..db.rows import RunRow, WriteRow
 from ..db.schema import OPEN, State, Trouble
-from ..results.lookup import kept_columns, labels_of, labels_of_runs, positions_in
+from ..results.lookup import kept_columns, labels_of, labels_of_runs
 from ..results.published import Published
 from ..scheduler.other_jobs import keys_listed_by_others
 from ..scheduler.paging import with_members
@@ -93,7 +94,7 @@ class TableRows(WantedRows):
         if self._failed:
             places = zip(blocks.tolist(), positions.tolist(), strict=True)
             blocks *= [place not in self._failed for place in places]
-        keys = functools.partial(self._job.blocks.column, some, "key")
+        keys = functools.partial(self._job.blocks.keys, some)
         labels = labels_of_runs(self._job.blocks, some)
         return Wanted(keys, labels * (blocks != 0), blocks, positions)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...db import Ledger, bad_input, chunks, jobs, scans, writes
+from ...db.blocks import BlockReader, Listed
 from ...db.chunks import Extent
 from ...db.records import WriteConflict
 from ...db.rows import RecordOrRun, RecordRow, SourceRow
-from ...db.runs import BlockReader, Listed
 from ...db.schema import State
 from ...results import lookup
 from ...storage.digests import stamp_files

@@ -18,6 +18,7 @@ FIELDS = np.dtype(
         ("size", "<u4"),
     ]
 )
+_WHOLE = np.dtype(f"V{FIELDS.itemsize}")  # NumPy copies these far faster than field by field.
 ERASED = 0
 """In place of a key, for a result that no record may have any more."""
 
@@ -39,8 +40,8 @@ class Entries(NamedTuple):
 
     @classmethod
     def unpacked(cls, fields: bytes, notes: bytes | None) -> "Entries":
-        entries = cls.blank(len(fields) // FIELDS.itemsize)
-        entries.fields[:] = np.frombuffer(fields, FIELDS)
+        writable = np.frombuffer(bytearray(fields), FIELDS)
+        entries = cls(writable, np.empty(len(writable), object))
         if notes:
             entries.notes[:] = orjson.loads(isal_zlib.decompress(notes))
         return entries
@@ -56,7 +57,11 @@ class Entries(NamedTuple):
         }
 
     def only(self, chosen: np.ndarray | slice) -> "Entries":
-        return Entries(self.fields[chosen], self.notes[chosen])
+        return Entries(self.fields.view(_WHOLE)[chosen].view(FIELDS), self.notes[chosen])
+
+    def put(self, places: np.ndarray, entries: "Entries") -> None:
+        self.fields.view(_WHOLE)[places] = entries.fields.view(_WHOLE)
+        self.notes[places] = entries.notes
 
     def describe(self, parts: Sequence[bytes]) -> None:
         """Set the checksums and sizes."""

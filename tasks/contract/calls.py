@@ -1,6 +1,6 @@
 """Tasks that make one call for each record, or for each small group of records."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from .outcomes import Outcome
@@ -9,6 +9,11 @@ from .task import Task
 
 Answers = Sequence[Sequence[Outcome]]
 """The outcomes of each record of a call."""
+BulkCall = Callable[[Iterator[Any], list[Any], float], Any]
+"""Takes records' data, and appends their parts to a list, until a time by `time.monotonic`.
+
+If a record gives anything but a part, it returns at once what `outcomes_after` takes.
+"""
 
 
 class CallingTask(Task):
@@ -17,7 +22,7 @@ class CallingTask(Task):
     If one call fails, the other calls of its batch keep their answers.
     """
 
-    batch_size = 32_768
+    batch_size = 131_072
     call_size: ClassVar[int | None] = None
     """The most records in a call. None means one record a call, whatever --batch-size says."""
     is_async: ClassVar[bool] = False
@@ -27,12 +32,8 @@ class CallingTask(Task):
     def call(self, model: Any, records: list[Record], /) -> Answers | Awaitable[Answers]:
         raise NotImplementedError
 
-    def bulk_call(self, model: Any, data: list[Any], /) -> Callable[[Any], Any]:
-        """A quicker `call` for each of these records, which gets only the record's data.
-
-        It gives the record's part, or else what `outcomes_after` takes. Only a task that
-        `calls_in_bulk` has one.
-        """
+    def bulk_call(self, model: Any, data: list[Any], /) -> BulkCall:
+        """A quicker `call` for these records. Only a task that `calls_in_bulk` has one."""
         raise NotImplementedError
 
     def calls_in_bulk(self) -> bool:

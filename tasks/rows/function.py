@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import operator
+import time
 import typing
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +16,7 @@ from ...storage.digests import digest_files
 from ...storage.inputs.in_memory import is_in_memory
 from ...storage.inputs.table import Table
 from .. import Input, InputError, JobError, Note, Outcome, Record, Rejection
-from ..contract.calls import Answers, CallingTask
+from ..contract.calls import Answers, BulkCall, CallingTask
 from ..contract.task import Cells
 from ..reading import ReadsImages
 from .base import RowTask
@@ -97,7 +99,8 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
     @functools.cached_property
     def _bound(self) -> Callable[..., Any]:
         options = {name: getattr(self, name) for name in self._options}
-        return functools.partial(type(self).function, **options)
+        function = type(self).function
+        return functools.partial(function, **options) if options else function
 
     def call(self, model: Any, records: list[Record], /) -> Answers | Awaitable[Answers]:
         for record in records:
@@ -119,34 +122,39 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
     def calls_in_bulk(self) -> bool:
         return not (self.call_size or self.is_async or self.decodes() or self.form == "files")
 
-    def bulk_call(self, model: Any, data: list[Any], /) -> Callable[[Any], Any]:
-        parameters, function, dumps = self._parameters, self._bound, cells.dumps
+    def bulk_call(self, model: Any, data: list[Any], /) -> BulkCall:
+        parameters, function = self._parameters, self._bound
         if len(self.source_functions) > 1:
             function = functools.partial(function, model)
         count, is_table = len(parameters), self.form == "table"
-        columns = zip(*data, strict=False)
-        is_ready = all(p.takes_as_they_are(c) for p, c in zip(parameters, columns, strict=False))
+        is_ready = set(map(len, data)) == {count} and all(
+            each.takes_as_they_are(map(operator.itemgetter(index), data))
+            for index, each in enumerate(parameters)
+        )
 
-        def call(row: list[Any]) -> Any:
-            arguments = (
-                row[:count]
-                if is_ready
-                else [p.argument(c, (), []) for p, c in zip(parameters, row, strict=False)]
-            )
-            try:
-                returned = function(*arguments)
-            except Drop as drop:
-                return (drop,)
-            if type(returned) is dict and (
-                is_table or (len(row) == count and "id" not in returned)
-            ):
+        def arguments(row: list[Any]) -> list[Any]:
+            return [p.argument(c, (), []) for p, c in zip(parameters, row, strict=False)]
+
+        def call_each(rows: Iterator[list[Any]], parts: list[Any], until: float) -> Any:
+            clock, dumps = time.monotonic, cells.dumps
+            for row in rows:
                 try:
-                    return dumps(returned)
+                    returned = function(*(row if is_ready else arguments(row)))
+                except Drop as drop:
+                    return (drop,)
+                if type(returned) is not dict or not (
+                    is_table or (len(row) == count and "id" not in returned)
+                ):
+                    return (returned,)
+                try:
+                    parts.append(dumps(returned))
                 except TypeError:
-                    pass
-            return (returned,)
+                    return (returned,)
+                if clock() > until:
+                    break
+            return None
 
-        return call
+        return call_each
 
     def outcomes_after(self, record: Record, answer: Any, /) -> Sequence[Outcome]:
         (returned,), record.decoded = answer, ([], [])

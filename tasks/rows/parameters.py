@@ -6,7 +6,7 @@ import inspect
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -46,7 +46,7 @@ class Parameter:
     def names_a_file(self) -> bool:
         return self.kind in ("image", "audio", Path)
 
-    def takes_as_they_are(self, stored: Sequence[Any]) -> bool:
+    def takes_as_they_are(self, stored: Iterable[Any]) -> bool:
         """Whether `argument` would give each of these cells unchanged."""
         kinds = set(map(type, stored))
         return kinds <= {str, int, float, bool} and (self.kind is None or kinds == {self.kind})

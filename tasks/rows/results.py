@@ -100,7 +100,7 @@ class MadeRows:
         self._count(counts, len(made))
         gaps = {n for n, index in enumerate(indexes) if not parts[index]} if has_gaps else set()
         given = [row for n, row in enumerate(rows) if n not in gaps] if gaps else rows
-        shapes = dict.fromkeys(map(tuple, given))
+        shapes = _shapes_of(given)
         self._shapes.update(shapes)
         owners = keys if counts is None else list(map(list(keys).__getitem__, indexes))
         columns, lacking = {}, {}
@@ -177,6 +177,13 @@ class MadeRows:
 
     def close(self) -> None:
         self._spool.close()
+
+
+def _shapes_of(rows: list[dict[str, Any]]) -> Collection[tuple[str, ...]]:
+    """The names that the rows give. Mostly all give the same, which is quicker to check."""
+    if rows and set(map(len, rows)) == {len(set().union(*rows))}:
+        return [tuple(rows[0])]
+    return dict.fromkeys(map(tuple, rows))
 
 
 def _ids_of(key: str, count: int) -> list[str]:

@@ -54,9 +54,9 @@ def upgrade() -> None:
     )
     op.create_index("stored_files_by_key", "stored_files", ["root_id", "key"])
     op.create_table(
-        "block_labels",
+        "block_hashes",
         sa.Column("block_id", _ID, primary_key=True),
-        sa.Column("labels", sa.LargeBinary(), nullable=False),
+        sa.Column("hashes", sa.LargeBinary(), nullable=False),
     )
     importlib.import_module("batchmill.db.migrations.inventories").carry_over(op.get_bind())
     op.drop_table("inventories")
