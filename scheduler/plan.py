@@ -95,6 +95,8 @@ def check_consent(ledger: Ledger, spec: JobSpec, input_: Input) -> None:
         planner.find_what_has_left()
     if refusal := planner.refusal():
         raise InputError(refusal)
+    for table in planner.tables.values():
+        table.forget_results()
 
 
 class _Planner(WholeDiff):

@@ -25,7 +25,7 @@ from .entries import Entry, PlainRows, entry_of
 from .settings import Settings
 
 _FIRST_FILES = 256
-_WINDOW_BYTES = 16 << 20
+_WINDOW_BYTES = 8 << 20
 _CHUNKS_PER_WINDOW = 8
 
 Window = list[Entry] | PlainRows

@@ -96,6 +96,8 @@ class Scanner(WholeDiff):
     def scan(self) -> None:
         self.check_unchanged(self.read_sources())
         self.handle_departed()
+        for table in self.tables.values():
+            table.forget_results()
 
     def handle_departed(self) -> None:
         """Take out what has left the input, and perhaps prune it. Needs the whole input read."""

@@ -308,6 +308,11 @@ class TableView:
             elsewhere = results_in_tables(self._ledger, ids, options, spec.task, spec.recipe)
         return Handover(spec.task, self.results, elsewhere, is_table=self.is_whole)
 
+    def forget_results(self) -> None:
+        """They are large, and would stay until the collector finds this view's cycles."""
+        for name in ("results", "handover"):
+            vars(self).pop(name, None)
+
     def _labels_in(self, shard_id: int) -> HashIndex:
         """Those of the rows that a shard's file has from the job's recipe."""
         if shard_id < 0:

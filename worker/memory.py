@@ -19,7 +19,11 @@ _MALLOC["arena_max"] = 1
 def allocator_settings() -> dict[str, str]:
     """Environment variables for a child. The user's own settings come last, and so win."""
     ours = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()]
-    return {"GLIBC_TUNABLES": ":".join(filter(None, [*ours, os.environ.get("GLIBC_TUNABLES")]))}
+    return {
+        "GLIBC_TUNABLES": ":".join(filter(None, [*ours, os.environ.get("GLIBC_TUNABLES")])),
+        # Arrow's own allocator would keep a second store of freed memory.
+        "ARROW_DEFAULT_MEMORY_POOL": os.environ.get("ARROW_DEFAULT_MEMORY_POOL", "system"),
+    }
 
 
 def is_too_much(sizes: Sequence[int]) -> bool:

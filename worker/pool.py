@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 
 from ..db import Ledger, Scope, progress, workers
+from ..db.schema import State
 from ..scheduler.task_spec import pack_class
 from ..tasks import Task
 from .child import ChildConfig
@@ -49,9 +50,14 @@ class LocalPool:
                     for job_id, scope in scopes.items()
                 )
                 idle = len(self._children) - supervisor.busy_children()
+                if self._children and wanted == 1 and not self._has_records(scopes):
+                    return  # A last write, which the child that made its rows is about to take.
                 for index in free[: max(0, wanted - idle)]:
                     config = ChildConfig(worker_info, index, scopes, self._tasks, sys.path)
                     self._children[index] = _start(config)
+
+    def _has_records(self, scopes: Mapping[int, Scope]) -> bool:
+        return any(self._ledger.read(progress.has, job_id, State.PENDING) for job_id in scopes)
 
     def exit_code_of(self, pid: int) -> int | None:
         self._died_at_work.add(pid)

@@ -14,7 +14,7 @@ _ROWS_PER_BATCH = 4096
 # Batches of binary cells are kept small whatever size Parquet declares, because it counts a
 # repeated cell only once.
 _MEDIA_PER_BATCH = 32
-_BYTES_PER_BATCH = 16 << 20
+_BYTES_PER_BATCH = 4 << 20
 _BUFFER_BYTES = 1 << 20
 
 
