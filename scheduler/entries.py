@@ -78,7 +78,7 @@ class PlainRows(NamedTuple):
         count, step = len(self.keys), chunk_size.ROWS
         edges = [0, *range(step - self.first % step, count, step), count]
         return [
-            PlainRows(self.first + start, *(column[start:end] for column in self[1:]))
+            self._make([self.first + start, *(column[start:end] for column in self[1:])])
             for start, end in itertools.pairwise(edges)
         ]
 
