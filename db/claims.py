@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, insert, select, update
 
+from ..storage.formats.block import positions_of
 from . import runs, writes
-from .blocks import positions_of
 from .rows import AttemptRow, WriteRow
 from .schema import (
     AttemptState,

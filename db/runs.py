@@ -7,13 +7,11 @@ block's records one state. When these come to differ, the run is split.
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
-from ..common import chunk_size
+from ..storage.formats.block import NewBlock, as_members, positions_of
 from . import bad_input, counters
 from . import records as single_records
-from .blocks import NewBlock, positions_of
 from .ledger import Ledger
 from .records import RECORD_ROWS
 from .rows import RunRow
@@ -43,12 +41,6 @@ class NewRun(NamedTuple):
     shard_id: int
     state: RunState
     positions: Sequence[int]
-
-
-def _as_members(positions: Sequence[int]) -> dict[str, Any]:
-    array = np.array(positions)
-    members = (array % chunk_size.ROWS).astype(np.uint16).tobytes()
-    return {"members": members, "size": len(array), "position": int(array.min())}
 
 
 def get(db: Connection, run_id: int) -> RunRow:
@@ -130,7 +122,7 @@ def add(
     rows = []
     for shard_id, state, positions in runs:
         own = {"shard_id": shard_id, "digest": bad_input.RUN_DIGEST if state.error else ""}
-        rows.append(common | own | state._asdict() | _as_members(positions))
+        rows.append(common | own | state._asdict() | as_members(positions))
     insert_rows(db, records, list(rows[0]), [list(row.values()) for row in rows])
     counters.count_inserted(
         db, job_id, [(row["state"], row["differs"], row["size"]) for row in rows]
@@ -144,9 +136,9 @@ def split(db: Connection, run: RunRow, groups: Sequence[Sequence[int]]) -> list[
     staying, leaving = (rest, groups) if rest else (groups[-1], groups[:-1])
     if not leaving:
         return [run.id]
-    db.execute(update(records).filter_by(id=run.id).values(_as_members(staying)))
+    db.execute(update(records).filter_by(id=run.id).values(as_members(staying)))
     copy = {name: getattr(run, name) for name in _COPIED_ON_SPLIT}
-    rows = [copy | _as_members(group) for group in leaving]
+    rows = [copy | as_members(group) for group in leaving]
     added = insert(records).returning(records.c.id, sort_by_parameter_order=True)
     ids = list(db.scalars(added, rows))
     counters.count_inserted(db, run.job_id, [(run.state, run.differs, run.size - len(staying))])

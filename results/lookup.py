@@ -8,6 +8,7 @@ import numpy as np
 from ..db import Ledger, packs
 from ..db.blocks import BlockReader
 from ..db.rows import JobRow, PackRow, RunRow
+from ..storage.formats.block import order_of
 from ..storage.formats.entries import ERASED, Entries
 from ..storage.hashing import HashIndex, hashes_of, paired
 from ..tasks import Task
@@ -28,7 +29,7 @@ def labels_of(keys: Sequence[str], digests: Sequence[str | None]) -> np.ndarray:
 
 def labels_of_runs(blocks: BlockReader, some: Sequence[RunRow]) -> np.ndarray:
     """In the order of their records' positions."""
-    return paired(*blocks.hashes(some))
+    return np.concatenate([paired(*blocks.of(run).hashes(run)) for run in some])[order_of(some)]
 
 
 def kept_columns(options: Mapping[str, Any]) -> list[str]:

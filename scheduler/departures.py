@@ -10,10 +10,10 @@ from sqlalchemy import Connection
 from ..common import processes
 from ..common.failpoints import Failpoint
 from ..db import Ledger, artifacts, records, runs, scans, stored_files, writes
-from ..db.blocks import Listed
 from ..db.rows import ArtifactRow, JobRow, RecordRow, RunRow
 from ..db.schema import COUNTED, LISTED, Mode, State
 from ..results.files import copy_to_store
+from ..storage.formats.block import Listed
 from ..storage.outputs.output import Writer
 from .freshness import Root, output_paths
 from .job_spec import JobSpec

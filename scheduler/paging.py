@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ..db import Ledger, records, runs, scans
-from ..db.blocks import BlockReader, Listed
+from ..db.blocks import BlockReader
 from ..db.records import FIRST_PAGE, WriteConflict
 from ..db.rows import RecordRow, RunRow
 from ..db.schema import State
+from ..storage.formats.block import Listed
 
 
 def pages(

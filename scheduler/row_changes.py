@@ -11,10 +11,10 @@ from sqlalchemy import Connection
 from ..common import chunk_size
 from ..common.failpoints import Failpoint
 from ..db import Ledger, runs, shards, writes
-from ..db.blocks import NewBlock
 from ..db.records import WriteConflict
 from ..db.runs import NewRun, RunState
 from ..db.schema import LISTED, Mode, State
+from ..storage.formats.block import NewBlock
 from ..storage.scratch import Scratch
 from . import adoption
 from .entries import PlainRows, in_batch_order

@@ -16,13 +16,14 @@ import numpy as np
 from ..common import chunk_size
 from ..common.parallel import fan_out
 from ..db import Ledger, runs
-from ..db.blocks import BlockReader, Listed, positions_in
+from ..db.blocks import BlockReader
 from ..db.records import WriteConflict
 from ..db.rows import RunRow
 from ..db.schema import COUNTED, OPEN, State
 from ..results.lookup import labels_of, labels_of_runs
 from ..results.published import UNPROVEN
 from ..storage.digests import digest_value
+from ..storage.formats.block import Listed, positions_in
 from ..storage.hashing import HashIndex, hashes_of, paired
 from ..storage.scratch import Scratch
 from ..tasks import Source

@@ -11,13 +11,13 @@ from ..common import chunk_size, processes
 from ..common.errors import InputError
 from ..common.failpoints import Failpoint
 from ..db import Ledger, artifacts, jobs, packs, records, runs, scans, shards, writes
-from ..db.blocks import positions_of
 from ..db.records import WriteConflict
 from ..db.rows import PackRow, RecordOrRun, RecordRow
 from ..db.schema import LISTED, OPEN, Mode, State
 from ..results import upkeep
 from ..results.importing import import_published
 from ..results.upkeep import Choose
+from ..storage.formats.block import positions_of
 from ..storage.outputs.output import Writer
 from .diff import Reading, Window
 from .entries import Entry, in_batch_order

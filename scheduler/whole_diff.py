@@ -7,10 +7,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from ..db import artifacts, records, runs, scans
-from ..db.blocks import Listed
 from ..db.rows import JobRow, RecordRow, RunRow, ShardRow, SourceRow
 from ..db.schema import LISTED, State
 from ..results.lookup import labels_of
+from ..storage.formats.block import Listed
 from ..storage.formats.label import PartInfo
 from ..storage.hashing import HashIndex, hashes_of
 from ..storage.paths import to_path

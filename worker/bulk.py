@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..db.blocks import Block, positions_in
 from ..db.claims import Claimed
+from ..storage.formats.block import Block, positions_in
 
 LOOK_SECONDS = 0.25
 """How often calls look whether they are to stop."""

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..db import runs, shards
-from ..db.blocks import positions_in
 from ..db.rows import RunRow, WriteRow
 from ..db.schema import OPEN, State, Trouble
 from ..results.lookup import kept_columns, labels_of, labels_of_runs
 from ..results.published import Published
 from ..scheduler.other_jobs import keys_listed_by_others
 from ..scheduler.paging import with_members
+from ..storage.formats.block import positions_in
 from .job_context import JobContext
 
 Place = tuple[int, int]

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...db import Ledger, bad_input, chunks, jobs, scans, writes
-from ...db.blocks import BlockReader, Listed
+from ...db.blocks import BlockReader
 from ...db.chunks import Extent
 from ...db.records import WriteConflict
 from ...db.rows import RecordOrRun, RecordRow, SourceRow
 from ...db.schema import State
 from ...results import lookup
 from ...storage.digests import stamp_files
+from ...storage.formats.block import Listed
 from ...storage.paths import remap
 from ...tasks.contract.task import Cells
 from ...tasks.rows.results import child_id
