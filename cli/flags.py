@@ -37,6 +37,12 @@ helpers_flag = click.option(
     help="Processes that decode and encode for each child; 0 leaves that to the child.  "
     "[default: BATCHMILL_HELPERS, else as many as the model needs]",
 )
+set_flag = click.Option(
+    ["--set", "assignments"],
+    multiple=True,
+    metavar="STEP.OPTION=VALUE...",
+    help="Change an option of one step, which is given by its name or its number.",
+)
 job_argument = click.argument("job_id", metavar="[JOB]", type=int, required=False)
 
 _METAVARS = {int: "N", float: "NUMBER", Path: "PATH", dict: "JSON"}
@@ -79,13 +85,32 @@ def out_of_the_way(ours: click.Parameter, theirs: Sequence[click.Parameter]) -> 
 
 
 def build(model: type[Model], values: Mapping[str, Any]) -> Model:
+    given = {name: values[name] for name in model.model_fields if values[name] not in (None, ())}
+    return _validated(model, given)
+
+
+def _validated(model: type[Model], given: Mapping[str, Any]) -> Model:
     from pydantic import ValidationError
 
-    given = {name: values[name] for name in model.model_fields if values[name] not in (None, ())}
     try:
         return model.model_validate(given)
     except ValidationError as error:
         raise InputError(" ".join(map(_explain, error.errors()))) from error
+
+
+def rebuild(
+    model: type[Model], options: Mapping[str, Any], texts: Mapping[str, Sequence[str]]
+) -> Model:
+    """With some `options` replaced by `texts`, which are read as the options' flags would be."""
+    values = dict(options)
+    for option in (option for option in flags_of(model) if option.name in texts):
+        name = option.name or ""
+        try:
+            read = [option.type(text, option) for text in texts[name]]
+        except click.BadParameter as error:
+            raise InputError(f"--set {name}: {error.message}") from error
+        values[name] = read if option.multiple else read[-1]
+    return _validated(model, values)
 
 
 def respell(arguments: Sequence[str], options: Sequence[click.Parameter]) -> list[str]:

@@ -33,9 +33,9 @@ def conclude(
 ) -> int:
     """Print the closing summary, and give the exit code."""
     results = job.results()
-    lines = [
-        f"{headline(status)}; {status.computed:,} computed in {duration(time.monotonic() - since)}."
-    ]
+    computed = f"{status.computed:,} computed" + (" by all steps" if status.steps else "")
+    lines = [f"{headline(status)}; {computed} in {duration(time.monotonic() - since)}."]
+    lines += [_computed_by_step(status.steps)] if status.steps and status.computed else []
     lines += graph_lines(status.steps) if status.steps else []
     lines += filter(None, [status.why, model_line(status) if status.computed else None])
     if status.steps and not job.scope.is_whole:
@@ -43,17 +43,12 @@ def conclude(
             "With --limit, only the first rows were brought up to date. The counts of later steps "
             "may include older results."
         )
-    earlier = {step.id: step.results() for step in job.steps()[:-1]}
-    for job_id, theirs in earlier.items():
-        lines += (f"  job {job_id}:{line[1:]}" for line in result_lines(theirs) if line)
-    lines += result_lines(results)
+    for step in job.steps()[:-1] if status.steps else ():
+        lines += _of_step(step.id, _count_lines(step.results()))
+    lines += _of_step(job.id, _count_lines(results)) if status.steps else _count_lines(results)
     if job.pruned:
-        lines.append(f"  records whose results were erased: {job.pruned:,}")
-    if departed := sum(each.departed for each in [*earlier.values(), results]):
-        lines.append(
-            f"  records that have left the input: {departed:,}. "
-            "Their results are kept until --prune."
-        )
+        of_all = " in all steps" if status.steps else ""
+        lines.append(f"  records whose results were erased{of_all}: {job.pruned:,}")
     if failed := sum(step.failed for step in status.steps or [status]):
         samples = (itertools.islice(step.failures(), _FAILURES_SAMPLED) for step in job.steps())
         causes = by_cause(itertools.chain.from_iterable(samples))[:_CAUSES_SHOWN]
@@ -69,6 +64,24 @@ def conclude(
         found |= {"departed": results.departed, "examples": results.examples}
         say_json(dataclasses.asdict(status) | found)
     return status.exit_code
+
+
+def _computed_by_step(steps: Sequence[Status]) -> str:
+    counts = (f"{s.computed:,} by job {s.job} ({s.task})" for s in steps if s.computed)
+    return f"Computed: {', '.join(counts)}."
+
+
+def _count_lines(results: Results) -> Iterator[str]:
+    yield from result_lines(results)
+    if results.departed:
+        yield (
+            f"  records that have left the input: {results.departed:,}. "
+            "Their results are kept until --prune."
+        )
+
+
+def _of_step(job_id: int, lines: Iterable[str]) -> Iterator[str]:
+    return (f"  job {job_id}:{line[1:]}" for line in lines if line)
 
 
 def headline(status: Status) -> str:

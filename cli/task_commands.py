@@ -15,7 +15,9 @@ from .flags import (
     json_flag,
     ledger_flag,
     out_of_the_way,
+    rebuild,
     respell,
+    set_flag,
     workers_flag,
 )
 from .terminal import say, say_json, warn
@@ -57,13 +59,15 @@ class _ByTask(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         from ..scheduler.settings import Settings
         from ..tasks import Task
+        from ..tasks.contract.overriding import overridden
         from ..tasks.registry import resolve_task
 
         named, action = resolve_task(cmd_name), self._plain.callback
-        # A task that has its options already, such as a chain's last step, takes no more.
+        # A task that has its options already, such as a chain's last step, takes only --set.
         kind = named if isinstance(named, type) else Task
         task_flags = flags_of(kind)
         own_flags, settings_flags = self._plain.params, flags_of(Settings)
+        task_flags += [] if kind is named else [set_flag]
         general = {
             each.name or "": out_of_the_way(each, task_flags)
             for each in (*settings_flags, *own_flags)
@@ -74,7 +78,9 @@ class _ByTask(click.Group):
             ours = {name: values[option.name or ""] for name, option in general.items()}
             settings = build(Settings, ours).model_dump()
             own = {name: value for name, value in ours.items() if name not in settings}
-            return action(build(kind, values) if kind is named else named, settings, **own)
+            if isinstance(named, Task):
+                return action(overridden(named, values["assignments"], rebuild), settings, **own)
+            return action(build(kind, values), settings, **own)
 
         return _ForTask(
             cmd_name, params=[*task_flags, *general.values()], callback=call, help=named.__doc__

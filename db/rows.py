@@ -267,6 +267,7 @@ class ShardRow(TypedRow):
     writer: str | None
     stamp: str | None
     extended: int
+    taken_ids: list[str] | None
     is_whole_table: bool
     root_id: int
     table_name: str

@@ -337,6 +337,8 @@ shards = Table(
     _counter("extended"),  # How often ids were added to these.
     Column("writer", Text),  # The one attempt that may write it.
     Column("stamp", Text),  # The size and times with which its file was last found right.
+    # The ids in the folder that a piece of one of its rows would get, such as a#0 beside a.
+    Column("taken_ids", JSON(none_as_null=True)),
     Column("own_types", Text),  # The types of the columns that its task made.
     Column("written_types", Text),  # `own_types`, widened to fit the other shards too.
     UniqueConstraint("table_id", "path"),

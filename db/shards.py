@@ -38,7 +38,7 @@ def described() -> Select[Any]:
     of_file = artifacts.c["recipe", "checksum", "size", "job_id", "digest"]
     return (
         select(
-            *shards.c["id", "table_id", "path", "writer", "stamp", "extended"],
+            *shards.c["id", "table_id", "path", "writer", "stamp", "extended", "taken_ids"],
             shards.c["keys"].is_(None).label("is_whole_table"),
             tables.c.root_id,
             tables.c.name.label("table_name"),
@@ -93,6 +93,10 @@ def lock_changed(db: Connection, checksums: Mapping[int, str | None]) -> set[int
 def keys_of(db: Connection, shard_id: int) -> list[str]:
     packed = db.scalar(select(shards.c["keys"]).filter_by(id=shard_id))
     return orjson.loads(isal_zlib.decompress(packed)) if packed else []
+
+
+def set_taken_ids(db: Connection, shard_id: int, ids: Sequence[str] | None) -> None:
+    db.execute(update(shards).filter_by(id=shard_id).values(taken_ids=ids))
 
 
 def pack_keys(keys: Sequence[str]) -> bytes:

@@ -138,6 +138,15 @@ def entry_of(record: Record, position: int, source: Source) -> Entry:
     return entry
 
 
+def with_row_number(key: str, position: int) -> str:
+    """The key of a table's row whose id an earlier row has too."""
+    return f"{key} (row {position + 1})"
+
+
+def without_row_number(key: str) -> str:
+    return key.partition(" (row ")[0]
+
+
 def without_contents(digest: str) -> str:
     """A record's digest before its files are read."""
     return digest.partition("+")[0]

@@ -160,6 +160,14 @@ class RowChanges:
         writes.request(db, job_id, set(map(id_of, unwritten)))
         return grown
 
+    def note_taken_ids(
+        self, db: Connection, table: TableView, taken: Mapping[int, list[str] | None]
+    ) -> None:
+        for shard_id, ids in taken.items():
+            shards.set_taken_ids(db, shard_id, ids)
+        writes.register(db, self._job_id, dict.fromkeys(taken), **self._write_values(table))
+        writes.request(db, self._job_id, taken, must_rewrite=True)
+
     def cut_off(self, db: Connection, table_shards: Collection[int], tail: runs.Places) -> None:
         """Drop records of a table that is one file, which follows its input exactly."""
         writes.revoke_writers(db, self._job_id, table_shards)

@@ -27,7 +27,15 @@ from ..storage.formats.block import Listed, positions_in
 from ..storage.hashing import HashIndex, hashes_of, paired
 from ..storage.scratch import Scratch
 from ..tasks import Source
-from .entries import NOT_YET_KNOWN, Entry, PlainRows, place, read_files, without_contents
+from .entries import (
+    NOT_YET_KNOWN,
+    Entry,
+    PlainRows,
+    place,
+    read_files,
+    with_row_number,
+    without_contents,
+)
 from .freshness import Finding, Reason, by_history
 from .ownership import KeyResolution, Ownership, as_key_conflict
 from .paging import with_members
@@ -109,7 +117,7 @@ class RowDiff:
             for index in np.flatnonzero(
                 self._seen_in_table.find(hashes) != count + np.arange(len(hashes))
             ):
-                entries[index].key += f" (row {entries[index].position + 1})"
+                entries[index].key = with_row_number(entries[index].key, entries[index].position)
                 resolution.crosses_sources |= len(self._source_names) > 1
             return resolution
         if self._known_sources and source.shard_size:

@@ -33,6 +33,7 @@ from .results import differs
 from .row_changes import RowChanges, set_aside
 from .row_diff import RowWindow
 from .table_view import TableView
+from .taken_ids import taken_ids_to_note
 from .whole_diff import WholeDiff
 
 _BASIC_COLUMNS = (
@@ -112,10 +113,17 @@ class Scanner(WholeDiff):
             self.departures.apply(self._token)
         if self.settings.prune:
             self._prune()
+        self._note_taken_ids()
         self.ledger.write(artifacts.set_times, self.freshness.touched)
         for store in {table.row.store for table in self.tables.values() if table.row}:
             if store:
                 upkeep.collect(self.ledger, store)
+
+    def _note_taken_ids(self) -> None:
+        may_split = self.spec.task.reads_rows and not self.spec.task.keeps_rows
+        for table in self.tables.values() if may_split and self.readings else ():
+            if not table.is_whole and (taken := taken_ids_to_note(self.ledger, self.job_id, table)):
+                self.ledger.write(self._row_changes.note_taken_ids, table, taken)
 
     def _place_stores_of_departed_files(self) -> None:
         for root in {files.root for files in self.departures.files if files.artifacts}:

@@ -57,7 +57,7 @@ def expected(texts, mark=""):
     """What the joined table holds, worked out without batchmill."""
     return [
         {"id": f"{key}#{number}", "text": text, "clean": text.strip(), "piece": piece}
-        | {"loud": piece.upper() + mark, "length": len(text.strip())}
+        | {"loud": piece.upper() + mark, "length": len(text.strip()), "source_id": key}
         for key, text in texts.items()
         if "drop" not in text
         for number, piece in enumerate(text.strip().split("|"))

@@ -208,6 +208,7 @@ class Writer:
         members = Members.of_chunks(
             self._chunks, write.table_schema, self._label, self._types_beside()
         )
+        members.taken_ids = write.taken_ids or ()
         is_safe = self._task.gathers_side_by_side
         with table_inputs(self._job, self._task, write.inputs or {}) as find_changed:
             with contextlib.nullcontext() if is_safe else self._job.lock("gather"):

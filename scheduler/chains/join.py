@@ -1,8 +1,9 @@
 """Putting together the rows that the branches of a chain have made of one row of the input."""
 
+import collections
 import itertools
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ...common.errors import InputError
 from ...storage import cells
@@ -53,11 +54,7 @@ class Joiner:
         """Pair each row with the row of the same id, or with the row that it was split from."""
         if len(ours) == 1 or len(theirs) == 1:
             return [self._pair(one, other) for one in ours for other in theirs]
-        pairs = [
-            (a, b)
-            for a, b in itertools.product(range(len(ours)), range(len(theirs)))
-            if are_related(_text(ours[a].id), _text(theirs[b].id))
-        ]
+        pairs = related_pairs([_text(row.id) for row in ours], [_text(row.id) for row in theirs])
         if (len({a for a, _ in pairs}), len({b for _, b in pairs})) == (len(ours), len(theirs)):
             return [self._pair(ours[a], theirs[b]) for a, b in pairs]
         origin = ours[0].origin
@@ -96,6 +93,20 @@ def clash_of(one: Step, other: Step, column: str) -> str:
 
 def _text(id_: object) -> str:
     return id_ if type(id_) is str else cell_text(id_) or ""
+
+
+def related_pairs(ours: Sequence[str], theirs: Sequence[str]) -> list[tuple[int, int]]:
+    """The indexes of each pair of ids that `are_related`, in order."""
+
+    def descents(ids: Sequence[str], others: Sequence[str]) -> Iterator[tuple[int, int]]:
+        places = collections.defaultdict(list)
+        for index, id_ in enumerate(others):
+            places[id_].append(index)
+        for index, id_ in enumerate(ids):
+            for forebear in itertools.accumulate(id_.split("#"), "{}#{}".format):
+                yield from ((index, other) for other in places.get(forebear, ()))
+
+    return sorted({*descents(ours, theirs), *((a, b) for b, a in descents(theirs, ours))})
 
 
 def are_related(one: str, other: str) -> bool:

@@ -16,8 +16,8 @@ from ...storage.digests import stamp_files
 from ...storage.formats.block import Listed
 from ...storage.paths import remap
 from ...tasks.contract.task import Cells
-from ...tasks.rows.results import child_id
-from ..entries import Entry, without_contents
+from ...tasks.rows.pieces import piece_id
+from ..entries import Entry, without_contents, without_row_number
 from ..freshness import output_paths
 from ..ownership import REPEATS
 from ..results import BLOCKED
@@ -125,18 +125,24 @@ class Results:
     def match(
         self, chunk: Chunk, entries: Sequence[Entry], *, stats: bool
     ) -> list[LedgerRecord | None]:
-        """The record that the job has for each entry. With `stats`, its files must be as noted."""
+        """The record that the job has for each entry. With `stats`, its files must be as noted.
+
+        Only a plan, which passes nothing on, may take an equal row's record.
+        """
         held = self.held(chunk)
         at = {record.position: record for record in held}
-        by_content = {(without_contents(r.digest), r.files): r for r in held}
+
+        def identity(key: str, digest: str, files: str | None) -> tuple[Any, ...]:
+            return None if stats else without_row_number(key), without_contents(digest), files
+
+        by_identity = {identity(r.key, r.digest, r.files): r for r in held}
 
         def record_of(entry: Entry) -> LedgerRecord | None:
-            here = at.get(entry.position)
+            here, wanted = at.get(entry.position), identity(entry.key, entry.digest, entry.files)
             if here and here.is_bad_input:
                 return here
-            content = (entry.digest, entry.files)
-            if not (here and (without_contents(here.digest), here.files) == content):
-                here = by_content.get(content)
+            if not (here and identity(here.key, here.digest, here.files) == wanted):
+                here = by_identity.get(wanted)
             return None if here and stats and _has_changed(entry, here) else here
 
         return list(map(record_of, entries))
@@ -173,7 +179,7 @@ class Results:
             return [row.stopped(RowState.DROPPED, str(self._step))]
         self.has_split |= len(cells) > 1
         id_column = getattr(self._step.task, "id_column", None) or "id"
-        named = [each | {id_column: child_id(key, n)} for n, each in enumerate(cells)]
+        named = [each | {id_column: piece_id(key, n)} for n, each in enumerate(cells)]
         return [
             StepRow(row.origin, each[id_column], (*row.layers, Layer(number, each, version, True)))
             for each in named

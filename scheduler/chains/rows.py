@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from ...storage.inputs.columns import ABSENT, Column, Row, find_nested, holds_all, part_of
 from ...storage.inputs.table import Media, Table
+from ...storage.inputs.tables import cell_text
 from ...tasks.contract.task import Cells
 from ...tasks.rows.join import ALL_COLUMNS
+from ...tasks.rows.pieces import SOURCE_ID
 
 
 class RowState(enum.Enum):
@@ -48,6 +50,10 @@ class StepRow(NamedTuple):
     layers: tuple[Layer, ...] = ()
     state: RowState = RowState.READY
     why: str | None = None
+
+    @property
+    def source_id(self) -> str | None:
+        return cell_text(self.origin.id)
 
     def stopped(self, state: RowState, why: str | None = None) -> "StepRow":
         return StepRow(self.origin, self.id, self.layers, state, why)
@@ -118,6 +124,8 @@ class StepTable(Table):
             cell = row.origin.cells.get(given)
             if cell is None and name == "id":
                 return row.id
+            if name == SOURCE_ID and not is_given:
+                return row.source_id
             return ABSENT if cell is None and not is_given else cell
 
         return read

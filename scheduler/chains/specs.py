@@ -12,8 +12,10 @@ from ...storage.inputs.columns import Column, holds_all, missing_column
 from ...storage.paths import PLACEHOLDER
 from ...tasks import Task
 from ...tasks.contract.calls import CallingTask
+from ...tasks.contract.overriding import in_order
 from ...tasks.contract.task import output_of, steps_before
 from ...tasks.rows.join import ALL_COLUMNS, Join
+from ...tasks.rows.pieces import SOURCE_ID
 from ..job_spec import JobSpec, make_job_spec
 from ..plan import Plan, check_consent, make_plan
 from ..reading import is_whole_table
@@ -36,7 +38,7 @@ def make_step_specs(
     download: bool,
 ) -> StepSpecs:
     """A task that follows no other is a chain of one."""
-    tasks = list({id(task): task for task in _in_order(last)}.values())
+    tasks = in_order(last)
     if len(tasks) > 1 and (settings.start or settings.end):
         raise InputError("--start and --end are not for chains. To try a few rows, use --limit.")
     has_calls = any(map(_makes_calls, tasks))
@@ -58,12 +60,6 @@ def make_step_specs(
         for step in specs:
             _check_input(step)
     return specs
-
-
-def _in_order(task: Task) -> Iterator[Task]:
-    for earlier in steps_before(task):
-        yield from _in_order(earlier)
-    yield task
 
 
 def _makes_calls(task: Task) -> bool:
@@ -108,7 +104,8 @@ def _check_input(step: Step) -> None:
         _check_clash({one, *one.earlier}, {other, *other.earlier})
     if _can_be_read(step) and all(each.task.made_columns() is not None for each in step.earlier):
         header = step.table.header([])
-        for column in (c for c in step.columns if c.required and c.name != ALL_COLUMNS):
+        always_there = (ALL_COLUMNS, SOURCE_ID)
+        for column in (c for c in step.columns if c.required and c.name not in always_there):
             names = (column.name, column.name.partition(".")[0])
             if not any(holds_all([Column(each)], header) for each in names):
                 raise missing_column(Path(f"The input of {name}"), [column], header)

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,6 +68,10 @@ class Table(ABC):
     def arrow_schema(self) -> Any:
         """The Arrow schema, or None if the format does not declare its types."""
         return None
+
+    def made_types(self) -> Mapping[str, Any]:
+        """The Arrow types of the columns that earlier steps of a chain have made."""
+        return {}
 
     def header(self, columns: Sequence[Column]) -> list[str]:
         """The names of all columns. The wanted `columns` help to find the header line."""

@@ -146,6 +146,8 @@ class Members(Iterator[Member]):
         """`gather` may set this to what `Task.read_back` needs."""
         self.types_beside = types_beside
         """The `types` of the folder's other shards."""
+        self.taken_ids: Sequence[str] = ()
+        """Ids in the folder's other shards that the pieces of a member must not get."""
         self.types: tuple[str, str] | None = None
         """`gather` may set this to the packed column types of these members, and of the file."""
         self.chunks: Callable[[], Iterator[Chunk]] = lambda: _in_chunks(read())

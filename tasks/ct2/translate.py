@@ -28,7 +28,6 @@ from .. import (
     read_table,
 )
 from ..models.tokenizing import UNKNOWN_CHARACTERS
-from ..staged import Decoded, StagedTask
 from .converter import require_apart
 from .doubts import doubts_about
 from .sentences import join_sentences, split_sentences
@@ -46,7 +45,7 @@ _NO_PREFIX = (
 Tokens = list[str]
 
 
-class Translate(TranslationTask, StagedTask):
+class Translate(TranslationTask):
     """Translate a text file line for line, or add a column of translations to a table."""
 
     batch_size = 8192
@@ -141,14 +140,16 @@ class Translate(TranslationTask, StagedTask):
             own: list[Any] = list(itertools.islice(sources, len(sentences)))
             yield Rejection(record, too_long(most)) if None in own else own
 
-    def _start(self, model: Translator, batch: Decoded, /) -> tuple[Decoded, Pending]:
+    def prepare(self, model: Translator, batch: list[Record], /) -> tuple[list[Record], Pending]:
         """Queued behind the running batch, so that no lane waits for that one's last sentences."""
-        return batch, model.start([source for _, sources in batch for source in sources], self)
+        return batch, model.start([source for record in batch for source in record.decoded], self)
 
-    def _compute(self, model: Translator, started: tuple[Decoded, Pending], /) -> Iterator[Outcome]:
-        batch, pending = started
-        for record, sources in batch:
-            yield Result(record, list(zip(sources, pending, strict=False)))
+    def process(
+        self, model: Translator, batch: tuple[list[Record], Pending], /
+    ) -> Iterator[Outcome]:
+        records, pending = batch
+        for record in records:
+            yield Result(record, list(zip(record.decoded, pending, strict=False)))
 
     def encode_result(
         self, record: Record, value: list[tuple[Tokens, Tokens | None]], /

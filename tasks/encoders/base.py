@@ -25,7 +25,6 @@ from .. import (
     Outcome,
     Part,
     Record,
-    Result,
     Revision,
     Skipped,
     Source,
@@ -33,7 +32,6 @@ from .. import (
 )
 from ..models import Deferred
 from ..reading import ReadsTables, image_in
-from ..staged import Decoded, StagedTask
 from . import cells, parquet_shards, safetensors_shards, webdataset_shards
 from .parts import Layout, SaveDtype, narrowed, widened
 from .shard_columns import ShardColumns
@@ -48,7 +46,7 @@ _AGREEMENT = {"fp32": 1e-3, "tf32": 0.02, "bf16": 0.1}
 _ROUNDING = {"float32": 0, "float16": 2**-10, "bfloat16": 2**-7}
 
 
-class EncoderTask(StagedTask, ReadsTables):
+class EncoderTask(ReadsTables):
     batch_size = 32_768  # Time, tokens and bytes bound a batch well before this does.
     gathers_side_by_side = True
     keeps_rows = True
@@ -177,9 +175,6 @@ class EncoderTask(StagedTask, ReadsTables):
     def encode_result(self, record: Record, value: np.ndarray, /) -> Iterable[Outcome]:
         return [self._saving(record, self._content(record, value))]
 
-    def _encode_here(self, result: Result) -> Iterable[Outcome]:
-        return [self._saving(result.record, lambda: self._content(result.record, result.value()))]
-
     def _content(self, record: Record, array: np.ndarray) -> bytes:
         array = narrowed(array, self.save_dtype)
         if self.format == "files":
@@ -296,13 +291,13 @@ def array_in(content: bytes) -> np.ndarray:
     return found if isinstance(found, np.ndarray) else found["arr_0"]
 
 
-def distinct(batch: Decoded) -> tuple[list[list[Record]], list[Any]]:
+def distinct(batch: list[Record]) -> tuple[list[list[Record]], list[Any]]:
     """The records of each distinct input, and its decoded value. Repeats are computed once."""
     groups: dict[Any, list[Record]] = {}
     values = []
-    for record, value in batch:
+    for record in batch:
         same = groups.setdefault(record.path if is_image(record) else text_of(record), [])
         same.append(record)
         if len(same) == 1:
-            values.append(value)
+            values.append(record.decoded)
     return list(groups.values()), values

@@ -26,7 +26,6 @@ from .. import (
 )
 from ..models.pins import read_settings
 from ..reading import ReadsImages, media_column
-from ..staged import Decoded
 from .base import EncoderTask, array_in, distinct, is_image, text_of
 from .embed_inputs import EmbedInputs, Text, is_for_sentence_transformers, load_inputs
 
@@ -120,14 +119,14 @@ class Embed(EncoderTask, ReadsImages):
             return Rejection(record, str(error))
         return self._inputs.image(opened.image), [*opened.corrections, *opened.doubts]
 
-    def _compute(self, model: "Embedder", started: Decoded, /) -> Iterator[Outcome]:
-        if texts := [pair for pair in started if not is_image(pair[0])]:
+    def process(self, model: "Embedder", batch: list[Record], /) -> Iterator[Outcome]:
+        if texts := [record for record in batch if not is_image(record)]:
             groups, values = distinct(texts)
             if own := model.own_tokens([text_of(records[0]) for records in groups], self.prefix):
                 values = list(map(_noted, own))
             encode = functools.partial(model.encode_texts, prefix=self.prefix)
             yield from self._results(model, encode, groups, values)
-        if images := [pair for pair in started if is_image(pair[0])]:
+        if images := list(filter(is_image, batch)):
             yield from self._results(model, model.encode_images, *distinct(images))
 
     def _results(

@@ -29,7 +29,6 @@ from ..models.devices import choose_device
 from ..models.loading import kept_while_unchanged
 from ..models.pins import read_settings
 from ..models.tokenizing import UNKNOWN_CHARACTERS, load_tokenizing
-from ..staged import Decoded
 from .base import EncoderTask, array_in, distinct, text_of
 from .batching import Started, Tokens
 
@@ -162,11 +161,11 @@ class T5Encode(EncoderTask):
             fits = len(tokens) <= self.max_tokens and len(text_of(record)) <= longest
             yield tokens if fits else Rejection(record, reason)
 
-    def _start(self, model: LoadedT5, batch: Decoded, /) -> _Started:
+    def prepare(self, model: LoadedT5, batch: list[Record], /) -> _Started:
         records, texts = distinct(batch)
         return _Started(records, texts, model.encoder.start(texts, self.precision))
 
-    def _compute(self, model: LoadedT5, started: _Started, /) -> Iterator[Outcome]:
+    def process(self, model: LoadedT5, started: _Started, /) -> Iterator[Outcome]:
         yield from self.check_precision(
             model.checked,
             lambda sample, precision: model.encoder.start(sample, precision)(),

@@ -41,6 +41,7 @@ from ..contract.task import Cells
 from ..reading import ReadsTables, media_column
 from .files import file_content, path_for
 from .parameters import REQUIRED, Parameter
+from .pieces import SOURCE_ID
 from .plain import plain_records
 
 _NAMES_A_FILE = re.compile(r"txt|srt|vtt|np[yz]|png|jpe?g|wav|bin|pt|pkl|arrow|tar|zip|xls|pq")
@@ -167,7 +168,10 @@ class RowTask(ReadsTables):
             is_required = parameter.default is REQUIRED or name is not None
             columns.append(Column(name or parameter.name, flag, is_required, by_reference=True))
         if self.form == "shards":
-            columns += [Column(n, "--keep-columns", by_reference=True) for n in self.keep_columns]
+            columns += [
+                Column(name, "--keep-columns", name != SOURCE_ID, by_reference=True)
+                for name in self.keep_columns
+            ]
         if len(columns) != 1 and not table.has_columns(columns):
             raise InputError(
                 f"{table.path} has no columns, and {self.name} reads {len(columns)}. "
@@ -185,6 +189,7 @@ class RowTask(ReadsTables):
                 part.format in ("fasta", "fastq")
                 or holds_all([Column(columns[-1].name.partition(".")[0])], part.header(columns))
             )
+            source_id = self._place_for_source_id(part, columns)
             may_be_plain = many and not (files or has_lines or part.format in ("files", "tar"))
             for group in part.row_groups(columns) if may_be_plain else [None]:
                 if group and (plain := plain_records(group, number + 1, has_ids=has_ids)):
@@ -200,11 +205,20 @@ class RowTask(ReadsTables):
                     values = list(row.values[:-1])
                     for index in files:
                         values[index] = self._file(record, values[index], columns[index], part)
+                    if source_id is not None and values[source_id] is None:
+                        values[source_id] = str(record.key)
                     if type(id_) is int and self.form == "shards":
                         values.append(id_)  # A key is text, and the shard is to have the integer.
                     self._fill(record, values)
                     yield record
         yield from table.skipped()
+
+    def _place_for_source_id(self, table: Table, columns: list[Column]) -> int | None:
+        """Its place among a record's cells, if shards are to keep it and the table lacks it."""
+        is_kept = self.form == "shards" and SOURCE_ID in self.keep_columns
+        if not is_kept or holds_all([Column(SOURCE_ID)], table.header(columns)):
+            return None
+        return self.parameter_count() + self.keep_columns.index(SOURCE_ID)
 
     def _record(self, row: Row, id_: Any, number: int, has_ids: bool) -> Record:
         key: Any = id_ if type(id_) is str else cell_text(id_)

@@ -5,6 +5,7 @@ several for a row that was split.
 """
 
 import base64
+import functools
 import itertools
 import pickle
 import tempfile
@@ -19,13 +20,10 @@ from ...storage.formats.column_types import MadeType
 from ...storage.formats.tables import as_text
 from ...storage.inputs.table import Frame, as_list, length_of, taken
 from .. import Members
+from .pieces import SOURCE_ID, piece_id, refuse_taken_ids
 
 ONE_ROW = -1
 """In place of a count, for a part that is a dict."""
-
-
-def child_id(parent: object, number: int) -> str:
-    return f"{parent}#{number}"
 
 
 class Layout(NamedTuple):
@@ -49,7 +47,11 @@ class Layout(NamedTuple):
         return cls(*orjson.loads(zlib.decompress(base64.b64decode(text))))
 
     def each_count(self) -> Iterator[int]:
-        return (count for count, times in self.counts for _ in range(times))
+        return _each_count(self.counts)
+
+
+def _each_count(counts: list[list[int]]) -> Iterator[int]:
+    return (count for count, times in counts for _ in range(times))
 
 
 class _Made(NamedTuple):
@@ -86,6 +88,9 @@ class MadeRows:
             pickle.dump(self._observe(keys, parts)[1:], self._spool, pickle.HIGHEST_PROTOCOL)
             self._keys.append(keys)
         self.has_split = any(count > 0 for count, _ in self.counts)
+        if self.has_split:
+            keys = functools.partial(itertools.chain.from_iterable, self._keys)
+            refuse_taken_ids(keys, _each_count(self.counts), members.taken_ids)
 
     def _observe(self, keys: Sequence[str], parts: Sequence[bytes | None]) -> _Made:
         has_gaps = not all(parts)
@@ -172,7 +177,9 @@ class MadeRows:
             pairs = zip(
                 made.keys[own.start : own.stop], counts or itertools.repeat(ONE_ROW), strict=False
             )
-            frame[id_column] = [id_ for key, count in pairs for id_ in _ids_of(key, count)]
+            ids = [(key, id_) for key, count in pairs for id_ in _ids_of(key, count)]
+            frame.setdefault(SOURCE_ID, [key for key, _ in ids])
+            frame[id_column] = [id_ for _, id_ in ids]
         return frame
 
     def close(self) -> None:
@@ -187,4 +194,4 @@ def _shapes_of(rows: list[dict[str, Any]]) -> Collection[tuple[str, ...]]:
 
 
 def _ids_of(key: str, count: int) -> list[str]:
-    return [key] if count == ONE_ROW else [child_id(key, number) for number in range(count)]
+    return [key] if count == ONE_ROW else [piece_id(key, number) for number in range(count)]

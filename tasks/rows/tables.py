@@ -29,6 +29,7 @@ from ...storage.inputs.compression import open_bytes, open_seekable
 from ...storage.inputs.table import Frame, Table, as_list, length_of
 from ...storage.inputs.tables import suffix_of
 from .. import Column, InputError, Member, Members
+from .pieces import SOURCE_ID
 from .results import ONE_ROW, Layout, MadeRows
 
 LABEL, _LAYOUT = b"batchmill", b"batchmill layout"
@@ -47,7 +48,10 @@ def write_table(
         types = _input_types(table, columns) if table else {"id": pyarrow.string()}
         made = {name: each.type for name, each in results.types.items()}
         id_column = columns[-1].name
-        made |= {id_column: pyarrow.string()} if results.has_split else {}
+        if results.has_split:
+            made[id_column] = pyarrow.string()
+            if SOURCE_ID not in types | made:
+                made[SOURCE_ID] = pyarrow.string()
         members.layout = _layout_of(results, suffix_of(Path(name)), None)
         frames = results.beside(table.frames(columns) if table else None, id_column)
         if suffix_of(Path(name)) != "parquet":
@@ -99,9 +103,12 @@ def _input_types(table: Table, columns: Sequence[Column]) -> dict[str, Any]:
     if declared and set(table.header(columns)) <= set(declared):
         return declared
     found: dict[str, Any] = collections.defaultdict(ColumnType)
+    made = table.made_types()
     for frame in table.frames(columns):
         for name, column in frame.items():
-            if isinstance(column, list):
+            if name in made:
+                found[name] = made[name]
+            elif isinstance(column, list):
                 if not isinstance(found[name], ColumnType):  # A step has replaced it further down.
                     found[name] = ColumnType()
                 found[name].observe(for_arrow(column))

@@ -34,7 +34,6 @@ from ..models.loading import load_tokenizer
 from ..models.pins import read_settings
 from ..models.pixels import Pixels
 from ..reading import ReadsImages, image_in, media_column
-from ..staged import Decoded, StagedTask
 from .class_names import read_class_names
 
 _TEXT_FILE = "IMAGENET_CLASSNAMES_10000.bin"
@@ -42,7 +41,7 @@ _PROMPT_TOKENS = 64
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-class SiglipPreprocess(StagedTask, ReadsImages):
+class SiglipPreprocess(ReadsImages):
     """Save images and class prompts as the raw tensors that a SigLIP model takes."""
 
     queue = "cpu"
@@ -157,8 +156,8 @@ class SiglipPreprocess(StagedTask, ReadsImages):
             stretch=self.stretch_levels,
         )
 
-    def _compute(self, model: Pixels, started: Decoded, /) -> Iterator[Outcome]:
-        return (Result(record, value) for record, value in started)
+    def process(self, model: Pixels, batch: list[Record], /) -> Iterator[Outcome]:
+        return (Result(record, record.decoded) for record in batch)
 
     def encode_result(self, record: Record, value: Any, /) -> Iterator[Outcome]:
         if not record.files:

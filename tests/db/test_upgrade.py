@@ -94,9 +94,9 @@ def test_todays_code_finishes_what_a_release_began(mill, release, database, requ
 
     jobs = mill.spawn(sys.executable, SCRIPT, "finish").finish().json
     assert jobs == {
-        "finished": [[job, 12, 0] for job in range(1, 7)],
-        "halved": [[job, 12, 6] for job in range(7, 13)],
-        "killed": [[13, 12, 6]],
+        "finished": [[job, 12, 0] for job in range(1, 6)],
+        "halved": [[job, 12, 6] for job in range(6, 11)],
+        "killed": [[11, 12, 6]],
     }
     assert before.items() <= published(folder).items()
     computed = (folder / "computed.log").read_text().splitlines()

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 
-from user_tasks import FirstCaption, Upper, UpperLines
+from user_tasks import Upper, UpperLines
 
 from batchmill import api
 from batchmill.tasks.ct2.translate import Translate
@@ -26,7 +26,6 @@ def tasks_into(folder):
         UpperLines(input="lines.txt", output=f"{folder}/lines/{folder}.txt"),
         T5Encode(**T5, output=f"{folder}/states"),
         T5Encode(**T5, output=f"{folder}/shards", format="parquet", shard_size=4),
-        FirstCaption(**T5, output=f"{folder}/changed"),
         Translate(**GERMAN, input="lines.txt", output=f"{folder}/german/de.txt", device="cpu"),
     ]
 

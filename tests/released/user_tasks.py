@@ -5,7 +5,6 @@ import signal
 from pathlib import Path
 
 from batchmill.tasks import Artifact, Note, Part, Record, Source, Task, read_lines
-from batchmill.tasks.encoders.t5 import T5Encode
 
 
 class Upper(Task):
@@ -55,18 +54,3 @@ class UpperLines(Upper):
 
     def gather(self, path, members):
         return (member.part + b"\n" for member in members)
-
-
-class FirstCaption(T5Encode):
-    """Changes what a built-in task is given, and what it yields."""
-
-    def prepare(self, model, batch):
-        for record in batch:
-            record.data = "I have 100 books."
-        return super().prepare(model, batch)
-
-    def process(self, model, batch):
-        for outcome in super().process(model, batch):
-            if isinstance(outcome, Artifact):
-                yield outcome
-                yield Artifact(outcome.record, f"{outcome.path}.txt", outcome.record.data)

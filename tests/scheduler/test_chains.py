@@ -288,8 +288,28 @@ def test_the_summary_of_a_chain_into_shards_says_which_rows_it_has_left_alone(mi
     assert "With --limit" not in mill("run", "steps.py:last").out
     assert "only the first rows were brought" in mill("run", "steps.py:last", "--limit", 2).out
     write(5)
-    departed = re.search(r"left the input: (\d+)", mill("run", "steps.py:last").out)
-    assert departed and int(departed[1]) == mill.json("run", "steps.py:last", "--prune")["pruned"]
+    summary = mill("run", "steps.py:last").out
+    assert re.findall(r"job (\d): records that have left the input: 1\.", summary) == ["1", "2"]
+    assert mill.json("run", "steps.py:last", "--prune")["pruned"] == 2
+
+
+def test_set_changes_an_option_of_one_step(mill):
+    texts = write(3)
+    mill("run", LAST, "--workers", 0, "--set", "loud.mark=!", "2.shard-size=2")
+    assert_fresh(mill.folder, texts, "!")
+    assert len(list(Path("out/pieces").glob("*.parquet"))) == 2
+    assert "--overwrite" in mill("run", LAST, "--set", "loud.mark=?", code=2).err
+    summary = mill("run", LAST, "--workers", 0, "--set", "loud.mark=?", "--overwrite").out
+    assert re.search(r"Computed: 6 by job \d+ \(loud\)", summary)
+    assert_fresh(mill.folder, texts, "?")
+    for assignment, message in {
+        "loud": "STEP.OPTION=VALUE",
+        "quiet.mark=!": "1 (clean), 2 (cut), 3 (loud)",
+        "loud.marks=!": "no such option",
+        "loud.input=other.jsonl": "the step before",
+        "cut.shard_size=0": "greater than 0",
+    }.items():
+        assert message in mill("plan", LAST, "--set", assignment, code=2).err
 
 
 class Tally(Task):
@@ -321,6 +341,12 @@ def test_a_task_that_reads_files_waits_for_the_whole_output_and_feeds_the_next(m
     run(last)
     sizes = {row["id"]: row["size"] for row in rows_in(Path("sizes.jsonl"))}
     assert sizes == {file.name: file.stat().st_size for file in Path("clean").iterdir()}
+    write({"a": "one", "b": "fail", "c": "three", "d": "four", "e": "five"})
+    run(last)
+    write({"a": "one", "b": "drop it", "c": "three", "e": "five"})
+    run(last)
+    assert sorted(os.listdir("tally")) == ["a.txt", "c.txt", "e.txt"]
+    assert [row["id"] for row in rows_in(Path("sizes.jsonl"))] == ["a.json", "c.json", "e.json"]
 
 
 def test_branches_of_different_inputs_are_joined_by_id():

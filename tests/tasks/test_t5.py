@@ -1,4 +1,3 @@
-import io
 import json
 import shutil
 from pathlib import Path
@@ -15,7 +14,6 @@ from services import wait_until
 
 from batchmill import api
 from batchmill.scheduler.status import live_workers
-from batchmill.tasks import Record
 from batchmill.tasks.encoders import t5_onnx, t5_torch
 from batchmill.tasks.encoders.t5 import LoadedT5, T5Encode
 from batchmill.tasks.models.pins import folder_of, pin_model
@@ -155,16 +153,6 @@ def test_the_fused_forward_pass_keeps_the_bound_of_fp32_on_real_weights(mill, da
 
     api.run(Fused(save_dir=data, model=MODEL), workers=0)
     assert_matches(data / "t5", plain)
-
-
-def test_a_program_may_call_the_task_itself(model_folder, captions, plain):
-    task = T5Encode(save_dir=".", model=str(model_folder))
-    model, records = task.load(), [Record(key, text) for key, text in captions.items()]
-    artifacts = list(task.process(model, task.prepare(model, records)))
-    assert len(artifacts) == len(captions)
-    for artifact in artifacts:
-        ours, expected = np.load(io.BytesIO(artifact.content())), np.load(plain / artifact.path)
-        np.testing.assert_allclose(ours["arr_0"], expected["arr_0"], atol=1e-4)
 
 
 @pytest.mark.parametrize(("dtype", "is_covered"), [(torch.float16, True), (torch.bfloat16, False)])

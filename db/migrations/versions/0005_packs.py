@@ -21,6 +21,7 @@ def upgrade() -> None:
     # Their outputs were promised to stay until --prune.
     op.execute("UPDATE records SET is_kept = true WHERE state = 'gone' AND mode <> 'prune'")
     op.execute("ALTER TABLE shards DROP COLUMN has_label")
+    op.add_column("shards", sa.Column("taken_ids", sa.JSON(none_as_null=True)))
     op.create_table(
         "packs",
         sa.Column("id", _ID, primary_key=True),

@@ -1,0 +1,151 @@
+"""Rows that are split into pieces, alone and in chains, and a row's own result in a chain."""
+
+import json
+import random
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from chain_tasks import clean, cut, loud, rows_in
+
+from batchmill import api
+from batchmill.common import chunk_size
+from batchmill.scheduler.chains.join import are_related, related_pairs
+from batchmill.tasks import Join, task
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(mill, monkeypatch):
+    monkeypatch.chdir(mill.folder)
+    monkeypatch.setattr(chunk_size, "ROWS", 4)
+
+
+def write(texts, **columns):
+    rows = (json.dumps({"id": id_, "text": text, **columns}) for id_, text in texts.items())
+    Path("rows.jsonl").write_text("\n".join(rows))
+
+
+def run(last, code=0):
+    job = api.run(last, workers=0)
+    assert job.outcome.exit_code == code, (job.outcome.why, list(job.failures()))
+    return job
+
+
+def columns(output, *names):
+    return sorted(tuple(row[name] for name in names) for row in rows_in(Path(output)))
+
+
+@task
+def words(text):
+    return [{"word": word} for word in text.split()] if " " in text else {"word": text}
+
+
+@task
+def letters(word):
+    return [{"letter": letter} for letter in word]
+
+
+@task
+def origin(source_id):
+    return {"origin": source_id.upper()}
+
+
+@task
+def draw(text):
+    return {"n": random.getrandbits(40)}
+
+
+@task
+def double(n):
+    return {"double": 2 * n}
+
+
+@pytest.mark.parametrize("output", ["out.parquet", "out.jsonl"])
+def test_a_table_names_the_row_that_each_piece_came_from(output):
+    write({"a": "p q", "b": "r"})
+    run(words(input="rows.jsonl", output=output))
+    assert columns(output, "id", "source_id") == [("a#0", "a"), ("a#1", "a"), ("b", "b")]
+    write({"a": "p q"}, source_id="the web")
+    run(words(input="rows.jsonl", output=output))
+    assert columns(output, "id", "source_id") == [("a#0", "the web"), ("a#1", "the web")]
+
+
+def test_an_inputs_own_source_id_is_kept_even_where_it_is_null():
+    write({"a": "p q"}, source_id=None)
+    run(words(input="rows.jsonl", output="words", keep_columns=["source_id"]))
+    assert columns("words", "id", "source_id") == [("a#0", None), ("a#1", None)]
+
+
+def test_later_steps_read_and_keep_the_source_id_through_two_splits():
+    write({"a": "pq r"})
+    first = words(input="rows.jsonl", output="words", keep_columns=["source_id"])
+    second = letters(input=first, output="letters.parquet")
+    third = origin(input=second, output="origins", keep_columns=["source_id"])
+    run(Join(input=[third], output="all.parquet"))
+    assert columns("words", "id", "source_id") == [("a#0", "a"), ("a#1", "a")]
+    ids = ["a#0#0", "a#0#1", "a#1#0"]
+    assert columns("letters.parquet", "id", "source_id") == [(id_, "a") for id_ in ids]
+    for output in ("origins", "all.parquet"):
+        assert columns(output, "id", "source_id", "origin") == [(id_, "a", "A") for id_ in ids]
+
+
+@pytest.mark.parametrize("output", ["out.parquet", "shards"])
+@pytest.mark.parametrize("comes_later", [False, True])
+def test_a_piece_never_gets_the_id_of_another_row(output, comes_later):
+    split = words(input="rows.jsonl", output=output, shard_size=2)
+    texts = {"a": "p q", "a#2": "free", "b": "whole", "b#0": "free"}
+    if comes_later:
+        write(texts)
+        run(split)
+    write(texts | {"a#1": "taken"})
+    for _ in range(2):
+        assert 'a piece of "a" would get the id "a#1"' in run(split, code=1).outcome.why
+    write(texts | {"c": "taken"})
+    assert run(split).outcome.computed == 0
+    assert columns(output, "id") == [(id_,) for id_ in ["a#0", "a#1", "a#2", "b", "b#0", "c"]]
+
+
+@pytest.mark.parametrize("output", ["loud", "loud.parquet"])
+def test_a_piece_that_only_moves_keeps_its_result(output):
+    pieces = cut(input=clean(input="rows.jsonl", output="clean"), output="pieces")
+    last = loud(input=pieces, output=output)
+    write({"d": "a|b|c|d|e", "e": "f|g"})
+    run(last)
+    write({"d": "new|a|b|c|d|e", "e": "g"})
+    assert run(last).outcome.steps[-1].computed == 1
+    of_d = [(f"d#{number}", said) for number, said in enumerate(["NEW", *"ABCDE"])]
+    assert columns(output, "id", "loud") == [*of_d, ("e#0", "G")]
+
+
+@pytest.mark.parametrize("between", ["n.parquet", "n"])
+def test_rows_with_equal_cells_each_carry_their_own_draw_on(between):
+    last = double(input=draw(input="rows.jsonl", output=between), output="double.parquet")
+    texts = {f"r{n}": f"prompt {n % 2}" for n in range(14)}
+    for new in ({}, {"top": "prompt 1"}):
+        write(new | texts)
+        assert run(last).outcome.computed == 2 * len(new or texts)
+        drawn = columns(between, "id", "n")
+        assert len({n for _, n in drawn}) == len(new | texts)
+        assert columns("double.parquet", "id", "n", "double") == [(i, n, 2 * n) for i, n in drawn]
+
+
+def test_a_later_table_has_the_types_of_the_earlier_one():
+    @task
+    def measure(text):
+        return {"hash": 2**63 + len(text), "hashes": [2**63], "none": None, "code": len(text)}
+
+    write({f"r{n}": "x" * n for n in range(1, 7)})
+    first = measure(input="rows.jsonl", output="a.parquet", as_text=["code"])
+    run(draw(input=first, output="b.parquet"))
+    assert pq.read_table("b.parquet").drop_columns("n") == pq.read_table("a.parquet")
+
+
+def test_the_pairs_of_a_join_are_those_that_comparing_all_would_find():
+    pick = random.Random(0)
+    for _ in range(200):
+        ours, theirs = (
+            ["#".join(pick.choices(["1", "2", "12"], k=pick.randint(1, 3))) for _ in range(6)]
+            for _ in range(2)
+        )
+        expected = [(a, b) for a in range(6) for b in range(6) if are_related(ours[a], theirs[b])]
+        assert related_pairs(ours, theirs) == expected
