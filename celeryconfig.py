@@ -1,5 +1,5 @@
 """Lets a bare `celery worker -Q gpu` run in this folder."""
 
-from batchmill.worker.config import celery_settings
+from batchmill.worker.service.config import celery_settings
 
 globals().update(celery_settings())

@@ -1,13 +1,13 @@
 """The Python API. Everything that the commands do is done through it."""
 
 from ..common.errors import BatchmillError, InputError, WorkerFault
-from ..scheduler.audit import Audit, ManifestRow
 from ..scheduler.chains.trace import Stop
 from ..scheduler.erasing import Cleaning
 from ..scheduler.plan import Plan
-from ..scheduler.results import Failure, Results
-from ..scheduler.row_audit import Damage
-from ..scheduler.status import Status
+from ..scheduler.status.audit import Audit, ManifestRow
+from ..scheduler.status.results import Failure, Results
+from ..scheduler.status.row_audit import Damage
+from ..scheduler.status.status import Status
 from .job import Job, job, jobs
 from .stores import clean
 from .submit import enqueue, plan, run

@@ -13,12 +13,13 @@ from ..db import Ledger, Scope, links, writes
 from ..db import jobs as job_rows
 from ..db import status as status_rows
 from ..db.rows import JobRow
-from ..scheduler import audit, controls, results
+from ..scheduler import controls
 from ..scheduler.chains.steps import recorded_steps
 from ..scheduler.chains.trace import Stop, trace
 from ..scheduler.recompute import recompute
-from ..scheduler.status import Status
-from ..scheduler.status_reader import status_of
+from ..scheduler.status import audit, results
+from ..scheduler.status.status import Status
+from ..scheduler.status.status_reader import status_of
 from ..scheduler.task_spec import TaskSpec
 from ..tasks import Task
 from .local import LocalWorker, task_of

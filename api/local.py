@@ -14,13 +14,13 @@ from ..db.scope import WHOLE, selection_of
 from ..scheduler.chains.follow import Followers
 from ..scheduler.job_spec import submitter
 from ..scheduler.recovery import end_back_off
-from ..scheduler.status import own_queue
+from ..scheduler.status.status import own_queue
 from ..tasks import Task
 from ..tasks.registry import find_task, load_task
-from ..worker.devices import default_concurrency, new_child
-from ..worker.pool import LocalPool
-from ..worker.supervisor import Supervisor
-from ..worker.turn import Turns
+from ..worker.attempt.turn import Turns
+from ..worker.service.devices import default_concurrency, new_child
+from ..worker.service.pool import LocalPool
+from ..worker.service.supervisor import Supervisor
 
 Kinds = Mapping[int, type[Task]]
 """The class of each job's task, earlier steps first."""

@@ -17,7 +17,7 @@ from ..scheduler.chains.specs import check_later_step, make_step_specs, plan_ste
 from ..scheduler.chains.steps import Step
 from ..scheduler.plan import Plan
 from ..scheduler.recovery import recover
-from ..scheduler.scan import Scan
+from ..scheduler.scan.scan import Scan
 from ..scheduler.settings import Settings
 from ..tasks import Task
 from ..tasks.registry import resolve_task

@@ -9,8 +9,8 @@ from ..db import Ledger, runs, writes
 from ..db.rows import JobRow, WriteRow
 from ..db.schema import State
 from ..results.published import Published
-from ..scheduler import audit
 from ..scheduler.paging import with_members
+from ..scheduler.status import audit
 from ..storage.formats.tables import as_text
 from ..storage.inputs.datasets import TableOpener
 from ..storage.inputs.table import Frame

@@ -288,7 +288,9 @@ class Soak:
 def _helpers_of(child):
     with contextlib.suppress(psutil.NoSuchProcess):
         family = psutil.Process(processes.pid_of(child)).children()
-        return [member for member in family if "batchmill.worker.helper" in member.cmdline()]
+        return [
+            member for member in family if "batchmill.worker.helpers.helper" in member.cmdline()
+        ]
     return []
 
 

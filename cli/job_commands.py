@@ -68,7 +68,7 @@ def failures(
     job_id: int | None, every: bool, tracebacks: bool, ledger: str | None, as_json: bool
 ) -> None:
     """List the failed records, grouped by cause."""
-    from ..scheduler.results import by_cause
+    from ..scheduler.status.results import by_cause
     from .summary import cause_lines
 
     job = _open(job_id, ledger)

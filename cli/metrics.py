@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 
 from ..common.errors import InputError
 from ..db import Ledger, jobs
-from ..scheduler.status import live_workers
-from ..scheduler.status_reader import statuses_of
+from ..scheduler.status.status import live_workers
+from ..scheduler.status.status_reader import statuses_of
 
 
 class _LedgerCollector(Collector):

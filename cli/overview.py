@@ -9,8 +9,8 @@ from .. import api
 from ..api.job import open_ledger
 from ..db import jobs
 from ..db.status import store_bytes
-from ..scheduler.status import WorkerStatus, describe_worker, live_workers
-from ..scheduler.status_reader import statuses_of
+from ..scheduler.status.status import WorkerStatus, describe_worker, live_workers
+from ..scheduler.status.status_reader import statuses_of
 from .summary import status_lines
 from .terminal import inert, say, say_json
 

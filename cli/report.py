@@ -14,7 +14,7 @@ from ..api import Job
 from ..common.secrets import names_a_secret
 from ..db import progress
 from ..db.rows import ClosedAttemptRow, JobRow
-from ..scheduler.results import by_cause
+from ..scheduler.status.results import by_cause
 from ..tasks.models.pins import revision_of
 from .chains import busy_rate, drawn
 from .summary import model_line

@@ -10,8 +10,8 @@ from rich.filesize import decimal
 
 from ..api import Job, Plan, Results, Status
 from ..common.wording import counted
-from ..scheduler.results import Cause, by_cause
-from ..scheduler.status import WorkerStatus
+from ..scheduler.status.results import Cause, by_cause
+from ..scheduler.status.status import WorkerStatus
 from .chains import graph_lines, places_of
 from .terminal import duration, rate, say, say_json, table
 

@@ -51,7 +51,7 @@ class _ByTask(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         if self.name == "run":
-            from ..worker.spawning import start_spare
+            from ..worker.service.spawning import start_spare
 
             start_spare()
         return super().invoke(ctx)

@@ -16,7 +16,7 @@ from ..common.errors import InputError, describe, malformed_url
 from ..common.secrets import redact, redact_url
 from ..db import Ledger, Scope, attempts, progress
 from ..db.rows import JobRow
-from .status import live_workers
+from .status.status import live_workers
 
 TURN = "batchmill.turn"
 DEFAULT_URL = "redis://localhost:6379/0"

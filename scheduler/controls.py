@@ -10,7 +10,7 @@ from ..db.rows import JobRow
 from ..db.schema import State, Trouble
 from .paging import pages, runs_of
 from .recovery import recover, take_back
-from .status_reader import status_of
+from .status.status_reader import status_of
 
 
 def retry(ledger: Ledger, job_id: int) -> int:

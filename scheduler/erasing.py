@@ -23,7 +23,7 @@ from ..storage.hashing import HashIndex, hashes_of
 from .job_spec import JobSpec
 from .paging import with_members
 from .recovery import recover, upkeep_token
-from .status_reader import is_at_work
+from .status.status_reader import is_at_work
 
 _FILES_AT_ONCE = 5000
 

@@ -16,16 +16,16 @@ from ..results.outputs import output_at
 from ..results.published import UNPROVEN
 from ..tasks import Record
 from ..tasks.contract.task import output_of
-from .diff import Reading, Window
-from .entries import Entry, PlainRows
-from .freshness import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, output_paths
+from .diff.diff import Reading, Window
+from .diff.freshness import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, output_paths
+from .diff.numbering import choose_prefix
+from .diff.row_diff import RowWindow
+from .diff.table_view import TableView
+from .diff.whole_diff import WholeDiff
 from .job_spec import JobSpec
-from .numbering import choose_prefix
 from .paging import with_members
-from .reading import Input, is_whole_table
-from .row_diff import RowWindow
-from .table_view import TableView
-from .whole_diff import WholeDiff
+from .scan.entries import Entry, PlainRows
+from .scan.reading import Input, is_whole_table
 
 _EXAMPLES = 3
 _SIZE_SAMPLES = 2000

@@ -16,10 +16,10 @@ from ..results import upkeep
 from ..results.lookup import Results, labels_of
 from ..storage.hashing import HashIndex
 from .controls import tell_later_steps
-from .freshness import output_paths
+from .diff.freshness import output_paths
 from .paging import pages, with_members
 from .recovery import recover
-from .status_reader import status_of
+from .status.status_reader import status_of
 
 
 def recompute(ledger: Ledger, job: JobRow, matching: str) -> int:

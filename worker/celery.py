@@ -2,7 +2,7 @@
 
 from celery import Celery
 
-from .config import celery_settings
+from .service.config import celery_settings
 
 app = Celery("batchmill")
 app.conf.update(celery_settings())

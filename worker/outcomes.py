@@ -12,7 +12,7 @@ from ..common.errors import JobError
 from ..storage.outputs.output import Staged, Staging
 from ..storage.paths import path_problem
 from ..tasks import Artifact, Folder, Note, Omission, Part, Record, Rejection, Result, Verdict
-from .values import snapshot
+from .helpers.values import snapshot
 
 
 @dataclass(slots=True)

@@ -7,8 +7,8 @@ from ...db import Ledger
 from ...storage.digests import digest_value
 from ...storage.inputs.columns import Column, fold
 from ...tasks.rows.join import ALL_COLUMNS
-from ..results import BLOCKED
 from ..settings import Settings
+from ..status.results import BLOCKED
 from .join import Index, Joiner, by_origin
 from .origins import ListedOrigins, ScannedOrigins
 from .results import LedgerRecord, Results

@@ -18,14 +18,14 @@ from ...db.links import LeaseLost
 from ...db.rows import JobProgressRow, JobRow
 from ...db.schema import OPEN, JobState
 from ...db.scope import selection_of
-from ..bulk import exclusive_bulk_work
 from ..job_spec import JobSpec, spec_of
 from ..plan import check_consent
-from ..reading import Input
-from ..scan import prepare_outputs
-from ..scanner import Scanner
+from ..scan.bulk import exclusive_bulk_work
+from ..scan.reading import Input
+from ..scan.scan import prepare_outputs
+from ..scan.scanner import Scanner
 from ..settings import Settings
-from ..status_reader import status_of
+from ..status.status_reader import status_of
 from .feed import Feed
 from .step_scanner import Revised, StepScanner
 from .steps import KindOf, Step, recorded_steps

@@ -21,9 +21,9 @@ from ...storage.inputs.embedded import unpack_files
 from ...storage.inputs.table import Table
 from ...storage.scratch import Scratch
 from ...tasks import Source
-from ..entries import Entry
-from ..ownership import REPEATS
-from ..reading import Input, digest_of, entries_in, stamp_of
+from ..diff.ownership import REPEATS
+from ..scan.entries import Entry
+from ..scan.reading import Input, digest_of, entries_in, stamp_of
 from ..settings import Settings
 from .rows import WHOLE_ROW, Origin, as_given
 from .steps import Chunk, Step

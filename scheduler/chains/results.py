@@ -17,10 +17,10 @@ from ...storage.formats.block import Listed
 from ...storage.paths import remap
 from ...tasks.contract.task import Cells
 from ...tasks.rows.pieces import piece_id
-from ..entries import Entry, without_contents, without_row_number
-from ..freshness import output_paths
-from ..ownership import REPEATS
-from ..results import BLOCKED
+from ..diff.freshness import output_paths
+from ..diff.ownership import REPEATS
+from ..scan.entries import Entry, without_contents, without_row_number
+from ..status.results import BLOCKED
 from .rows import Layer, RowState, StepRow
 from .steps import Chunk, ChunkCache, Step
 

@@ -18,7 +18,7 @@ from ...tasks.rows.join import ALL_COLUMNS, Join
 from ...tasks.rows.pieces import SOURCE_ID
 from ..job_spec import JobSpec, make_job_spec
 from ..plan import Plan, check_consent, make_plan
-from ..reading import is_whole_table
+from ..scan.reading import is_whole_table
 from ..settings import Settings
 from .feed import Feed
 from .join import clash_of

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ...db.rows import SourceRow
 from ...tasks import Record
-from ..entries import NOT_YET_KNOWN, Entry
-from ..reading import Input
+from ..scan.entries import NOT_YET_KNOWN, Entry
+from ..scan.reading import Input
 from ..settings import Settings
 from .feed import Feed
 from .rows import RowState

@@ -10,14 +10,14 @@ from ...common.errors import InputError
 from ...common.failpoints import Failpoint
 from ...db import Ledger, writes
 from ...db.scope import PREVIEW
-from ..bulk import exclusive_bulk_work
-from ..diff import Reading
-from ..entries import Entry
-from ..freshness import Root
+from ..diff.diff import Reading
+from ..diff.freshness import Root
+from ..diff.table_view import TableView
 from ..job_spec import JobSpec
-from ..reading import is_whole_table
-from ..scanner import Scanner
-from ..table_view import TableView
+from ..scan.bulk import exclusive_bulk_work
+from ..scan.entries import Entry
+from ..scan.reading import is_whole_table
+from ..scan.scanner import Scanner
 from .feed import Feed
 from .rows import RowState, StepRow
 from .step_input import StepInput

@@ -17,8 +17,8 @@ from ...storage.inputs.tables import cell_text
 from ...tasks import Record, Source, Task
 from ...tasks.contract.task import output_of
 from ...tasks.models.pins import local_folder
-from ..entries import Entry, entry_of
-from ..reading import is_whole_table, sources_by_name
+from ..scan.entries import Entry, entry_of
+from ..scan.reading import is_whole_table, sources_by_name
 from ..task_spec import TaskSpec
 from .rows import RowState, StepRow, StepTable
 

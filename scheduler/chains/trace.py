@@ -15,7 +15,7 @@ from ...storage.inputs.tables import cell_text
 from ...storage.paths import remap
 from ...tasks.models.pins import revision_of
 from ...tasks.rows.base import drop_reason
-from ..freshness import output_paths
+from ..diff.freshness import output_paths
 from .feed import Feed
 from .join import are_related
 from .results import LedgerRecord

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from services import wait_until
 
 from batchmill import api
-from batchmill.scheduler.status import live_workers
+from batchmill.scheduler.status.status import live_workers
 from batchmill.tasks.encoders import t5_onnx, t5_torch
 from batchmill.tasks.encoders.t5 import LoadedT5, T5Encode
 from batchmill.tasks.models.pins import folder_of, pin_model

@@ -8,7 +8,7 @@ import pytest
 
 from batchmill import api
 from batchmill.tasks import Record, Task
-from batchmill.worker.batch_sizer import BatchSizer
+from batchmill.worker.attempt.batch_sizer import BatchSizer
 
 MB = 1 << 20
 

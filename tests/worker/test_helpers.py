@@ -20,9 +20,9 @@ from batchmill import api
 from batchmill.tasks import Artifact, Record, Rejection, Result, Task
 from batchmill.tasks.models.devices import allotted_cores
 from batchmill.tasks.registry import load_task
-from batchmill.worker.channel import Channel
-from batchmill.worker.helper_count import HelperCount
-from batchmill.worker.hooks import ResultChunk
+from batchmill.worker.helpers.channel import Channel
+from batchmill.worker.helpers.helper_count import HelperCount
+from batchmill.worker.helpers.hooks import ResultChunk
 
 TASKS = TOYS.with_name("staged_tasks.py")
 MB = 1 << 20

@@ -10,9 +10,10 @@ from batchmill import api
 from batchmill.db import Scope
 from batchmill.tasks import Artifact, Record, Task
 from batchmill.tasks.registry import find_task
-from batchmill.worker import contents, turn
-from batchmill.worker.devices import new_child
-from batchmill.worker.supervisor import WorkerInfo
+from batchmill.worker.attempt import turn
+from batchmill.worker.helpers import contents
+from batchmill.worker.service.devices import new_child
+from batchmill.worker.service.supervisor import WorkerInfo
 
 MB = 1 << 20
 

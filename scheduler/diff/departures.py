@@ -1,0 +1,208 @@
+"""The files and rows whose records have left the input, and their way out of the output."""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection
+
+from ...common import processes
+from ...common.failpoints import Failpoint
+from ...db import Ledger, artifacts, records, runs, scans, stored_files, writes
+from ...db.rows import ArtifactRow, JobRow, RecordRow, RunRow
+from ...db.schema import COUNTED, LISTED, Mode, State
+from ...results.files import copy_to_store
+from ...storage.formats.block import Listed
+from ...storage.outputs.output import Writer
+from ..job_spec import JobSpec
+from ..paging import with_members
+from ..recovery import new_token
+from ..scan.row_changes import set_aside
+from .freshness import Root, output_paths
+from .table_view import TableView
+
+_FILES_AT_ONCE = 256
+
+
+@dataclass
+class DepartedFiles:
+    root: Root
+    records: list[RecordRow]
+    artifacts: list[ArtifactRow] = field(default_factory=list)
+    """Those that are still in the output, and that no other job counts on."""
+
+
+@dataclass
+class DepartedRows:
+    table: TableView
+    run: RunRow
+    members: list[Listed]
+    published: list[Listed] = field(default_factory=list)
+    """Those that are still in their shard, and that no other job counts on."""
+
+
+class Departures:
+    """A diff adds what it has found, of its own job and of others that have read its input."""
+
+    def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int) -> None:
+        self._ledger, self._spec, self._job_id = ledger, spec, job_id
+        self.files: list[DepartedFiles] = []
+        self.rows: list[DepartedRows] = []
+        self._gone: set[tuple[int, str]] = set()
+        """The job and key of each record."""
+        self._claimed: set[str] = set()
+        self._jobs = {job.id: job for job in spec.siblings}
+        self._same_command = {job_id} | {
+            job.id for job in spec.siblings if job.command == spec.fields["command"]
+        }
+
+    def add_records(self, root: Root, rows: Sequence[RecordRow]) -> None:
+        if rows := [row for row in rows if self._counts(row)]:
+            self._gone.update((row.job_id, row.key) for row in rows)
+            self.files.append(DepartedFiles(root, rows))
+
+    def add_rows(self, table: TableView, run: RunRow, members: list[Listed]) -> None:
+        if members and self._counts(run):
+            self._gone.update((run.job_id, member.key) for member in members)
+            self.rows.append(DepartedRows(table, run, members))
+
+    def _counts(self, row: RecordRow | RunRow) -> bool:
+        return self._spec.settings.prune or not (row.state == State.GONE and row.is_kept)
+
+    def find_in_output(self) -> None:
+        for each in self.files:
+            each.artifacts = self._artifacts_of(each)
+        listed_by_others = functools.lru_cache(4)(self._listed_by_others)
+        for rows in self.rows:
+            theirs = listed_by_others(rows.run.shard_id)
+            self._claimed.update(member.key for member in rows.members if member.key in theirs)
+            held = rows.table.published(rows.run.shard_id).rows
+            rows.published = [m for m in rows.members if m.key in held and m.key not in theirs]
+
+    def _listed_by_others(self, shard_id: int) -> set[str]:
+        theirs = self._ledger.read(runs.of_other_jobs, self._same_command, shard_id)
+        listed = with_members(self._ledger, (run for run in theirs if run.state in COUNTED))
+        return {
+            m.key for run, some in listed for m in some if (run.job_id, m.key) not in self._gone
+        }
+
+    def _artifacts_of(self, departed: DepartedFiles) -> list[ArtifactRow]:
+        root, owners = (
+            departed.root,
+            {p: r for r in departed.records for p in output_paths(r.outputs)},
+        )
+        known = self._ledger.read(artifacts.at, root.id or 0, root.listing.present(list(owners)))
+        made = [
+            artifact
+            for path, artifact in known.items()
+            if artifact.key == owners[path].key
+            and (artifact.job_id == owners[path].job_id or artifact.digest == owners[path].digest)
+        ]
+        unclaimed = self._ledger.read(self._unclaimed, root, made)
+        self._claimed |= {each.key for each in made} - {each.key for each in unclaimed}
+        return unclaimed
+
+    def _unclaimed(self, db: Connection, root: Root, files: list[ArtifactRow]) -> list[ArtifactRow]:
+        keys, claimed = {file.key for file in files}, collections.defaultdict(set)
+        for job_id in scans.jobs_in_root(db, root.id or 0) - self._same_command if files else ():
+            for key, row in records.by_key(db, job_id, keys).items():
+                if row.state in COUNTED and (job_id, key) not in self._gone:
+                    claimed[key].update(output_paths(row.outputs))
+        return [file for file in files if file.path not in claimed[file.key]]
+
+    @property
+    def unwanted_keys(self) -> set[str]:
+        """Those that no other job counts on."""
+        return {key for _, key in self._gone} - self._claimed
+
+    @property
+    def leaving(self) -> list[str]:
+        """The keys of the records that still have something in the output."""
+        of_files = (artifact.key for each in self.files for artifact in each.artifacts)
+        of_rows = (member.key for each in self.rows for member in each.published)
+        return list(dict.fromkeys([*of_files, *of_rows]))
+
+    def count_before(self, own: JobRow | None) -> int:
+        """How many records the input had, by the job that listed most."""
+        totals = {job.id: job.total for job in (*self._jobs.values(), *filter(None, [own]))}
+        return max((totals.get(job_id, 0) for job_id in {id_ for id_, _ in self._gone}), default=0)
+
+    def apply(self, scan: str) -> None:
+        """Take them out of the output, unless --append keeps them."""
+        self._set_aside_in_other_jobs()
+        for files in self.files:
+            if self._spec.settings.append:
+                self._ledger.write(records.keep_gone, [row.id for row in files.records])
+            else:
+                self._remove_files(files.root, files.artifacts)
+            if self._spec.settings.prune:
+                paths = [path for row in files.records for path in output_paths(row.outputs)]
+                there = files.root.output.holding(paths)
+                bare = [r.id for r in files.records if there.isdisjoint(output_paths(r.outputs))]
+                self._ledger.write(records.drop_gone, bare)
+        for rows in self.rows:
+            if rows.published or self._spec.settings.prune:
+                self._ledger.write(self._remove_rows, rows, scan)
+
+    def _set_aside_in_other_jobs(self) -> None:
+        def in_ledger(db: Connection, job_id: int, change: functools.partial[None]) -> None:
+            change(db)
+            scans.distrust_sources(db, job_id)
+
+        for files in self.files:
+            if theirs := [
+                r for r in files.records if r.state in LISTED and r.job_id != self._job_id
+            ]:
+                change = functools.partial(records.set_aside, unmet=theirs, state=State.GONE)
+                self._ledger.write(in_ledger, theirs[0].job_id, change)
+        for rows in self.rows:
+            if rows.run.state in LISTED and rows.run.job_id != self._job_id:
+                change = functools.partial(set_aside, places=_places(rows.run, rows.members))
+                self._ledger.write(in_ledger, rows.run.job_id, change)
+
+    def _remove_rows(self, db: Connection, rows: DepartedRows, scan: str) -> None:
+        settings, shard_id = self._spec.settings, rows.run.shard_id
+        if settings.prune:
+            unpublished = [*{*rows.members} - {*rows.published}]
+            runs.remove(db, runs.isolate(db, _places(rows.run, unpublished), [State.GONE]))
+        ids = runs.isolate(db, _places(rows.run, rows.published), [State.GONE])
+        if settings.append:
+            runs.set_state(db, ids, is_kept=True, mode=Mode.COMPUTE)
+        elif ids:
+            runs.set_state(db, ids, is_kept=False, mode=Mode.PRUNE if settings.prune else Mode.MOVE)
+            values = {"scan": scan, "schema": rows.table.schema_digest}
+            consent = {"may_overwrite": True} if settings.overwrite else {}
+            writes.register(db, self._job_id, {shard_id: None}, **values, **consent)
+            writes.request(db, self._job_id, [shard_id])
+
+    def _remove_files(self, root: Root, files: list[ArtifactRow]) -> None:
+        for some in _chunks(files):
+            stored, edited = copy_to_store(self._ledger, root.output.root, some)
+            self._ledger.write(stored_files.add, stored)
+            Failpoint.AFTER_FILES_STORED.reach()
+            if edited:  # The store could not give these back.
+                writer = Writer(
+                    processes.identify(), self._spec.fields["target"], self._spec.recipe
+                )
+                root.output.retire([each.path for each in edited], new_token(self._ledger), writer)
+            self._ledger.write(self._delete, root, some)
+
+    def _delete(self, db: Connection, root: Root, files: list[ArtifactRow]) -> None:
+        """Takes the lock of a fence, so that no attempt is publishing these paths."""
+        assert root.id
+        artifacts.lock_root(db, root.id)
+        now = artifacts.at(db, root.id, [file.path for file in files])
+        files = [file for file in files if now.get(file.path) == file]
+        paths = [file.path for file in self._unclaimed(db, root, files) if not file.in_flight]
+        root.output.delete(paths)
+        artifacts.remove(db, root.id, paths)
+
+
+def _places(run: RunRow, members: Sequence[Listed]) -> runs.Places:
+    return {run.block_id: [member.position for member in members]} if members else {}
+
+
+def _chunks(files: Sequence[ArtifactRow]) -> Iterator[list[ArtifactRow]]:
+    for first in range(0, len(files), _FILES_AT_ONCE):
+        yield list(files[first : first + _FILES_AT_ONCE])

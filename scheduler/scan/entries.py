@@ -1,0 +1,178 @@
+"""A task's records in the form in which the ledger keeps them."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import orjson
+
+from ...common import chunk_size
+from ...db import bad_input
+from ...db.sql import storable, storable_message
+from ...storage.digests import digest_bytes, digest_files, stamp_files
+from ...storage.inputs.embedded import pack_files, unpack_files
+from ...storage.paths import path_problem
+from ...tasks import Record, Source
+
+Item = TypeVar("Item")
+
+MAX_KEY_BYTES = 1000
+NOT_YET_KNOWN = "?"
+"""In a plan, the digest of a row that an earlier step has yet to make."""
+
+
+@dataclass(slots=True)
+class Entry:
+    key: str
+    position: int
+    line: int | None
+    data: str
+    digest: str
+    outputs: str | None
+    weight: int
+    problem: str | None = None
+    """Why its input is bad, if it is. Such a record fails without being tried."""
+    files: str | None = None
+    paths: Sequence[Path] = ()
+    stamp: str | None = None
+    selected: bool = True
+    is_numbered: bool = False
+
+    @property
+    def declared(self) -> int | None:
+        return self.outputs.count("\n") + 1 if self.outputs else None
+
+    def add_prefix(self, prefix: str) -> None:
+        """Put a prefix before the key and the outputs of a numbered row."""
+        self.key = prefix + self.key
+        self.outputs = self.outputs and prefix + self.outputs.replace("\n", f"\n{prefix}")
+        if not self.problem:
+            self.digest = digest_bytes(f"{self.key}\0{self.data}".encode())
+
+    def reject(self, problem: str, source: Source) -> None:
+        self.problem = storable_message(f"{self.place(source.name)}: {problem}")
+        self.digest = bad_input.digest_for(self.problem)
+
+    def place(self, source_name: str) -> str:
+        return place(source_name, self.position, self.line, self.files)
+
+
+class PlainRows(NamedTuple):
+    """Neighbouring records of a single table that have only a key, data and a line, by column."""
+
+    first: int
+    """The position of the first."""
+    keys: list[str]
+    digests: list[str]
+    lines: list[int | None]
+    data: list[bytes]
+
+    @property
+    def positions(self) -> range:
+        return range(self.first, self.first + len(self.keys))
+
+    def by_chunk(self) -> list["PlainRows"]:
+        count, step = len(self.keys), chunk_size.ROWS
+        edges = [0, *range(step - self.first % step, count, step), count]
+        return [
+            self._make([self.first + start, *(column[start:end] for column in self[1:])])
+            for start, end in itertools.pairwise(edges)
+        ]
+
+    def entries(self) -> list[Entry]:
+        columns = (
+            self.keys,
+            self.positions,
+            self.lines,
+            map(bytes.decode, self.data),
+            self.digests,
+        )
+        return [Entry(*fields, None, 0) for fields in zip(*columns, strict=True)]
+
+
+def place(source_name: str, position: int, line: int | None, files: str | None) -> str:
+    if files:
+        return str(unpack_files(files, str)[0])
+    # A JSON array may lie on a single line.
+    return f"{source_name}, " + (f"line {line}" if (line or 0) > 1 else f"record {position + 1}")
+
+
+def entry_of(record: Record, position: int, source: Source) -> Entry:
+    key, problem, outputs = record.key, record.problem, record.outputs
+    is_numbered = False
+    if type(key) is not str:
+        is_numbered, key = source.numbered and type(key) is int, str(key)
+    if len(key) > MAX_KEY_BYTES // 4 or not key.isprintable():
+        if len(key.encode(errors="replace")) > MAX_KEY_BYTES:
+            problem = f"its key is longer than {MAX_KEY_BYTES} bytes"
+            key = f"{key[:100]}… {digest_bytes(key.encode(errors='replace'))}"
+        key = storable(key)
+    try:
+        data = orjson.dumps(record.data)
+    except TypeError as error:
+        data, problem = b"null", problem or f"its data cannot be stored as JSON ({error})"
+    joined = None
+    if outputs:
+        for path in outputs:
+            if why := path_problem(path):
+                problem = problem or f'it cannot be saved as "{path[:100]}": {why}'
+                break
+        else:
+            joined = "\n".join(outputs)
+    # The lines of a file are known by their content, so that moving one recomputes nothing.
+    is_line = source.gathered_into and not source.shard_size
+    digest = digest_bytes(data if is_line else key.encode() + b"\0" + data)
+    entry = Entry(key, position, record.line, data.decode(), digest, joined, record.weight)
+    entry.is_numbered = is_numbered
+    if record.files:
+        try:
+            entry.files = pack_files(record.files)
+            entry.paths = record.files
+        except TypeError:
+            problem = "the name of its file is not valid Unicode. Rename the file"
+    if problem:
+        entry.reject(problem, source)
+    return entry
+
+
+def with_row_number(key: str, position: int) -> str:
+    """The key of a table's row whose id an earlier row has too."""
+    return f"{key} (row {position + 1})"
+
+
+def without_row_number(key: str) -> str:
+    return key.partition(" (row ")[0]
+
+
+def without_contents(digest: str) -> str:
+    """A record's digest before its files are read."""
+    return digest.partition("+")[0]
+
+
+def with_contents(digest: str, paths: Sequence[Path]) -> str:
+    """A record's digest once its files are read. The first part stays that of its data."""
+    return f"{without_contents(digest)}+{digest_files(paths)}"
+
+
+def read_files(entry: Entry, known: tuple[str | None, str] | None, source: Source) -> None:
+    """Bring an entry's files into its digest, unless their known (stamp, digest) still holds."""
+    try:
+        entry.stamp = stamp_files(entry.paths)
+        if known and known[0] == entry.stamp and known[1].startswith(entry.digest):
+            entry.digest = known[1]
+        else:
+            entry.digest = with_contents(entry.digest, entry.paths)
+    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        entry.reject(f"it cannot be read ({error.strerror or 'not found'})", source)
+
+
+def in_batch_order(items: Sequence[Item], path: str = "") -> Sequence[Item]:
+    """Heavy records first, so that a lack of memory shows at once; and repeats side by side."""
+    weight = operator.attrgetter(path + "weight")
+    if not any(map(weight, items)):
+        return items
+    by_content = sorted(items, key=operator.attrgetter(path + "data"))
+    return sorted(by_content, key=weight, reverse=True)

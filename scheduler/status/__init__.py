@@ -1,0 +1,1 @@
+"""What a job has done: its progress, its findings, and checks of its output."""

@@ -1,0 +1,123 @@
+"""Claiming records for an attempt, and taking the attempt back unless it commits."""
+
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Iterator
+
+from sqlalchemy import Connection
+
+from ...common.errors import describe
+from ...db import attempts, claims, progress
+from ...db.attempts import Revoked
+from ...db.claims import BatchLimits, Claim, Claimed
+from ...db.records import WriteConflict
+from ...db.schema import Mode
+from ...scheduler.recovery import new_token, withdraw
+from ...storage.outputs import open_output
+from ...storage.outputs.output import Withdrawn
+from ...storage.paths import remap
+from ..blame import ProcessBroken
+from .batch import Batch
+from .bulk import BulkRun
+from .job_context import JobContext, not_mounted
+from .overlap import Abandoned
+
+_log = logging.getLogger("batchmill")
+
+EXIT_BROKEN = 70
+_MAX_COUNTED = 20_000
+
+
+@contextlib.contextmanager
+def claimed(job: JobContext, *, alone: bool) -> Iterator[Batch | None]:
+    """Claim a batch, whose lease the parent renews. `alone` says that the child has no other."""
+    heartbeat, token = job.child.heartbeat, new_token(job.ledger)
+    heartbeat.acquire(token)
+    try:
+        claim = _claim(job, token, alone)
+        batch = claim and _open(job, claim)
+        if batch is None:
+            yield None
+        else:
+            with _taking_back_on_error(job, batch.claim):
+                yield batch
+    finally:
+        heartbeat.release(token)  # Last, so that the parent tidies up if we are killed.
+
+
+def _claim(job: JobContext, token: str, alone: bool) -> Claim | None:
+    if not (size := job.ledger.read(_fair_size, job)):
+        return None
+    limits = BatchLimits(size, job.sizer.max_chars, alone, is_exact=bool(job.row.batch_size))
+    return job.ledger.write(claims.claim, job.id, job.scope, limits, token, job.child.claimant)
+
+
+def _fair_size(db: Connection, job: JobContext) -> int:
+    """Near the end of a job, leave the other children their share."""
+    size = job.sizer.size
+    cap = min(size * job.peers, _MAX_COUNTED) if job.peers > 1 else 1
+    pending = progress.claimable(db, job.id, job.scope, cap)
+    if pending == cap or (pending and (job.row.batch_size or job.sizer.is_brief(pending))):
+        return size
+    return math.ceil(pending / job.peers)
+
+
+def _open(job: JobContext, claim: Claim) -> Batch | None:
+    with _taking_back_on_error(job, claim, has_staging=False):
+        output = open_output(remap(claim.location))
+        if not output.is_reachable():
+            raise not_mounted(output.root)
+    with _taking_back_on_error(job, claim):
+        is_plain = (
+            job.calls_in_bulk
+            and not claim.isolated
+            and claim.rows[:1]
+            and claim.rows[0].mode in (Mode.COMPUTE, Mode.OVERWRITE)
+        )
+        in_bulk = ((row, job.blocks.of(row)) for row in claim.rows if is_plain and row.block_id)
+        bulk = [BulkRun(row, block) for row, block in in_bulk if not block.has_files]
+        taken = {run.run.id for run in bulk}
+        rows = _records_of(job, [row for row in claim.rows if row.id not in taken])
+        return Batch(claim, rows, bulk, output, output.stage(claim.token, job.writer))
+    return None
+
+
+def _records_of(job: JobContext, claimed: list[Claimed]) -> list[Claimed]:
+    """Expand each run into its records, which share the run's fields from `id` on."""
+    rows, new = [], tuple.__new__  # Quicker than the named tuple's own constructor.
+    for row in claimed:
+        if row.block_id is None:
+            rows.append(row)
+            continue
+        data, of_run = job.blocks.of(row).data, row[Claimed._fields.index("id") :]
+        members = job.blocks.members(row)
+        rows += [
+            new(Claimed, (key, data[at], outputs, line, files, at, digest, stamp, None, *of_run))
+            for at, key, digest, line, outputs, files, stamp in members
+        ]
+    return rows
+
+
+@contextlib.contextmanager
+def _taking_back_on_error(
+    job: JobContext, claim: Claim, *, has_staging: bool = True
+) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, ProcessBroken | SystemExit) and not job.child.in_process:
+            # End as a crash would, so that the parent narrows down the record to blame.
+            exited = isinstance(error, SystemExit)
+            cause = f"the worker child exited ({describe(error)})" if exited else str(error)
+            job.child.heartbeat.update(exit_reason=cause[:600])
+            os._exit(EXIT_BROKEN)
+        if isinstance(error, Revoked | WriteConflict | Withdrawn):
+            _log.info("A batch of job %d was taken back", job.id)
+        # Whatever fails here, recovery finishes later.
+        job.ledger.write(attempts.revoke, claim.token)
+        if not has_staging or withdraw(claim.location, claim.token):
+            job.ledger.write(attempts.free, claim.token)
+        if not isinstance(error, Revoked | WriteConflict | Withdrawn | Abandoned):
+            raise

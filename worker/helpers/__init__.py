@@ -1,0 +1,1 @@
+"""Decoding and encoding, in a child or in its helper processes."""

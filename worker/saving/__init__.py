@@ -1,0 +1,1 @@
+"""From a batch's results to the output: packs, the writer, the fence and the commit."""

@@ -1,0 +1,190 @@
+"""Which rows a table or shard is to have after a job's write, and in which order."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...db import runs, shards
+from ...db.rows import RunRow, WriteRow
+from ...db.schema import OPEN, State, Trouble
+from ...results.lookup import kept_columns, labels_of, labels_of_runs
+from ...results.published import Published
+from ...scheduler.diff.other_jobs import keys_listed_by_others
+from ...scheduler.paging import with_members
+from ...storage.formats.block import positions_in
+from ..attempt.job_context import JobContext
+
+Place = tuple[int, int]
+"""A record's block and position."""
+
+GAP = 0
+"""The label of a table's row that has no result."""
+
+
+class Wanted(NamedTuple):
+    """Some rows, by column."""
+
+    keys: Callable[[], Sequence[str]]
+    """They are read again when needed, since a large table's would fill the memory."""
+    labels: np.ndarray
+    blocks: np.ndarray
+    """0 for a gap, and for a row that only stays. The others are done records of the job."""
+    positions: np.ndarray
+
+    def first(self, count: int) -> "Wanted":
+        return Wanted(lambda: self.keys()[:count], *(column[:count] for column in self[1:]))
+
+
+class KeysOnDemand(Sequence[str]):
+    """Some keys of a chunk. Most formats need few of them, or none."""
+
+    def __init__(self, chunk: Wanted, some: slice) -> None:
+        self._chunk, self._some = chunk, some
+
+    def __len__(self) -> int:
+        return self._some.stop - self._some.start
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._chunk.keys()[self._some][index]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._chunk.keys()[self._some]
+
+
+class WantedRows:
+    def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[Place]) -> None:
+        """The records of the attempt with this `token` count as done, but for the `failed`."""
+        self._job, self._write, self._token, self._failed = job, write, token, failed
+        self._runs = job.ledger.read(runs.of_shard, job.id, write.id)
+        self._states = set(map(self._state_of, self._runs)) | ({State.FAILED} if failed else set())
+        self.is_finished = self._states.isdisjoint(OPEN)
+        self.chunks: list[Wanted] = []
+        self.trouble: Trouble | None = None
+        self.message: str | None = None
+
+    def _state_of(self, run: RunRow) -> str:
+        return State.DONE if run.attempt == self._token else run.state
+
+    @property
+    def length(self) -> int:
+        return sum(len(chunk.labels) for chunk in self.chunks)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.uint64), *(chunk.labels for chunk in self.chunks)])
+
+
+class TableRows(WantedRows):
+    """The job's records, in the order of its input."""
+
+    def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[Place]) -> None:
+        super().__init__(job, write, token, failed)
+        by_segment = itertools.groupby(self._runs, lambda run: (run.source_id, run.segment))
+        self.chunks = [self._chunk_of(list(some)) for _, some in by_segment]
+        self._judge()
+
+    def _chunk_of(self, some: list[RunRow]) -> Wanted:
+        positions = np.concatenate([positions_in(run) for run in some])
+        sizes, order = [run.size for run in some], positions.argsort()
+        done_in = [run.block_id * (self._state_of(run) == State.DONE) for run in some]
+        blocks, positions = np.repeat(done_in, sizes)[order], positions[order]
+        if self._failed:
+            places = zip(blocks.tolist(), positions.tolist(), strict=True)
+            blocks *= [place not in self._failed for place in places]
+        keys = functools.partial(self._job.blocks.keys, some)
+        labels = labels_of_runs(self._job.blocks, some)
+        return Wanted(keys, labels * (blocks != 0), blocks, positions)
+
+    def _judge(self) -> None:
+        words = {State.FAILED: "failed", State.UNSELECTED: "not selected"}
+        gaps = " or ".join(word for state, word in words.items() if state in self._states)
+        if self.is_finished and not gaps:
+            return
+        if self.is_finished and self._job.row.allow_partial:
+            self.trouble = Trouble.PARTIAL
+            self.message = f"written with placeholders for the records that are {gaps}"
+        elif not (self._write.may_preview and self._cut_to_preview()):
+            self.trouble = Trouble.WITHHELD
+            self.message = (
+                f"withheld, since some of its records are {gaps or 'not finished'}. "
+                "Finish them, or pass --allow-partial to write it with gaps."
+            )
+
+    def _cut_to_preview(self) -> bool:
+        """Keep the rows up to the first gap, unless a failure made that."""
+        total, is_later_step = self.length, bool(self._job.row.follow)
+        length = int(np.append(self.labels == GAP, True).argmax())
+        # The steps before may have dropped all of the first rows.
+        if State.FAILED in self._states or not (length or is_later_step):
+            return False
+        starts = itertools.accumulate((len(chunk.labels) for chunk in self.chunks), initial=0)
+        pairs = zip(self.chunks, starts, strict=False)
+        self.chunks = [chunk.first(length - start) for chunk, start in pairs if start < length]
+        # A later step lists no more rows than have come to it.
+        of_all = "" if is_later_step else f" of {total:,}"
+        self.trouble = Trouble.PREVIEW
+        self.message = (
+            f"it has only the first {length:,}{of_all} rows. "
+            "For all of them, give the command without --limit."
+        )
+        return True
+
+
+class ShardRows(WantedRows):
+    """The job's finished records, and the old rows that it neither replaces nor drops."""
+
+    def __init__(
+        self, job: JobContext, write: WriteRow, token: str, failed: set[Place], published: Published
+    ) -> None:
+        super().__init__(job, write, token, failed)
+        # If two records have one id, the one listed later wins.
+        listed = sorted((r for r in self._runs if r.state != State.GONE), key=lambda r: r.block_id)
+        own = {member.key: (member, run) for run in listed for member in job.blocks.members(run)}
+        leaving = job.ledger.read(runs.leaving, write.id)
+        self.left_runs = [run.id for run in leaving]
+        self.dropped = self._keys_in(leaving)
+        """The old rows that are meant to go, unless the job has their records as done."""
+        old = published.rows if self._may_stay(published) else {}
+        rows = []
+        for key in job.ledger.read(shards.keys_of, write.id):
+            member, run = own.get(key, (None, None))
+            if member and run:
+                state = State.FAILED if (run.block_id, member.position) in failed else None
+                if (state := state or self._state_of(run)) == State.DONE:
+                    rows.append((key, member.digest, run.block_id, member.position))
+                    continue
+                self.dropped.discard(key)
+                if state == State.FAILED and not (key in old and old[key].digest == member.digest):
+                    self.dropped.add(key)
+            if key in old and key not in self.dropped:
+                rows.append((key, old[key].digest, 0, 0))
+        self.own_keys = own.keys()
+        self.keys, self.digests, blocks, positions = list(zip(*rows, strict=True)) or [()] * 4
+        if rows:
+            labels = labels_of(self.keys, self.digests)
+            self.chunks = [Wanted(lambda: self.keys, labels, np.array(blocks), np.array(positions))]
+
+    def _keys_in(self, leaving: Sequence[RunRow]) -> set[str]:
+        if not leaving:
+            return set()
+        ledger = self._job.ledger
+        keys = {member.key for _, members in with_members(ledger, leaving) for member in members}
+        return keys - keys_listed_by_others(ledger, self._job.row.command, self._write.id)
+
+    def _may_stay(self, published: Published) -> bool:
+        """Only rows of the job's recipe, and with its columns, may lie beside its own."""
+        if not published.is_of(self._job.row.recipe):
+            return False
+        options = published.edition[0].options
+        return options is None or kept_columns(options) == kept_columns(self._job.row.options)
+
+    def leave_out(self, is_lost: np.ndarray) -> None:
+        """Give up the rows that were only to stay, and whose results are nowhere."""
+        kept = ~is_lost
+        self.keys = list(itertools.compress(self.keys, kept))
+        self.digests = list(itertools.compress(self.digests, kept))
+        columns = (column[kept] for column in self.chunks[0][1:])
+        self.chunks = [Wanted(lambda: self.keys, *columns)] if self.keys else []

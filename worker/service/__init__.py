@@ -1,0 +1,1 @@
+"""A worker's processes: Celery, the local pool, and their supervision."""

@@ -1,0 +1,81 @@
+"""A child of the local pool. It takes turns at its jobs until its parent ends it."""
+
+import gc
+import logging
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from ...db import Scope
+    from ...scheduler.task_spec import PackedClass
+    from .supervisor import WorkerInfo
+
+_IDLE_SECONDS = 0.05
+
+
+class ChildConfig(NamedTuple):
+    worker_info: "WorkerInfo"
+    slot: int
+    scopes: Mapping[int, "Scope"]
+    """The scope of each job that it is to work on, earlier steps first."""
+    tasks: Mapping[int, "PackedClass"]
+    """The task classes of these jobs, and of the steps before them."""
+    import_path: Sequence[str]
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # Until the handlers can be imported.
+    gc.disable()  # Until the imports are done.
+    from ...db import jobs, progress
+    from ...db.schema import JobState
+    from ...scheduler.task_spec import unpack_class
+    from ..attempt.turn import Turns
+    from .descendants import outlast_stop_signals
+    from .devices import ThreadShare, new_child, set_up_process, take_gpu
+
+    outlast_stop_signals()
+    if not select.select([0], [], [], 0)[0]:  # A spare has time to kill.
+        import pyarrow
+
+        pyarrow.array(())  # The first call imports pandas, where that is installed.
+    try:
+        config: ChildConfig = pickle.load(sys.stdin.buffer)
+    except EOFError:  # A spare, whose parent has been killed.
+        os._exit(0)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    logging.getLogger("batchmill").disabled = True  # The parent reports, from the ledger.
+    sys.path[:] = config.import_path
+    child = new_child(config.worker_info, take_gpu(config.slot))
+    set_up_process(child)
+    ThreadShare(config.worker_info).apply(child)
+    child.kinds = {job_id: unpack_class(packed) for job_id, packed in config.tasks.items()}
+    turns = Turns(child)
+
+    def take_a_turn(job_id: int) -> bool:
+        job, scope = child.ledger.read(jobs.get, job_id), config.scopes[job_id]
+        has_work = child.ledger.read(progress.claimable, job_id, scope, 1)
+        is_active = job and job.state == JobState.ACTIVE
+        return bool(job and is_active and has_work and turns.take(job, scope).records)
+
+    while not child.heartbeat.must_stop():
+        if not sum(map(take_a_turn, config.scopes)):
+            time.sleep(_IDLE_SECONDS)
+    os._exit(0)
+
+
+def _die_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""The local pool of `run`: children that are started once there is work, and die with us."""
+
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+
+from ...db import Ledger, Scope, progress, workers
+from ...db.schema import State
+from ...scheduler.task_spec import pack_class
+from ...tasks import Task
+from .child import ChildConfig
+from .spawning import spawn
+from .supervisor import Supervisor
+
+_FAILED_STARTS = 3
+_EXIT_SECONDS = 10
+
+
+class LocalPool:
+    def __init__(self, ledger: Ledger, kinds: Mapping[int, type[Task]]) -> None:
+        self._ledger = ledger
+        self._tasks = {job_id: pack_class(kind) for job_id, kind in kinds.items()}
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._died_at_work: set[int] = set()
+        self._failed_starts = 0
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def fill(self, supervisor: Supervisor, scopes: Mapping[int, Scope], held_back: int) -> None:
+        """Start children, or replace dead ones, as far as there is work for them."""
+        worker_info = supervisor.worker_info
+        with self._lock:
+            for index, child in list(self._children.items()):
+                if child.poll() is not None and supervisor.has_reaped(child.pid):
+                    if child.returncode == 1 and child.pid not in self._died_at_work:
+                        self._failed_starts += 1
+                    _close(self._children.pop(index))
+            if self._failed_starts >= _FAILED_STARTS:
+                message = "Its children fail as they start. Their error is printed above."
+                for job_id in scopes:
+                    self._ledger.write(workers.report_fault, job_id, worker_info.worker_id, message)
+            elif len(self._children) < worker_info.concurrency and not self._closed:
+                slots = range(worker_info.concurrency - held_back)
+                free = [index for index in slots if index not in self._children]
+                wanted = sum(
+                    self._ledger.read(progress.claimable, job_id, scope, worker_info.concurrency)
+                    for job_id, scope in scopes.items()
+                )
+                idle = len(self._children) - supervisor.busy_children()
+                if self._children and wanted == 1 and not self._has_records(scopes):
+                    return  # A last write, which the child that made its rows is about to take.
+                for index in free[: max(0, wanted - idle)]:
+                    config = ChildConfig(worker_info, index, scopes, self._tasks, sys.path)
+                    self._children[index] = _start(config)
+
+    def _has_records(self, scopes: Mapping[int, Scope]) -> bool:
+        return any(self._ledger.read(progress.has, job_id, State.PENDING) for job_id in scopes)
+
+    def exit_code_of(self, pid: int) -> int | None:
+        self._died_at_work.add(pid)
+        children = list(self._children.values())
+        return next((child.poll() for child in children if child.pid == pid), None)
+
+    def close(self, supervisor: Supervisor) -> None:
+        with self._lock:
+            self._closed = True
+        supervisor.stop_soon()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        try:
+            while supervisor.busy_children() and time.monotonic() < deadline:
+                time.sleep(0.01)
+        finally:
+            for child in self._children.values():
+                child.kill()  # It is idle, and a model is slow to unload in good order.
+                child.wait()
+                _close(child)
+
+
+def _start(config: ChildConfig) -> subprocess.Popen[bytes]:
+    child = spawn()
+    assert child.stdin
+    threading.Thread(target=_send, args=(child, pickle.dumps(config)), daemon=True).start()
+    return child
+
+
+def _send(child: subprocess.Popen[bytes], config: bytes) -> None:
+    assert child.stdin
+    unsent = memoryview(config)
+    try:
+        while unsent:
+            unsent = unsent[child.stdin.write(unsent) :]
+    except (OSError, ValueError):  # It has died, which `fill` will see.
+        return
+
+
+def _close(child: subprocess.Popen[bytes]) -> None:
+    if child.stdin:
+        child.stdin.close()
