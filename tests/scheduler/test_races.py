@@ -83,7 +83,7 @@ def test_a_run_does_not_start_on_unfinished_records_that_have_left_the_input(
     mill_run({"a": "old", "b": "leaves"})
     totals = []
     monkeypatch.setattr(
-        LocalWorker, "work_on", lambda *_: totals.append(any_mill.job().row().total)
+        LocalWorker, "work_on", lambda *_, **__: totals.append(any_mill.job().row().total)
     )
     mill_run({"a": "edited"})
     assert set(totals) == {1}

@@ -352,7 +352,7 @@ def test_a_table_that_cannot_be_adopted_is_kept():
     mine = "id,text,length,said,number,notes\nr0,text 0,6,a,1,mine\nr1,text 1,6,b,2,too\n"
     Path("out.csv").write_text(mine)
     api.run(ask, workers=0, input="in.jsonl", output="out.csv", adopt=True)
-    assert read("out.csv")["r0"]["said"] == "first:text 0"
+    assert "r0,text 0,6,first:text 0," in Path("out.csv").read_text()
     assert Path("out.csv.outdated").read_text() == mine
 
 

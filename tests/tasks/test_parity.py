@@ -110,7 +110,7 @@ def test_a_folder_is_a_record_per_case_or_one_stream_of_chunks(mill, speech):
         np.savez(
             chunks / f"chunk_{number}.npz", **{k: v for k, v in case.items() if "state" not in k}
         )
-    assert "Drift" in mill("run", "onnx-parity", "--input-file", chunks, *carry).out
+    assert "Drift" in mill("run", "onnx-parity", "--input-file", chunks, *carry, "--append").out
     drift = json.loads((speech / "parity/chunks.json").read_text())["drift"]
     assert [row["chunk"] for row in drift] == ["chunk_1.npz", "chunk_2.npz", "chunk_10.npz"]
 

@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import pickle
-import select
 import signal
 import sys
 import threading
@@ -42,10 +41,6 @@ def main() -> None:
     from .devices import ThreadShare, new_child, set_up_process, take_gpu
 
     outlast_stop_signals()
-    if not select.select([0], [], [], 0)[0]:  # A spare has time to kill.
-        import pyarrow
-
-        pyarrow.array(())  # The first call imports pandas, where that is installed.
     try:
         config: ChildConfig = pickle.load(sys.stdin.buffer)
     except EOFError:  # A spare, whose parent has been killed.
