@@ -12,7 +12,7 @@ from .records import WriteConflict
 from .schema import block_hashes, blocks
 
 _CACHED_BLOCKS = 4
-_PARTS = {"listing": blocks.c.listing, "data": blocks.c.data, "hashes": block_hashes.c.hashes}
+_PARTS = {part.key: part for part in (*blocks.c["listing", "data"], *block_hashes.c)}
 _WITH_HASHES = blocks.outerjoin(block_hashes, block_hashes.c.block_id == blocks.c.id)
 
 

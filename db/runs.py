@@ -117,7 +117,8 @@ def add(
     row = insert(blocks).values(**place, listing=block.listing, data=block.data)
     block_id = db.scalar(row.returning(blocks.c.id))
     if block.hashes:
-        db.execute(insert(block_hashes).values(block_id=block_id, hashes=block.hashes))
+        hashes = {"hashes": block.hashes, "window": block.window}
+        db.execute(insert(block_hashes).values(block_id=block_id, **hashes))
     common = {"job_id": job_id, **place, "block_id": block_id, "data": "", "chars": block.chars}
     rows = []
     for shard_id, state, positions in runs:

@@ -208,6 +208,7 @@ block_hashes = Table(
     "block_hashes",
     metadata,
     Column("block_id", _Id, primary_key=True),
+    Column("window_digest", Text, key="window"),  # Of the rows that the scan read together.
     Column("hashes", LargeBinary, nullable=False),
 )
 

@@ -228,7 +228,8 @@ class Diff(ABC):
             self._look_at(entries, reading)
 
     def _read(self, name: str, table: TableView | None) -> Reading:
-        reading, windows = self._begin_reading(name, table), self.input.windows(name)
+        reading = self._begin_reading(name, table)
+        windows = self.input.windows(name, functools.partial(self._take_unread, reading))
         while self.needs_diff(reading.root, table) and (window := next(windows, None)):
             if isinstance(window, PlainRows):
                 self._take_rows(window, reading)
@@ -252,15 +253,21 @@ class Diff(ABC):
         """False unless they are all new or all unchanged, and so need no look one by one."""
         table, hashes = reading.table, np.stack([hashes_of(rows.keys), hashes_of(rows.digests)])
         assert table
-        if not (window := self.row_diff.compare_plain(rows, hashes, reading.id, table)):
-            return False
-        try:
-            self.act_on_rows(window)
-        except WriteConflict:
-            return False
+        window = self.row_diff.compare_plain(rows, hashes, reading.id, table)
+        return window is not None and self._succeeds(lambda: self._take_all(window, hashes))
+
+    def _take_unread(self, reading: Reading, positions: range, digest: str) -> bool:
+        assert reading.table
+        with contextlib.suppress(WriteConflict):
+            if found := self.row_diff.compare_unread(positions, digest, reading.id, reading.table):
+                self._take_all(*found)
+                return True
+        return False
+
+    def _take_all(self, window: RowWindow, hashes: np.ndarray) -> None:
+        self.act_on_rows(window)
         self.row_diff.note_plain(keys := hashes[0].copy())
-        table.handover.meet(keys, paired(*hashes))
-        return True
+        window.table.handover.meet(keys, paired(*hashes))
 
     def _prefix_numbered_rows(self, entries: list[Entry], reading: Reading) -> None:
         if numbered := [entry for entry in entries if entry.is_numbered]:

@@ -232,13 +232,10 @@ class RowDiff:
     ) -> RowWindow | None:
         """`hashes` are of the rows' keys and digests. None unless all are new, or all are done."""
         keys, labels = hashes[0], paired(*hashes)
-        if (np.diff(np.sort(keys)) == 0).any() or self._seen_in_table.has(keys).any():
+        if self._has_met(keys):
             return None
-        segments = (rows.first // chunk_size.ROWS, rows.positions[-1] // chunk_size.ROWS)
-        around = self._ledger.read(runs.in_segments, source_id, *segments)
-        window = RowWindow(source_id, table, segments, {run.block_id for run in around})
-        before_end = (run for run in around if run.position < rows.positions.stop)
-        if here := [run for run in before_end if positions_in(run).max() >= rows.first]:
+        window, here = self._window_at(rows.positions, source_id, table)
+        if here:
             window.done = len(labels)
             return window if self._are_done(rows.positions, labels, here, table) else None
         shard_id = table.only_shard
@@ -248,6 +245,36 @@ class RowDiff:
         window.new, window.shard_ids = (rows, hashes), {shard_id}
         table.refuse_rivals(window.shard_ids)
         return window
+
+    def _window_at(
+        self, positions: range, source_id: int, table: TableView
+    ) -> tuple[RowWindow, list[RunRow]]:
+        """A window with no changes yet, and the runs that reach into it."""
+        segments = (positions[0] // chunk_size.ROWS, positions[-1] // chunk_size.ROWS)
+        around = self._ledger.read(runs.in_segments, source_id, *segments)
+        window = RowWindow(source_id, table, segments, {run.block_id for run in around})
+        before_end = (run for run in around if run.position < positions.stop)
+        return window, [run for run in before_end if positions_in(run).max() >= positions.start]
+
+    def compare_unread(
+        self, positions: range, digest: str, source_id: int, table: TableView
+    ) -> tuple[RowWindow, np.ndarray] | None:
+        """None unless the rows were listed under this digest and are done. Gives their hashes."""
+        window, here = self._window_at(positions, source_id, table)
+        window.done, found = sum(run.size for run in here), []
+        if table.shards_to_check or window.done != len(positions):
+            return None
+        for run in here:
+            block = self._blocks.of(run)
+            if run.state != State.DONE or run.outputs or block.window != digest:
+                return None
+            found.append(block.hashes(run))
+        hashes = np.hstack(found)
+        return None if self._has_met(hashes[0]) else (window, hashes)
+
+    def _has_met(self, keys: np.ndarray) -> bool:
+        """Whether any of the keys comes twice, among these or in the table so far."""
+        return bool((np.diff(np.sort(keys)) == 0).any() or self._seen_in_table.has(keys).any())
 
     def _are_done(
         self, positions: range, labels: np.ndarray, here: list[RunRow], table: TableView

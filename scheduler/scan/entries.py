@@ -69,6 +69,8 @@ class PlainRows(NamedTuple):
     digests: list[str]
     lines: list[int | None]
     data: list[bytes]
+    window: str | None = None
+    """The digest of the window that they were read with, by which a later scan may skip it."""
 
     @property
     def positions(self) -> range:
@@ -77,10 +79,11 @@ class PlainRows(NamedTuple):
     def by_chunk(self) -> list["PlainRows"]:
         count, step = len(self.keys), chunk_size.ROWS
         edges = [0, *range(step - self.first % step, count, step), count]
-        return [
-            self._make([self.first + start, *(column[start:end] for column in self[1:])])
-            for start, end in itertools.pairwise(edges)
-        ]
+        return [self._only(slice(*ends)) for ends in itertools.pairwise(edges)]
+
+    def _only(self, some: slice) -> "PlainRows":
+        columns = (self.keys[some], self.digests[some], self.lines[some], self.data[some])
+        return PlainRows(self.first + some.start, *columns, self.window)
 
     def entries(self) -> list[Entry]:
         columns = (

@@ -9,7 +9,7 @@ import pickle
 import tempfile
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from ...common import chunk_size
@@ -18,6 +18,7 @@ from ...db.rows import SourceRow
 from ...db.sql import storable
 from ...storage.cells import compact_json
 from ...storage.digests import checksum, digest_bytes, digest_files, digest_value, stamp_files
+from ...storage.inputs.columns import Unread
 from ...storage.inputs.remarks import collecting
 from ...tasks import Record, Skipped, Source, Task
 from ...tasks.contract.records import PlainRecords
@@ -29,6 +30,8 @@ _WINDOW_BYTES = 8 << 20
 _CHUNKS_PER_WINDOW = 8
 
 Window = list[Entry] | PlainRows
+Skip = Callable[[range, str], bool]
+"""Takes the rows at some positions by their digest alone. False if they must be read after all."""
 
 
 def is_whole_table(source: Source) -> bool:
@@ -79,6 +82,7 @@ class Input:
         self.cut: tuple[str, int] | None = None
         """The source in which --limit ran out, and the position at which it did."""
         self._allowance = settings.limit
+        self._skip: Skip | None = None
         self._fingerprints: dict[str, dict[str, str]] = {}
         self._unread: dict[str, Iterator[Window]] = {}
         self._spooled: dict[str, list[int]] = collections.defaultdict(list)
@@ -111,7 +115,8 @@ class Input:
         is_of_use = self._settings.selects_all or is_whole_table(source) or (known and known.digest)
         return {"stamp": stamp, "digest": digest_of(source) if is_of_use else ""}
 
-    def windows(self, name: str) -> Iterator[Window]:
+    def windows(self, name: str, skip: Skip | None = None) -> Iterator[Window]:
+        self._skip = None if self.is_reading_ahead else skip
         if name not in self._unread:
             self.skipped[name] = collections.Counter()
             self._unread[name] = self._windows_of(name)
@@ -129,13 +134,23 @@ class Input:
             return next(self._unread[name], None)
 
     def _windows_of(self, name: str) -> Iterator[Window]:
-        source, position = self.sources[name], 0
-        if not (source.read_many and self._settings.selects_all):
+        source = self.sources[name]
+        if source.read_many and self._settings.selects_all:
+            self.lengths[name] = yield from self._in_windows(name, source.read_many(), 0)
+        else:
             yield from _windows(self._entries(name), source.shard_size or 1)
-            return
-        for kind, items in itertools.groupby(_dumped(source.read_many()), type):
+
+    def _in_windows(
+        self, name: str, listed: Iterable[Any], position: int, digest: str | None = None
+    ) -> Generator[Window, None, int]:
+        """Returns the position after the last."""
+        source = self.sources[name]
+        for kind, items in itertools.groupby(_dumped(listed), type):
+            if kind is Unread:
+                position = yield from self._unless_known(name, items, position)
+                continue
             if kind is PlainRecords:
-                windows = _plain_windows(items, position)
+                windows = _plain_windows(items, position, digest)
             elif issubclass(kind, Record):
                 entries = map(entry_of, items, itertools.count(position), itertools.repeat(source))
                 windows = _windows(entries, 1)
@@ -145,7 +160,19 @@ class Input:
             for window in windows:
                 position += len(window.keys if isinstance(window, PlainRows) else window)
                 yield window
-        self.lengths[name] = position
+        return position
+
+    def _unless_known(
+        self, name: str, groups: Iterator[Unread], position: int
+    ) -> Generator[Window, None, int]:
+        while some := _filling(groups, _end_of_window(position) - position):
+            positions = range(position, position + sum(group.length for group in some))
+            digest = digest_value([position, *(group.digest for group in some)])
+            if not (self._skip and self._skip(positions, digest)):
+                listed = (item for group in some for item in group.read())
+                yield from self._in_windows(name, listed, position, digest)
+            position = positions.stop
+        return position
 
     def _entries(self, name: str) -> Iterator[Entry]:
         source, settings, position = self.sources[name], self._settings, -1
@@ -221,12 +248,28 @@ def _dumped(items: Iterable[Any]) -> Iterator[Any]:
         yield from dumped
 
 
-def _plain_windows(groups: Iterable[PlainRecords], first: int) -> Iterator[PlainRows]:
+def _end_of_window(first: int) -> int:
     """Each is a transaction, so they grow. The first is one chunk, so that workers start soon."""
-    window, size, chunks = PlainRows(first, [], [], [], []), 0, 1
+    chunks = first // chunk_size.ROWS
+    return (chunks + min(max(chunks, 1), _CHUNKS_PER_WINDOW)) * chunk_size.ROWS
+
+
+def _filling(groups: Iterator[Unread], length: int) -> list[Unread]:
+    """The next groups, until they fill a window."""
+    taken, size = [], 0
+    while length > 0 and size <= _WINDOW_BYTES and (group := next(groups, None)):
+        taken.append(group)
+        length, size = length - group.length, size + group.size
+    return taken
+
+
+def _plain_windows(
+    groups: Iterable[PlainRecords], first: int, digest: str | None
+) -> Iterator[PlainRows]:
+    window, size = PlainRows(first, [], [], [], [], digest), 0
     for keys, data, lines in groups:
         while keys:
-            end = (window.first // chunk_size.ROWS + chunks) * chunk_size.ROWS
+            end = _end_of_window(window.first)
             room = end - window.positions.stop
             window.keys.extend(keys[:room])
             window.digests.extend(map(digest_bytes, data[:room]))
@@ -236,8 +279,7 @@ def _plain_windows(groups: Iterable[PlainRecords], first: int) -> Iterator[Plain
             keys, data, lines = keys[room:], data[room:], lines[room:]
             if window.positions.stop == end or size > _WINDOW_BYTES:
                 yield window
-                window, size = PlainRows(window.positions.stop, [], [], [], []), 0
-                chunks = min(2 * chunks, _CHUNKS_PER_WINDOW)
+                window, size = PlainRows(window.positions.stop, [], [], [], [], digest), 0
     if window.keys:
         yield window
 

@@ -222,4 +222,5 @@ def _blocks_of_new_rows(
         columns = [positions, chunk.keys, chunk.digests, chunk.lines, nothing, nothing, nothing]
         block = NewBlock.of(columns, b"\n".join(chunk.data))
         own = hashes[:, chunk.first - rows.first :][:, : len(positions)]
-        yield _PlannedBlock(block._replace(hashes=own.tobytes()), [(shard_id, state, positions)])
+        block = block._replace(hashes=own.tobytes(), window=rows.window)
+        yield _PlannedBlock(block, [(shard_id, state, positions)])

@@ -11,7 +11,7 @@ from isal import isal_zlib
 from ...common import chunk_size
 from ..hashing import hashes_of
 
-_PARTS = ("listing", "data", "hashes")
+_PARTS = ("listing", "data", "hashes", "window")
 
 
 class Listed(NamedTuple):
@@ -32,6 +32,7 @@ class NewBlock(NamedTuple):
     data: bytes
     chars: int
     hashes: bytes | None = None
+    window: str | None = None
 
     @classmethod
     def of(cls, columns: Sequence[Sequence[Any]], data: bytes) -> "NewBlock":
@@ -75,6 +76,12 @@ class Block:
     def data(self) -> dict[int, str]:
         """By position."""
         return dict(zip(self._columns["position"], self._lines, strict=True))
+
+    @property
+    def window(self) -> str | None:
+        """The digest of the window of the input that it was made from, if that had one."""
+        self.load("window", "hashes")
+        return self._stored["window"]
 
     @property
     def has_files(self) -> bool:

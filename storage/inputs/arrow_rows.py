@@ -1,26 +1,39 @@
 """Rows from Parquet and Arrow files."""
 
+import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..digests import digest_bytes, digest_value
 from .arrow_files import batches_of, holds_bytes, schema_of
-from .columns import ABSENT, Column, Row, distinct_names, find_nested, missing_column, part_of
+from .columns import (
+    ABSENT,
+    Column,
+    Row,
+    RowGroup,
+    Unread,
+    distinct_names,
+    find_nested,
+    missing_column,
+    part_of,
+)
 from .embedded import Embedded, digest_of
 from .media import file_in, kind_by_content, kind_by_name
 from .table import Frame, Media
 
 _VECTORS = re.compile(r"(\w*list<\w+: )+(halffloat|float|double)\b")
+_FLAT = re.compile(r"(large_)?string|bool|u?int\d+|float|double")
 _SAMPLED_CELLS = 32
 
 
-def read_arrow_columns(
+def _read_columns(
     path: Path, columns: Sequence[Column]
-) -> Iterator[tuple[int, int, list[list[Any]]]]:
-    """For each batch: the number of its first row, its length, and each wanted column's cells."""
+) -> Iterator[tuple[int, Any, Callable[[], list[list[Any]]]]]:
+    """For each batch: the number of its first row, itself, and what gives the wanted columns."""
     fields = list(schema_of(path))
     header = [field.name for field in fields]
     places = [find_nested(column, header, path) for column in columns]
@@ -29,20 +42,38 @@ def read_arrow_columns(
             names = [name for field in fields for name in _names_within(field.name, field.type)]
             raise missing_column(path, [column], names)
     wanted = {header[index] for index, _ in places if index is not None}
-    for first, batch in batches_of(path, [n for n in header if n in wanted] or header[:1]):
-        by_column = [
+
+    def by_column(first: int, batch: Any) -> list[list[Any]]:
+        return [
             _values(path, batch, first, column, None if index is None else header[index], steps)
             for column, (index, steps) in zip(columns, places, strict=True)
         ]
-        yield first, len(batch), by_column
+
+    for first, batch in batches_of(path, [n for n in header if n in wanted] or header[:1]):
+        yield first, batch, functools.partial(by_column, first, batch)
 
 
 def read_arrow(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
     header, whole = schema_of(path).names, _WholeRows(path)
-    for first, count, by_column in read_arrow_columns(path, columns):
-        rows = zip(*by_column, strict=True) if columns else [()] * count
+    for first, batch, by_column in _read_columns(path, columns):
+        rows = zip(*by_column(), strict=True) if columns else [()] * len(batch)
         for number, values in enumerate(rows, first):
             yield Row(None, values, header, whole.cells(number))
+
+
+def arrow_groups(path: Path, columns: Sequence[Column]) -> Iterator[RowGroup | Unread[RowGroup]]:
+    for _, batch, by_column in _read_columns(path, columns):
+
+        def read(count: int = len(batch), by_column: Any = by_column) -> RowGroup:
+            return RowGroup([None] * count, by_column(), [None] * count)
+
+        # The bytes of other batches may not hold all their content, such as a dictionary's values.
+        if all(_FLAT.fullmatch(str(kind)) for kind in batch.schema.types):
+            content = digest_bytes(memoryview(batch.serialize()))
+            digest = digest_value([batch.schema.names, list(map(str, batch.schema.types)), content])
+            yield Unread(len(batch), batch.nbytes, digest, read)
+        else:
+            yield read()
 
 
 class _WholeRows:

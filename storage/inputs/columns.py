@@ -2,10 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ...common.errors import InputError
 
@@ -14,6 +14,7 @@ HEADER_SEARCH_ROWS = 30
 ABSENT = object()
 
 _COLUMNS_SHOWN = 20
+Content = TypeVar("Content")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,16 @@ class RowGroup(NamedTuple):
     def rows(self) -> Iterable[Row]:
         fields = zip(self.lines, zip(*self.values, strict=True), self.problems, strict=True)
         return (Row(line, values, (), (), problem) for line, values, problem in fields)
+
+
+class Unread(NamedTuple, Generic[Content]):
+    """Rows that are known by a digest, and become Python objects only on demand."""
+
+    length: int
+    size: int
+    """In bytes."""
+    digest: str
+    read: Callable[[], Content]
 
 
 class Block(NamedTuple):

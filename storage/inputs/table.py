@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import Skipped
-from .columns import Block, Column, Row, RowGroup, distinct_names
+from .columns import Block, Column, Row, RowGroup, Unread, distinct_names
 from .in_memory import is_saved_copy
 
 Media = Literal["image", "audio"]
@@ -58,7 +58,7 @@ class Table(ABC):
         """The same rows as `rows`, many at a time where the format allows."""
         return self.rows(columns)
 
-    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup]:
+    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup | Unread[RowGroup]]:
         """The same rows as `rows` but without their other cells, some at a time and by column."""
         rows = self.rows(columns)
         while some := list(itertools.islice(rows, _ROWS_PER_GROUP)):

@@ -11,13 +11,14 @@ from typing import Any, Literal
 
 from ...common.errors import InputError
 from .arrow_files import schema_of
-from .arrow_rows import arrow_frames, arrow_media_columns, read_arrow, read_arrow_columns
+from .arrow_rows import arrow_frames, arrow_groups, arrow_media_columns, read_arrow
 from .columns import (
     HEADER_SEARCH_ROWS,
     Block,
     Column,
     Row,
     RowGroup,
+    Unread,
     holds_all,
     missing_column,
     names_within,
@@ -166,12 +167,9 @@ class TableFile(Table):
                 with self._delimited(columns) as table:
                     yield from table.rows()
 
-    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup]:
-        if self.format not in ("parquet", "arrow"):
-            yield from super().row_groups(columns)
-            return
-        for _, count, by_column in read_arrow_columns(self.path, columns):
-            yield RowGroup([None] * count, by_column, [None] * count)
+    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup | Unread[RowGroup]]:
+        is_arrow = self.format in ("parquet", "arrow")
+        return arrow_groups(self.path, columns) if is_arrow else super().row_groups(columns)
 
     def blocks(self, columns: Sequence[Column]) -> Iterator[Block | Row]:
         if self.format != "csv":

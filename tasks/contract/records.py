@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ...storage.inputs import Skipped
-from ...storage.inputs.columns import Column
+from ...storage.inputs.columns import Column, Unread
 from ...storage.inputs.table import Table
 from ...storage.paths import as_path
 
@@ -98,7 +98,7 @@ class Source:
     """The table with one row for each record, in order. Later steps can read its columns."""
     columns: Sequence[Column] = ()
     """The columns of `table` that the records are made from."""
-    read_many: Callable[[], Iterable[PlainRecords | Record | Skipped]] | None = None
+    read_many: Callable[[], Iterable[Unread | PlainRecords | Record | Skipped]] | None = None
     """For a single table: what `read` gives, with many records at a time where it can."""
 
     @property

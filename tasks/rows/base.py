@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
 import platformdirs
@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from ...storage import cells
 from ...storage.digests import digest_value
 from ...storage.formats.tables import is_table_name
-from ...storage.inputs.columns import Row, holds_all
+from ...storage.inputs.columns import Row, RowGroup, Unread, holds_all
 from ...storage.inputs.in_memory import is_saved_copy
 from ...storage.inputs.media import file_in
 from ...storage.inputs.table import Table
@@ -37,6 +37,7 @@ from .. import (
     Tuning,
 )
 from ..contract.code import code_digest
+from ..contract.records import PlainRecords
 from ..contract.task import Cells
 from ..reading import ReadsTables, media_column
 from .files import file_content, path_for
@@ -52,6 +53,18 @@ _DROPPED = "rows dropped ("
 def drop_reason(notes: Iterable[str]) -> str | None:
     """The reason that a function gave to `Drop`, from the notes on its record."""
     return next((note[len(_DROPPED) : -1] for note in notes if note.startswith(_DROPPED)), None)
+
+
+class _Shape(NamedTuple):
+    """How the rows of one table become records."""
+
+    table: Table
+    columns: list[Column]
+    files: list[int]
+    """The places of the cells that name files."""
+    has_lines: bool
+    has_ids: bool
+    source_id: int | None
 
 
 class RowTask(ReadsTables):
@@ -190,28 +203,43 @@ class RowTask(ReadsTables):
                 or holds_all([Column(columns[-1].name.partition(".")[0])], part.header(columns))
             )
             source_id = self._place_for_source_id(part, columns)
-            may_be_plain = many and not (files or has_lines or part.format in ("files", "tar"))
-            for group in part.row_groups(columns) if may_be_plain else [None]:
-                if group and (plain := plain_records(group, number + 1, has_ids=has_ids)):
-                    number += len(plain.keys)
-                    yield plain
-                    continue
-                for row in group.rows() if group else part.rows(columns):
-                    number += 1
-                    id_ = row.values[-1] if has_ids else None
-                    record = self._record(
-                        row, id_, row.values[-1] if has_lines else number, has_ids
-                    )
-                    values = list(row.values[:-1])
-                    for index in files:
-                        values[index] = self._file(record, values[index], columns[index], part)
-                    if source_id is not None and values[source_id] is None:
-                        values[source_id] = str(record.key)
-                    if type(id_) is int and self.form == "shards":
-                        values.append(id_)  # A key is text, and the shard is to have the integer.
-                    self._fill(record, values)
-                    yield record
+            shape = _Shape(part, columns, files, has_lines, has_ids, source_id)
+            if not many or files or has_lines or part.format in ("files", "tar"):
+                for row in part.rows(columns):
+                    yield self._record_of(row, number := number + 1, shape)
+                continue
+            for group in part.row_groups(columns):
+                read = functools.partial(self._records_in, group, number + 1, shape)
+                if isinstance(group, Unread):
+                    digest = digest_value([group.digest, number, has_ids, repr(columns)])
+                    yield Unread(group.length, group.size, digest, read)
+                    number += group.length
+                else:
+                    yield from read()
+                    number += len(group.lines)
         yield from table.skipped()
+
+    def _records_in(
+        self, group: RowGroup | Unread[RowGroup], first: int, shape: _Shape
+    ) -> Sequence[PlainRecords | Record]:
+        rows = group.read() if isinstance(group, Unread) else group
+        if plain := plain_records(rows, first, has_ids=shape.has_ids):
+            return [plain]
+        return [self._record_of(row, n, shape) for n, row in enumerate(rows.rows(), first)]
+
+    def _record_of(self, row: Row, number: int, shape: _Shape) -> Record:
+        table, columns, files, has_lines, has_ids, source_id = shape
+        id_ = row.values[-1] if has_ids else None
+        record = self._record(row, id_, row.values[-1] if has_lines else number, has_ids)
+        values = list(row.values[:-1])
+        for index in files:
+            values[index] = self._file(record, values[index], columns[index], table)
+        if source_id is not None and values[source_id] is None:
+            values[source_id] = str(record.key)
+        if type(id_) is int and self.form == "shards":
+            values.append(id_)  # A key is text, and the shard is to have the integer.
+        self._fill(record, values)
+        return record
 
     def _place_for_source_id(self, table: Table, columns: list[Column]) -> int | None:
         """Its place among a record's cells, if shards are to keep it and the table lacks it."""

@@ -14,6 +14,7 @@ from chain_tasks import rows_in
 from batchmill import api
 from batchmill.common import chunk_size
 from batchmill.tasks import Artifact, Drop, InputError, Part, Record, Source, Task, task
+from batchmill.tasks.rows import base
 
 TABLE, SHARDS, FILES = "out.jsonl", "out", "out/{id}.json"
 each_output = pytest.mark.parametrize("output", [TABLE, SHARDS, FILES])
@@ -515,3 +516,40 @@ def test_an_option_keeps_its_name_and_the_flag_of_that_name_gets_another(mill):
     theirs = ["--store", "corner", "--limit", 7, "--workers", 9]
     mill(*command, *theirs, "--batchmill-limit", 2, "--batchmill-workers", 0)
     assert [row["options"] for row in read(TABLE).values()] == [["corner", "7", "9"]] * 2
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_a_parquet_input_is_followed_through_edits_while_known_windows_are_skipped(
+    has_ids, monkeypatch
+):
+    pick, unpacked, plain_records = random.Random(3), [], base.plain_records
+    monkeypatch.setattr(
+        base, "plain_records", lambda *a, **k: unpacked.append(1) or plain_records(*a, **k)
+    )
+    rows = [{"id": f"r{n}", "text": f"text {n}", "other": n} for n in range(130)]
+
+    def bring_up_to_date():
+        table = pyarrow.Table.from_pylist(rows).drop_columns([] if has_ids else ["id"])
+        pyarrow.parquet.write_table(table, "in.parquet", row_group_size=4)
+        calls = run(TABLE, input="in.parquet")
+        found = rows_in(Path(TABLE))
+        assert [row.pop("said") for row in found] == [f"first:{row['text']}" for row in rows]
+        assert len({row.pop("number") for row in found}) == len(rows)
+        assert found == table.to_pylist()
+        return calls
+
+    assert bring_up_to_date() == 130
+    at_first, rows[70]["other"] = len(unpacked), -1
+    assert bring_up_to_date() == 0
+    assert len(unpacked) - at_first < at_first / 4
+    for number in range(12):
+        row, other = pick.sample(rows, 2)
+        if number % 4 == 0:
+            row["text"] = f"edit {number}"
+        elif number % 4 == 1:
+            row["id"] = other["id"]
+        elif number % 4 == 2:
+            rows.pop()
+        else:
+            rows.append({"id": other["id"], "text": f"new {number}", "other": 0})
+        assert bring_up_to_date() == (number % 4 in (0, 3))

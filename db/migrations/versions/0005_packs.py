@@ -57,6 +57,7 @@ def upgrade() -> None:
     op.create_table(
         "block_hashes",
         sa.Column("block_id", _ID, primary_key=True),
+        sa.Column("window_digest", sa.Text()),
         sa.Column("hashes", sa.LargeBinary(), nullable=False),
     )
     importlib.import_module("batchmill.db.migrations.inventories").carry_over(op.get_bind())
