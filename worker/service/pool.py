@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Mapping
 
+from sqlalchemy import Connection
+
 from ...db import Ledger, Scope, progress, workers
-from ...db.schema import State
 from ...scheduler.task_spec import pack_class
 from ...tasks import Task
 from .child import ChildConfig
@@ -17,6 +18,7 @@ from .supervisor import Supervisor
 
 _FAILED_STARTS = 3
 _EXIT_SECONDS = 10
+_START_SECONDS = 1.5
 
 
 class LocalPool:
@@ -50,14 +52,11 @@ class LocalPool:
                     for job_id, scope in scopes.items()
                 )
                 idle = len(self._children) - supervisor.busy_children()
-                if self._children and wanted == 1 and not self._has_records(scopes):
-                    return  # A last write, which the child that made its rows is about to take.
+                if self._children and not self._ledger.read(_would_outlast_a_start, scopes):
+                    return
                 for index in free[: max(0, wanted - idle)]:
                     config = ChildConfig(worker_info, index, scopes, self._tasks, sys.path)
                     self._children[index] = _start(config)
-
-    def _has_records(self, scopes: Mapping[int, Scope]) -> bool:
-        return any(self._ledger.read(progress.has, job_id, State.PENDING) for job_id in scopes)
 
     def exit_code_of(self, pid: int) -> int | None:
         self._died_at_work.add(pid)
@@ -77,6 +76,15 @@ class LocalPool:
                 child.kill()  # It is idle, and a model is slow to unload in good order.
                 child.wait()
                 _close(child)
+
+
+def _would_outlast_a_start(db: Connection, scopes: Mapping[int, Scope]) -> bool:
+    """Whether any work would still be waiting by the time that another child is ready."""
+    for job_id, scope in scopes.items():
+        done_meanwhile = int(_START_SECONDS * progress.rate(db, job_id))
+        if progress.claimable(db, job_id, scope, done_meanwhile + 1) > done_meanwhile:
+            return True
+    return False
 
 
 def _start(config: ChildConfig) -> subprocess.Popen[bytes]:
