@@ -1,6 +1,7 @@
 """Steps for chains. A row's text says what becomes of it, and each call is logged."""
 
 import json
+import random
 import time
 from pathlib import Path
 
@@ -38,6 +39,16 @@ def loud(piece, *, mark: str = ""):
 def measure(clean):
     log("measure", clean)
     return {"length": len(clean)}
+
+
+@task
+def draw(text):
+    return {"n": random.SystemRandom().getrandbits(40)}
+
+
+@task
+def double(n):
+    return {"double": 2 * n}
 
 
 STEPS = ("clean", "cut", "loud", "measure")

@@ -66,7 +66,10 @@ class Machine(RuleBasedStateMachine):
             file = self.folder / f"in/{name}.jsonl"
             if not file.exists() or file.read_text() != content:
                 file.write_text(content)
-        return chain_tasks.chain(self.folder, "in", self.mark)
+        joined, out = chain_tasks.chain(self.folder, "in", self.mark), self.folder / "out"
+        # Few lengths differ, so many rows draw for equal cells.
+        drawn = chain_tasks.draw(input=joined, output=out / "drawn.parquet", text_column="length")
+        return chain_tasks.double(input=drawn, output=out / "doubled", shard_size=4)
 
     def run(self, code=0, **settings):
         """Gives the calls that were made, by step."""
@@ -84,6 +87,12 @@ class Machine(RuleBasedStateMachine):
 
     def check(self):
         chain_tasks.assert_fresh(self.folder, self.texts, self.mark)
+        drawn, doubled = (
+            chain_tasks.by_id(chain_tasks.rows_in(self.folder / "out" / name), column)
+            for name, column in [("drawn.parquet", "n"), ("doubled", "double")]
+        )
+        assert len(set(drawn.values())) == len(chain_tasks.expected(self.texts))
+        assert doubled == {id_: 2 * n for id_, n in drawn.items()}
         self.done = self.inputs()
 
     @initialize()
@@ -117,7 +126,7 @@ class Machine(RuleBasedStateMachine):
         self.change([("edit", pick, 0, "fail {}|b")])
         (self.mill.signs / "mended").unlink(missing_ok=True)
         self.run(code=1)
-        assert [step.failed for step in self.job.outcome.steps] == [1] * 5
+        assert [step.failed for step in self.job.outcome.steps] == [1] * 7
         assert not (self.folder / "out/all.jsonl").exists()
         self.mill.sign("mended")
         self.job.retry()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from chain_tasks import clean, cut, loud, rows_in
+from chain_tasks import clean, cut, double, draw, loud, rows_in
 
 from batchmill import api
 from batchmill.common import chunk_size
@@ -48,16 +48,6 @@ def letters(word):
 @task
 def origin(source_id):
     return {"origin": source_id.upper()}
-
-
-@task
-def draw(text):
-    return {"n": random.getrandbits(40)}
-
-
-@task
-def double(n):
-    return {"double": 2 * n}
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.jsonl"])
