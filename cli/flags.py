@@ -108,7 +108,7 @@ def rebuild(
         try:
             read = [option.type(text, option) for text in texts[name]]
         except click.BadParameter as error:
-            raise InputError(f"--set {name}: {error.message}") from error
+            raise InputError(f"{flag(name)}: {error.message}") from error
         values[name] = read if option.multiple else read[-1]
     return _validated(model, values)
 

@@ -11,7 +11,7 @@ from ...common.errors import InputError
 from ...db import Ledger
 from ...storage.formats.column_types import MadeType, TypeClash
 from ...storage.formats.tables import as_text
-from ...storage.inputs.columns import Column, Row
+from ...storage.inputs.columns import Column, Row, fold
 from ...storage.inputs.table import Frame, Media, Table, as_list, length_of, taken
 from ...storage.inputs.tables import cell_text
 from ...tasks.rows.pieces import SOURCE_ID
@@ -45,6 +45,11 @@ class WholeTable(Table):
                 self._has_new_ids |= any(row.id != row.origin.id for row in rows)
                 self._names |= dict.fromkeys(frame)
                 self._count += 1
+        id_column = next((column for column in step.first.columns if column.is_id), None)
+        # Where another column names the rows, a column "id" is a column like any other.
+        self._sets_ids = self._has_new_ids and (
+            "id" not in self._names or id_column is None or fold(id_column.name) == "id"
+        )
         self._adds_sources = self._has_pieces and SOURCE_ID not in self._names
         if self._adds_sources:
             self._names[SOURCE_ID] = None
@@ -93,7 +98,7 @@ class WholeTable(Table):
             frame, ids, sources = pickle.load(self._spool)
             if self._adds_sources:
                 frame[SOURCE_ID] = sources
-            yield frame | {"id": list(map(cell_text, ids))} if self._has_new_ids else frame
+            yield frame | {"id": list(map(cell_text, ids))} if self._sets_ids else frame
 
     def _made_frames(self) -> Iterator[tuple[Frame, list[StepRow]]]:
         for name, chunks in itertools.groupby(self._feed.chunks, lambda chunk: chunk.source):

@@ -39,7 +39,10 @@ def overridden(last: Task, assignments: Sequence[str], make: Make) -> Task:
             name = _option_with_steps(step)
             takes_several = isinstance(options[name], tuple | list)
             options[name] = before if takes_several else before[0]
-        made[id(step)] = make(type(step), options, given.get(id(step), {}))
+        try:
+            made[id(step)] = make(type(step), options, given.get(id(step), {}))
+        except InputError as error:
+            raise InputError(f"--set for {step.name}: {error}") from error
     return made[id(last)]
 
 

@@ -19,6 +19,7 @@ from ...storage import cells
 from ...storage.formats.column_types import MadeType
 from ...storage.formats.tables import as_text
 from ...storage.inputs.table import Frame, as_list, length_of, taken
+from ...storage.inputs.tables import cell_text
 from .. import Members
 from .pieces import SOURCE_ID, piece_id, refuse_taken_ids
 
@@ -178,8 +179,13 @@ class MadeRows:
                 made.keys[own.start : own.stop], counts or itertools.repeat(ONE_ROW), strict=False
             )
             ids = [(key, id_) for key, count in pairs for id_ in _ids_of(key, count)]
-            frame.setdefault(SOURCE_ID, [key for key, _ in ids])
-            frame[id_column] = [id_ for _, id_ in ids]
+            given = map(cell_text, as_list(frame.get(id_column, [None] * len(ids))))
+            sources = [_own_id(key, cell) for (key, _), cell in zip(ids, given, strict=True)]
+            frame.setdefault(SOURCE_ID, sources)
+            frame[id_column] = [
+                source if id_ == key else id_
+                for (key, id_), source in zip(ids, sources, strict=True)
+            ]
         return frame
 
     def close(self) -> None:
@@ -191,6 +197,11 @@ def _shapes_of(rows: list[dict[str, Any]]) -> Collection[tuple[str, ...]]:
     if rows and set(map(len, rows)) == {len(set().union(*rows))}:
         return [tuple(rows[0])]
     return dict.fromkeys(map(tuple, rows))
+
+
+def _own_id(key: str, cell: str | None) -> str:
+    """The key of a row that repeats an id has the row's number too."""
+    return cell if cell and key.startswith(f"{cell} (row ") else key
 
 
 def _ids_of(key: str, count: int) -> list[str]:

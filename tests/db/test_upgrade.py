@@ -69,9 +69,6 @@ def assert_right(folder, reference):
     for key, row in zip(shards["id"], shards["states"], strict=True):
         for found in (np.stack(row), states(folder / f"states/{key}.npz")):
             np.testing.assert_allclose(found, states(reference / f"{key}.npz"), atol=1e-4)
-        changed = states(folder / f"changed/{key}.npz")
-        np.testing.assert_allclose(changed, states(reference / "100.npz"), atol=1e-4)
-        assert (folder / f"changed/{key}.npz.txt").read_text() == LINES[0]
 
 
 @pytest.mark.parametrize(

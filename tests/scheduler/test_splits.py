@@ -66,6 +66,17 @@ def test_an_inputs_own_source_id_is_kept_even_where_it_is_null():
     assert columns("words", "id", "source_id") == [("a#0", None), ("a#1", None)]
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_split_changes_no_cell_but_the_ids_of_its_pieces(suffix):
+    rows = [("a", "1", "p"), ("a", "2", "q"), ("b", "3", "r s")]
+    Path("rows.csv").write_text("key,id,text\n" + "\n".join(map(",".join, rows)))
+    first = words(input="rows.csv", output=f"words.{suffix}", id_column="key")
+    run(draw(input=first, output=f"drawn.{suffix}"))
+    expected = [("a", "1", "a"), ("a", "2", "a"), ("b#0", "3", "b"), ("b#1", "3", "b")]
+    for output in (f"words.{suffix}", f"drawn.{suffix}"):
+        assert columns(output, "key", "id", "source_id") == expected
+
+
 def test_later_steps_read_and_keep_the_source_id_through_two_splits():
     write({"a": "pq r"})
     first = words(input="rows.jsonl", output="words", keep_columns=["source_id"])

@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import contextlib
+import faulthandler
 import itertools
 import json
 import os
 import random
 import shutil
 import signal
+import sys
 
 import pytest
 from chain_tasks import rows_in as rows_of_output
@@ -293,6 +295,7 @@ def run_until_killed(task, ledger, point, nth, **settings):
     ledger.close()  # No connection may cross the fork.
     if not (pid := os.fork()):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)
         signal.alarm(60)
         with contextlib.suppress(BaseException), point.calling(die_at_last):
             api.run(task, ledger=ledger.url, workers=0, batch_size=2, **settings)

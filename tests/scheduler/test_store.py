@@ -348,6 +348,12 @@ def test_prune_erases_what_a_lost_ledger_has_stored(output):
     assert b"secret" not in stored_bytes()
 
 
+def test_reading_another_column_of_the_same_input_leaves_no_backup():
+    write(3)
+    assert [run(TABLE, text_column=name) for name in ("text", "id", "text")] == [3, 3, 0]
+    assert not list(Path().glob("*.outdated*"))
+
+
 def test_a_table_that_cannot_be_adopted_is_kept():
     write(2)
     mine = "id,text,length,said,number,notes\nr0,text 0,6,a,1,mine\nr1,text 1,6,b,2,too\n"

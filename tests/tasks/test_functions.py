@@ -275,12 +275,12 @@ def test_shards_are_not_read_back_when_an_id_may_be_of_a_record_that_has_left():
         return [{"word": word} for word in text.split()] if " " in text else {"word": text}
 
     kept = [{"id": "a", "text": "x y"}, {"id": "b", "text": "z"}]
-    run(split, jsonl([*kept, {"id": "a#0", "text": "k"}, {"id": "b#0", "text": "l"}]), "shards")
+    run(split, jsonl([*kept, {"id": "a#7", "text": "k"}, {"id": "b#0", "text": "l"}]), "shards")
     job = run(split, jsonl(kept), "shards", append=True)
-    with pytest.raises(InputError, match='"a#0" may be a record or a row split from "a"'):
+    with pytest.raises(InputError, match='"a#7" may be a record or a row split from "a"'):
         job.to_arrow()
 
-    job = run(split, jsonl([*kept, {"id": "a#0", "text": "k"}]), "shards", append=True)
+    job = run(split, jsonl([*kept, {"id": "a#7", "text": "k"}]), "shards", append=True)
     assert sorted(job.to_arrow()["word"].to_pylist()) == ["k", "x", "y", "z"]
 
 

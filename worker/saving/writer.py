@@ -303,7 +303,8 @@ class Writer:
             displaced = old.rows.keys() - {*rows.keys} - rows.dropped - rows.own_keys
             return len(displaced and displaced - self._keys_of_earlier_versions())
         maker = self._job.ledger.read(jobs.get, old.shard.file_job_id or 0)
-        if maker and maker.command == self._job.row.command:
+        own = self._job.row
+        if maker and (maker.command == own.command or (own.inputs and maker.inputs == own.inputs)):
             return 0
         entries = old.entries()
         return int(
