@@ -184,7 +184,7 @@ class Soak:
         def find():
             for attempt in self.mill.ledger.read(attempts.unclosed):
                 for worker in self.workers:
-                    is_its = processes.pid_of(attempt.parent) == worker.popen.pid
+                    is_its = attempt.parent and processes.pid_of(attempt.parent) == worker.popen.pid
                     if is_its and processes.find(attempt.process) and condition(attempt.process):
                         return worker, attempt.process
             time.sleep(0.1)  # Asking for the status without a pause would starve the workers.
