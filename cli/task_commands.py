@@ -49,13 +49,6 @@ class _ByTask(click.Group):
 
         return task_names()
 
-    def invoke(self, ctx: click.Context) -> Any:
-        if self.name == "run":
-            from ..worker.service.spawning import start_spare
-
-            start_spare()
-        return super().invoke(ctx)
-
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         from ..scheduler.settings import Settings
         from ..tasks import Task
@@ -95,6 +88,11 @@ class _ByTask(click.Group):
 @json_flag
 def run(task: "Task", settings: Any, as_json: bool, debug: bool, **where: Any) -> int:
     """Do a job here and now, with no services."""
+    from ..worker.service.spawning import start_spare
+
+    if not debug and where["workers"] != 0:
+        start_spare(for_tables=getattr(task, "form", None) in ("table", "shards"))
+
     from .. import api
     from .progress import showing_progress
     from .summary import conclude

@@ -21,6 +21,7 @@ import orjson
 import pydantic
 
 _TAG = "$"
+_U, _DOLLAR = b"u$"
 _AS_THEY_ARE = {str, bool, type(None)}
 _NULLS = ("NAType", "NaTType", "MaskedConstant")  # Null types of pandas and NumPy.
 _INT64 = range(-(1 << 63), 1 << 63)
@@ -37,7 +38,9 @@ def dumps(value: Any) -> bytes:
     try:
         text = orjson.dumps(value, option=_ONLY_PLAIN)[:-1]
         # The fast path is wrong if orjson has written NaN as null, or a key looks like a tag.
-        if text.find(b"null") < 0 and text.find(b'"$"') < 0:  # `in` is slower on bytes.
+        # Looking for one byte first is several times as fast.
+        has_null = _U in text and b"null" in text
+        if not (has_null or (_DOLLAR in text and b'"$"' in text)):
             return text
     except TypeError:
         pass

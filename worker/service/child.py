@@ -39,8 +39,14 @@ def main() -> None:
     from ..attempt.turn import Turns
     from .descendants import outlast_stop_signals
     from .devices import ThreadShare, new_child, set_up_process, take_gpu
+    from .spawning import FOR_TABLES
 
     outlast_stop_signals()
+    if sys.argv[-1] == FOR_TABLES:
+        import pyarrow
+
+        sys.argv.pop()
+        pyarrow.array(())  # The first call imports pandas, where that is installed.
     try:
         config: ChildConfig = pickle.load(sys.stdin.buffer)
     except EOFError:  # A spare, whose parent has been killed.

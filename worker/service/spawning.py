@@ -7,13 +7,15 @@ import sys
 
 from ..memory import allocator_settings
 
+FOR_TABLES = "--for-tables"
+
 _spares: list[tuple[object, subprocess.Popen[bytes]]] = []
 """Each with the surroundings that it has inherited."""
 
 
-def start_spare() -> None:
+def start_spare(*, for_tables: bool) -> None:
     """Have a child do its imports while this process does its own, which takes as long."""
-    _spares.append((_surroundings(), child := _start()))
+    _spares.append((_surroundings(), child := _start(*[FOR_TABLES] * for_tables)))
     atexit.register(child.kill)
 
 
@@ -29,12 +31,12 @@ def spawn() -> subprocess.Popen[bytes]:
 
 
 def _surroundings() -> object:
-    """Importing a task may change them."""
+    """Preparing a job runs the task's code, which may change them."""
     return dict(os.environ), os.getcwd()
 
 
-def _start() -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", f"{__package__}.child"]
+def _start(*arguments: str) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", f"{__package__}.child", *arguments]
     settings = os.environ | allocator_settings()
     # What a task prints must not mix with --json on stdout.
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, bufsize=0, env=settings)
