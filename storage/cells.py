@@ -38,9 +38,9 @@ def dumps(value: Any) -> bytes:
     try:
         text = orjson.dumps(value, option=_ONLY_PLAIN)[:-1]
         # The fast path is wrong if orjson has written NaN as null, or a key looks like a tag.
-        # Looking for one byte first is several times as fast.
-        has_null = _U in text and b"null" in text
-        if not (has_null or (_DOLLAR in text and b'"$"' in text)):
+        # Looking for one byte first is far faster. For more than one, `in` is slower than `find`.
+        has_null = _U in text and text.find(b"null") >= 0
+        if not (has_null or (_DOLLAR in text and text.find(b'"$"') >= 0)):
             return text
     except TypeError:
         pass

@@ -127,7 +127,7 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
         if len(self.source_functions) > 1:
             function = functools.partial(function, model)
         count, is_table = len(parameters), self.form == "table"
-        is_ready = set(map(len, data)) == {count} and all(
+        is_ready = min(map(len, data)) >= count and all(
             each.takes_as_they_are(map(operator.itemgetter(index), data))
             for index, each in enumerate(parameters)
         )
@@ -139,7 +139,7 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
             clock, dumps = time.monotonic, cells.dumps
             for row in rows:
                 try:
-                    returned = function(*(row if is_ready else arguments(row)))
+                    returned = function(*(row[:count] if is_ready else arguments(row)))
                 except Drop as drop:
                     return (drop,)
                 if type(returned) is not dict or not (
