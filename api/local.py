@@ -11,7 +11,7 @@ from ..common.settings import helper_setting
 from ..db import Ledger, Scope, jobs, workers
 from ..db.rows import JobRow
 from ..db.scope import WHOLE, selection_of
-from ..scheduler.chains.follow import Followers
+from ..scheduler.chains.later_scans import LaterScans
 from ..scheduler.job_spec import submitter
 from ..scheduler.recovery import end_back_off
 from ..scheduler.status.status import own_queue
@@ -103,7 +103,7 @@ class LocalWorker:
 
 
 class _QueueWorker:
-    """One worker: a supervisor, its children, and the followers of its jobs."""
+    """One worker: a supervisor, its children, and the scans of its later steps."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class _QueueWorker:
             self._pool.exit_code_of if self._pool else lambda pid: None,
         )
         self.id = self._supervisor.worker_info.worker_id
-        self._followers = Followers(
+        self._later_scans = LaterScans(
             ledger, self.id, lambda job: kinds[job.id], self._supervisor.wake
         )
 
@@ -139,7 +139,7 @@ class _QueueWorker:
             try:
                 yield
             finally:
-                self._followers.close()
+                self._later_scans.close()
                 if self._pool:
                     self._pool.close(self._supervisor)
                 if self._turns:
@@ -164,7 +164,7 @@ class _QueueWorker:
         for job in self.jobs:
             end_back_off(self._ledger, job.id)
         later = (self._ledger.read(jobs.get, job.id) for job in self.jobs if job.follow is not None)
-        self._followers.start_for(filter(None, later))
+        self._later_scans.start_for(filter(None, later))
         if self._pool and self._scopes:
             self._pool.fill(self._supervisor, self._scopes, self._held_back)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, delete, func, select, update
 
-from . import artifacts, counters, jobs, runs, stored_files, writes
+from . import artifacts, counters, jobs, links, runs, stored_files, writes
 from .rows import AttemptRow, UnclosedAttemptRow, WriteRow
 from .schema import UNCLOSED, AttemptState, Mode, State, attempts, records, roots, workers
 from .scope import Scope
@@ -112,6 +112,8 @@ def commit(db: Connection, token: str, report: Report) -> None:
     _end_records(db, attempt, report.endings)
     for written in report.written:
         writes.finish(db, written)
+    if any(written.lost for written in report.written):
+        links.request_later_scans(db, attempt.job_id)
     writes.request(db, attempt.job_id, report.changed_shards)
     _close(db, token, done=report.computed, seconds=report.seconds)
     counters.count_computed(db, attempt.job_id, attempt.worker_id, report.computed)

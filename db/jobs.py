@@ -19,6 +19,7 @@ from .schema import (
     links,
     records,
     scans,
+    sections,
     sources,
     writes,
 )
@@ -153,7 +154,7 @@ def forget_some(db: Connection, job_id: int) -> bool:
     own_blocks = select(blocks.c.id).where(blocks.c.source_id.in_(own_sources))
     db.execute(delete(block_hashes).where(block_hashes.c.block_id.in_(own_blocks)))
     db.execute(delete(blocks).where(blocks.c.source_id.in_(own_sources)))
-    for table in (attempts, faults, links, scans, sources, writes):
+    for table in (attempts, faults, links, scans, sections, sources, writes):
         db.execute(delete(table).filter_by(job_id=job_id))
     db.execute(delete(jobs).filter_by(id=job_id))
     return True

@@ -12,14 +12,14 @@ from sqlalchemy import Connection, delete, insert, select, update
 from . import jobs as job_rows
 from .rows import ScanRow
 from .scans import SCAN_ROWS
-from .schema import jobs, links, scans
+from .schema import jobs, links, scans, sections
 from .sql import now, upsert
 
 _UNHELD = {"process": "", "selection": "", "lease_until": 0}
 
 
 class LeaseLost(Exception):
-    """Another process now follows for the job, or the job was submitted anew."""
+    """Another process now scans for the job, or the job was submitted anew."""
 
 
 def token_of(job_id: int) -> str:
@@ -76,10 +76,17 @@ def descendants(db: Connection, job_id: int) -> list[int]:
 
 
 def request_scan(db: Connection, job_id: int) -> None:
-    """Have a later step scan its input anew. Its present follower loses the lease."""
+    """Have a later step scan its input anew. A scan that is under way loses its lease."""
     values = {**_UNHELD, "error": None}
     row = upsert(db, scans).values(token=token_of(job_id), job_id=job_id, **values)
     db.execute(row.on_conflict_do_update(index_elements=["token"], set_=values))
+    db.execute(update(sections).filter_by(job_id=job_id).values(submission=None))
+
+
+def request_later_scans(db: Connection, job_id: int) -> None:
+    """Some of a job's records are to be computed again, so what was derived from them is old."""
+    for id_ in descendants(db, job_id):
+        request_scan(db, id_)
 
 
 def owed_scan(db: Connection, job_id: int) -> ScanRow | None:
@@ -87,7 +94,7 @@ def owed_scan(db: Connection, job_id: int) -> ScanRow | None:
 
 
 def acquire(db: Connection, scan: ScanRow, holder: str, process: str, lease: float) -> bool:
-    """Take the scan's lease. False if another follower has taken it since `scan` was read."""
+    """Take the scan's lease. False if another process has taken it since `scan` was read."""
     change = update(scans).filter_by(token=scan.token, selection=scan.selection, error=None)
     values = {"selection": holder, "process": process, "lease_until": now() + lease}
     return bool(db.execute(change.values(values)).rowcount)

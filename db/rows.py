@@ -70,6 +70,7 @@ class JobRow(JobProgressRow):
     not_before: float | None
     wait_reason: str | None
     follow: dict[str, Any] | None
+    derived_from: str | None
     inputs: list[str] | None
     output: str | None
     reuse: str | None

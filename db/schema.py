@@ -137,6 +137,7 @@ jobs = Table(
     Column("not_before", Double),  # A service has asked it to wait until then.
     Column("wait_reason", Text),
     Column("follow", JSON(none_as_null=True)),  # A later step's settings for its scan.
+    Column("derived_from", Text),  # Digest of all that came to a later step at its last scan.
     Column("inputs", JSON(none_as_null=True)),  # `inputs` and `output` are only for display.
     Column("output", Text),
     Column("reuse", Text),  # Another output, whose results it may take.
@@ -171,6 +172,17 @@ links = Table(
     Column("place", Integer, primary_key=True),
     Column("upstream_id", Integer, nullable=False),
     Index("links_by_upstream", "upstream_id"),
+)
+
+# The rows that come to a later step from one section of its chain's input.
+sections = Table(
+    "sections",
+    metadata,
+    Column("job_id", Integer, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("version", Text, nullable=False),  # Digest of all that they were derived from.
+    Column("submission", Text),  # Digest of the submissions under which a scan has checked them.
+    Column("content", LargeBinary, nullable=False),  # See scheduler/chains/rows.py.
 )
 
 sources = Table(

@@ -118,6 +118,13 @@ def any_owed(db: Connection, job_id: int, scope: Scope) -> bool:
     return bool(db.scalar(select(query.exists())))
 
 
+def owes_shards(db: Connection, job_id: int, scope: Scope) -> bool:
+    """As `any_owed`, but a table that is one file does not count."""
+    query = select(writes.c.shard_id).filter_by(job_id=job_id).where(_IS_OWED, _concerns(db, scope))
+    query = query.join(shards, shards.c.id == writes.c.shard_id).where(~_IS_WHOLE_TABLE)
+    return bool(db.scalar(select(query.exists())))
+
+
 def is_last(db: Connection, job_id: int, token: str) -> bool:
     """Whether the job has no records left, and no other write, beside those of this attempt."""
     is_open = (records.c.job_id == job_id, records.c.state.in_(OPEN))

@@ -33,8 +33,9 @@ def tell_later_steps(ledger: Ledger, job_id: int) -> None:
     """Have the later steps scan again, because some of this job's records will be recomputed."""
 
     def tell(db: Connection) -> None:
-        for id_ in links.descendants(db, job_id):
-            links.request_scan(db, id_)
+        links.request_later_scans(db, job_id)
+        if links.before(db, job_id):  # Its table is written from what its scan has derived.
+            links.request_scan(db, job_id)
 
     ledger.write(tell)
 

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import orjson
 
 from ..common import chunk_size
@@ -164,10 +165,12 @@ class _Planner(WholeDiff):
         for entry in window.new if self._thorough else ():
             self._count(Finding(entry, None, Reason.NEW, None), Reason.NEW)
 
-    def take_plain_rows(self, rows: PlainRows, reading: Reading) -> bool:
+    def take_plain_rows(self, rows: PlainRows, reading: Reading) -> np.ndarray:
         """Consent for a single table does not depend on its rows."""
-        self._looked_at += len(rows.keys)
-        return super().take_plain_rows(rows, reading) if self._thorough else True
+        self._looked_at += len(rows)
+        if self._thorough:
+            return super().take_plain_rows(rows, reading)
+        return np.full(len(rows), True)
 
     def look_at_rows(self, entries: list[Entry], reading: Reading, table: TableView) -> None:
         self._looked_at += len(entries)
@@ -178,12 +181,13 @@ class _Planner(WholeDiff):
 
     def act_on_rows(self, window: RowWindow) -> None:
         table = window.table
-        self._plan.current += window.done
+        self._plan.current += window.done + sum(map(len, window.found))
         if window.new:
             conflict = table.contents_of(table.only_shard).conflict
             window.findings = [
                 Finding(e, None, conflict or Reason.NEW, None, shard=table.only_shard)
-                for e in window.new[0].entries()
+                for rows in window.new
+                for e in rows.entries()
             ]
         for entry, state in window.kept if self._thorough else ():
             reason = None if state == State.DONE else Reason.UNFINISHED

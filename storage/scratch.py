@@ -1,12 +1,18 @@
 """Working space on disk, so that memory does not grow with the number of records."""
 
+import collections
+import io
 import itertools
+import pickle
 import sqlite3
+import tempfile
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import orjson
+import xxhash
 
 _ROWS_PER_INSERT = 1024
 
@@ -51,6 +57,53 @@ class Scratch:
         query = "SELECT * FROM entries WHERE key IN (SELECT value FROM json_each(?))"
         rows = self._db.execute(query, [orjson.dumps(list(keys)).decode()])
         return {row[0]: row[1:] for row in rows.fetchall()}
+
+
+class ColumnSpool:
+    """Tables in a temporary file, added some rows at a time and read by column."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._ends: dict[str, list[int]] = collections.defaultdict(list)
+        self._offsets: dict[str, list[list[int]]] = collections.defaultdict(list)
+        self._loaded: dict[int, tuple[int, list[Any]]] = {}
+
+    def add(self, table: str, columns: Sequence[list[Any]]) -> str:
+        """Gives the digest of the cells."""
+        offsets, hasher = [], xxhash.xxh3_64()
+        for column in columns:
+            pickler = pickle.Pickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+            pickler.fast = True  # Equal cells then give equal bytes, whichever are one object.
+            pickler.dump(column)
+            offsets.append(self._file.seek(0, io.SEEK_END))
+            self._file.write(content.getbuffer())
+            hasher.update(content.getbuffer())
+        self._offsets[table].append(offsets)
+        self._ends[table].append(sum(self._ends[table][-1:]) + len(columns[0]))
+        return hasher.hexdigest()
+
+    def take(self, table: str, column: int, rows: np.ndarray) -> list[Any]:
+        """The `rows` are in ascending order, and may repeat."""
+        found: list[Any] = []
+        ends = self._ends[table]
+        for offsets, start, end in zip(self._offsets[table], [0, *ends], ends, strict=False):
+            own = rows[slice(*rows.searchsorted([start, end]))] - start
+            if len(own):
+                cells = self._load(column, offsets[column])
+                is_stretch = np.array_equal(own, np.arange(own[0], own[0] + len(own)))
+                found += (
+                    cells[own[0] : own[-1] + 1]
+                    if is_stretch
+                    else map(cells.__getitem__, own.tolist())
+                )
+        return found
+
+    def _load(self, column: int, offset: int) -> list[Any]:
+        if self._loaded.get(column, (None,))[0] != offset:
+            self._file.seek(offset)
+            self._loaded[column] = offset, pickle.load(self._file)
+        return self._loaded[column][1]
 
 
 class SmallScratch:

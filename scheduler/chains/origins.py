@@ -1,35 +1,30 @@
-"""The rows of a chain's input, with the cells that later steps read."""
+"""The rows of a chain's input: their sections, and their records in the first step."""
 
-import collections
-import dataclasses
-import itertools
-import pickle
-import tempfile
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...common import chunk_size
 from ...common.errors import InputError
-from ...db import Ledger, chunks, scans
+from ...db import Ledger, scans
+from ...db.chunks import Extent
 from ...db.rows import SourceRow
 from ...db.scope import selection_of
-from ...storage.digests import digest_bytes, digest_value
-from ...storage.inputs.columns import ABSENT, Column, cell_in
-from ...storage.inputs.embedded import unpack_files
+from ...storage.digests import digest_bytes
 from ...storage.inputs.table import Table
-from ...storage.scratch import Scratch
+from ...storage.scratch import ColumnSpool, Scratch
 from ...tasks import Source
 from ..diff.ownership import REPEATS
-from ..scan.entries import Entry
 from ..scan.reading import Input, digest_of, entries_in, stamp_of
 from ..settings import Settings
-from .rows import WHOLE_ROW, Origin, as_given
-from .steps import Chunk, Step
-
-# Formats that declare their columns. In others, the first step's columns identify the header.
-_DECLARE_COLUMNS = ("parquet", "arrow", "tar", "files")
+from .listing import hashes_in
+from .records import Records, StepRecords, identities_of, picked
+from .sections import Section, cut
+from .steps import Step
 
 
 def table_of(source: Source) -> Table | None:
@@ -38,118 +33,71 @@ def table_of(source: Source) -> Table | None:
     return None if is_listing else source.table
 
 
-class Origins:
-    """The input is read once, and the wanted cells wait in a spool."""
+class Origins(ABC):
+    is_cut_short = False
+    """Whether --limit has left rows out."""
 
-    def __init__(self, step: Step, columns: Iterable[Column]) -> None:
-        self.step = step
-        self.chunks: list[Chunk] = []
-        self.is_cut_short = False
-        """Whether --limit has left rows out."""
-        id_ = next((column for column in step.columns if column.is_id), Column("id", is_id=True))
-        self._columns = list(dict.fromkeys(map(as_given, [id_, *columns])))
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        self.close = weakref.finalize(self, self._spool.close)
+    def __init__(self, step: Step, records: StepRecords) -> None:
+        self.step, self._records = step, records
 
-    def _add(self, name: str, segment: int, content: Any) -> None:
-        source, packed = self.step.sources[name], pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
-        path = source.table.path if source.table else Path(name)
-        offset = self._spool.seek(0, 2)
-        self._spool.write(packed)
-        self.chunks.append(
-            Chunk(name, segment, segment * chunk_size.ROWS, path, digest_bytes(packed), offset)
-        )
+    @abstractmethod
+    def _keys_by_source(self) -> dict[str, np.ndarray]:
+        """The hash of each row's key."""
 
-    def _load(self, chunk: Chunk) -> Any:
-        self._spool.seek(chunk.offset)
-        return pickle.load(self._spool)
+    @abstractmethod
+    def match(self, section: Section) -> tuple[Records, np.ndarray]:
+        """Some records of the first step, and for each row the index of its own, or -1."""
 
-    def _cells(self, source: Source, table: Table) -> Iterator[tuple[int | None, Sequence[Any]]]:
-        """Each row's line, and its wanted cells."""
-        named = [column for column in self._columns if column != WHOLE_ROW]
-        lead = [] if table.format in _DECLARE_COLUMNS else list(source.columns)
-        has_columns, skipped = table.has_columns(source.columns[:1]), len(lead)
-        if has_columns and WHOLE_ROW not in self._columns:
-            return ((row.line, row.values[skipped:]) for row in table.rows(lead + named))
+    @abstractmethod
+    def field(self, section: Section, name: str) -> Sequence[Any]:
+        """The "key" or the "files" of each row's record."""
 
-        def cells_of(row: Any) -> list[Any]:
-            whole = dict(zip(row.header, row.cells, strict=True))
-            if not has_columns:
-                return self._among(whole, table.path, {})
-            values = dict(zip(named, row.values[skipped:], strict=True))
-            return [values.get(column, whole) for column in self._columns]
+    def repeats_in(self, section: Section) -> np.ndarray:
+        """Whether each row equals an earlier one in all its cells, where the scan found repeats."""
+        return np.full(section.length, False)
 
-        rows = table.rows(lead + named if has_columns else source.columns)
-        return ((row.line, cells_of(row)) for row in rows)
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Raise if the input's rows may no longer be those of the records."""
 
-    def _among(self, whole: dict[str, Any], path: Path, more: dict[str, Any]) -> list[Any]:
-        """`more` are cells that can be read, and that a table does not keep."""
-        found = (whole if c == WHOLE_ROW else cell_in(whole | more, c, path) for c in self._columns)
-        return [None if cell is ABSENT else cell for cell in found]
+    @functools.cached_property
+    def sections(self) -> dict[str, Section]:
+        by_source = self._keys_by_source()
+        found = [
+            Section(name, number, start, stop, self._path_of(name))
+            for name, keys in by_source.items()
+            for number, (start, stop) in enumerate(cut(keys))
+        ]
+        # An empty input still gives an empty table.
+        empty = [Section(name, 0, 0, 0, self._path_of(name)) for name in list(by_source)[:1]]
+        return {section.name: section for section in found or empty}
 
-    def _origin(self, chunk: Chunk, record: Any, given: Sequence[Any] | None) -> Origin:
-        line, cells = given[record.position - chunk.start] if given else (record.line, None)
-        if cells is None:
-            table = self.step.sources[chunk.source].table
-            file = unpack_files(record.files)[0] if record.files else None
-            file = file or (table.path / record.key if table else None)
-            names = table.header([])[1:] if table else ["path"]
-            cells = self._among({"id": record.key}, chunk.path, dict.fromkeys(names, file))
-        id_ = record.key if cells[0] in (None, "") else cells[0]
-        return Origin(record.position, id_, line, dict(zip(self._columns, cells, strict=True)))
+    def _path_of(self, name: str) -> Path:
+        table = self.step.sources[name].table
+        return table.path if table else Path(name)
+
+    def extents_in(self, section: Section, margin: int = 0) -> list[Extent]:
+        first, last = section.start // chunk_size.ROWS, (section.stop - 1) // chunk_size.ROWS
+        extents = self._records.extents_of(section.source)
+        return [extent for extent in extents if first - margin <= extent.segment <= last + margin]
 
 
 class ScannedOrigins(Origins):
-    """The input's rows, matched with the records that the first step's scan has listed."""
+    """The input as the first step's scan has listed it. Rows and records pair up by position."""
 
-    def __init__(self, ledger: Ledger, step: Step, columns: Iterable[Column]) -> None:
-        super().__init__(step, columns)
-        assert step.job
-        self.scope = ledger.read(selection_of, step.job.id)
-        self.is_cut_short = bool(self.scope.cut and self.scope.cut[0])
-        ranked = (row for row in ledger.read(scans.sources_of, step.job.id) if row.rank is not None)
-        self._repeats: dict[str, set[int]] = collections.defaultdict(set)
-        """By source, the positions of the rows that equal an earlier one in all their cells."""
+    def __init__(self, ledger: Ledger, step: Step, records: StepRecords) -> None:
+        super().__init__(step, records)
+        self._scope = ledger.read(selection_of, step.number)
+        self.is_cut_short = bool(self._scope.cut and self._scope.cut[0])
+        ranked = (row for row in ledger.read(scans.sources_of, step.number) if row.rank is not None)
         self._known = [
             row for row in sorted(ranked, key=lambda row: row.rank or 0) if self._end_of(row) != 0
         ]
         self.require_unchanged()
-        extents = ledger.read(chunks.extents, step.job.id)
-        for row in self._known:
-            source, end = step.sources[row.name], self._end_of(row)
-            if table := table_of(source):
-                rows = itertools.islice(self._cells(source, table), end)
-                for segment, some in enumerate(_segments(rows)):
-                    self._add(row.name, segment, some)
-            else:
-                for segment in (each.segment for each in extents if each.source_id == row.id):
-                    if end is None or segment * chunk_size.ROWS < end:
-                        self._add(row.name, segment, None)
-        self._has_repeats = any(REPEATS in (row.skipped or ()) for row in self._known)
-        if self._has_repeats:
-            self._find_repeats()
-        if self._known and not self.chunks:  # An empty input still gives an empty table.
-            self._add(self._known[0].name, 0, None)
-        self.require_unchanged()
-
-    def _find_repeats(self) -> None:
-        seen = Scratch(0)
-        for known in self._known:
-            source = self.step.sources[known.name]
-            rows = table.rows(source.columns) if (table := table_of(source)) else ()
-            for position, row in enumerate(rows):
-                if not seen.add([(digest_bytes(repr([*row.cells]).encode()),)]):
-                    self._repeats[known.name].add(position)
-        # Whether a row counts as a repeat may have changed with a cell that no step reads.
-        self.chunks = [
-            dataclasses.replace(c, digest=digest_value([c.digest, sorted(self._repeats[c.source])]))
-            for c in self.chunks
-        ]
 
     def _end_of(self, source: SourceRow) -> int | None:
-        if self.scope.sources is None or source.id in self.scope.sources:
+        if self._scope.sources is None or source.id in self._scope.sources:
             return None
-        return self.scope.cut[1] if self.scope.cut and self.scope.cut[0] == source.id else 0
+        return self._scope.cut[1] if self._scope.cut and self._scope.cut[0] == source.id else 0
 
     @property
     def versions(self) -> list[Any]:
@@ -157,7 +105,6 @@ class ScannedOrigins(Origins):
         return [[row.name, _as_scanned(row)["digest"], self._end_of(row)] for row in self._known]
 
     def require_unchanged(self) -> None:
-        """Refuse an input edited since its scan: rows are matched to records by position."""
         for row in self._known:
             source, scanned = self.step.sources.get(row.name), _as_scanned(row)
             if source and not table_of(source):
@@ -170,55 +117,75 @@ class ScannedOrigins(Origins):
                     f"{row.name} has changed since {self.step} read it. Give the command again."
                 )
 
-    def of(self, chunk: Chunk, records: Sequence[Any]) -> list[Origin]:
-        """The rows of some of a chunk's records."""
-        given = self._load(chunk)
-        end = self._end_of(next(row for row in self._known if row.name == chunk.source))
-        selected = (record for record in records if end is None or record.position < end)
-        return [self._origin(chunk, record, given) for record in selected]
+    def _keys_by_source(self) -> dict[str, np.ndarray]:
+        return {row.name: self._keys_of(row)[: self._end_of(row)] for row in self._known}
 
-    def left_out(self, chunk: Chunk, records: Sequence[Any]) -> list[Origin]:
-        """The rows that the first step took for repeats, though they differ in other columns."""
-        if not self._has_repeats:
-            return []
-        given: Sequence[Any] = self._load(chunk) or []
-        known = {record.position for record in records} | self._repeats[chunk.source]
-        return [
-            Origin(
-                position,
-                f"{cells[0]} (record {position + 1})",
-                line,
-                dict(zip(self._columns, cells, strict=True)),
-            )
-            for position, (line, cells) in enumerate(given, chunk.start)
-            if position not in known
-        ]
+    def _keys_of(self, source: SourceRow) -> np.ndarray:
+        each = (self._records.within([extent]) for extent in self._records.extents_of(source.name))
+        listed = [(records.positions, records.keys) for records in each if len(records.keys)]
+        repeats = self._repeats.get(source.name, ())
+        keys = np.zeros(max([len(repeats), *(at.max() + 1 for at, _ in listed)]), np.uint64)
+        for positions, hashes in listed:
+            keys[positions[::-1]] = hashes[::-1]
+        return keys
+
+    @functools.cached_property
+    def _repeats(self) -> dict[str, np.ndarray]:
+        if not any(REPEATS in (row.skipped or ()) for row in self._known):
+            return {}
+        seen, found = Scratch(0), {}
+        for known in self._known:
+            source = self.step.sources[known.name]
+            rows = table.rows(source.columns) if (table := table_of(source)) else ()
+            digests = (digest_bytes(repr([*row.cells]).encode()) for row in rows)
+            found[known.name] = np.fromiter((not seen.add([(each,)]) for each in digests), bool)
+        return found
+
+    def repeats_in(self, section: Section) -> np.ndarray:
+        if section.source not in self._repeats:
+            return super().repeats_in(section)
+        found = self._repeats[section.source][section.start : section.stop]
+        return np.pad(found, (0, section.length - len(found)), constant_values=True)
+
+    def match(self, section: Section) -> tuple[Records, np.ndarray]:
+        records = self._records.within(self.extents_in(section))
+        return records, records.at(np.arange(section.start, section.stop))
+
+    def field(self, section: Section, name: str) -> Sequence[Any]:
+        records, found = self.match(section)
+        return picked(records.column(name), found).tolist()
 
 
 class ListedOrigins(Origins):
-    """The input's rows, read afresh. For a plan, which cannot wait for the first step's scan."""
+    """The input read afresh. For a plan, which cannot wait for the first step's scan."""
 
-    def __init__(self, step: Step, columns: Iterable[Column], settings: Settings) -> None:
-        super().__init__(step, columns)
+    def __init__(self, step: Step, records: StepRecords, settings: Settings) -> None:
+        super().__init__(step, records)
         input_ = Input(settings, step.sources.values())
-        for name, source in input_.sources.items():
-            entries = (
-                e for window in input_.windows(name) for e in entries_in(window) if e.selected
-            )
-            cells = self._cells(source, table) if (table := table_of(source)) else ()
-            for segment, some in enumerate(_segments(entries)):
-                self._add(name, segment, (some, list(itertools.islice(cells, len(some)))))
+        self._spool = ColumnSpool()
+        self._hashes: dict[str, np.ndarray] = {}
+        for name in input_.sources:
+            hashes = [np.empty((2, 0), np.uint64)]
+            for window in input_.windows(name):
+                if entries := [entry for entry in entries_in(window) if entry.selected]:
+                    hashes.append(hashes_in(entries, with_times=True))
+                    self._spool.add(name, [[e.key for e in entries], [e.files for e in entries]])
+            self._hashes[name] = np.hstack(hashes)
         self.is_cut_short = bool(input_.cut)
 
-    def listed(self, chunk: Chunk) -> list[tuple[Entry, Origin]]:
-        entries, given = self._load(chunk)
-        return [(entry, self._origin(chunk, entry, given)) for entry in entries]
+    def _keys_by_source(self) -> dict[str, np.ndarray]:
+        return {name: keys for name, (keys, _) in self._hashes.items()}
+
+    def match(self, section: Section) -> tuple[Records, np.ndarray]:
+        records = self._records.within(self.extents_in(section, margin=1))
+        keys, contents = self._hashes[section.source][:, section.start : section.stop]
+        found = records.find(identities_of(keys, contents), np.arange(section.start, section.stop))
+        return records, records.or_equal(found, contents)
+
+    def field(self, section: Section, name: str) -> Sequence[Any]:
+        positions = np.arange(section.start, section.stop)
+        return self._spool.take(section.source, ("key", "files").index(name), positions)
 
 
 def _as_scanned(source: SourceRow) -> dict[str, Any]:
     return source.scanned or {"stamp": source.stamp, "digest": source.digest}
-
-
-def _segments(items: Iterator[Any]) -> Iterator[list[Any]]:
-    while some := list(itertools.islice(items, chunk_size.ROWS)):
-        yield some

@@ -1,242 +1,210 @@
-"""What a step has made of a chunk's rows, as far as its batches have committed."""
+"""What a step has made of a section's rows, as far as its batches have committed."""
 
-import collections
-import contextlib
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
-from ...db import Ledger, bad_input, chunks, jobs, scans, writes
-from ...db.blocks import BlockReader
-from ...db.chunks import Extent
-from ...db.records import WriteConflict
-from ...db.rows import RecordOrRun, RecordRow, SourceRow
+import numpy as np
+
+from ...common.parallel import fan_out
+from ...db import Ledger, artifacts
+from ...db.rows import RecordOrRun, SourceRow
 from ...db.schema import State
 from ...results import lookup
-from ...storage.digests import stamp_files
-from ...storage.formats.block import Listed
+from ...results.files import is_as_written
+from ...results.writing import bounded
+from ...storage.hashing import hashes_of, paired
 from ...storage.paths import remap
 from ...tasks.contract.task import Cells
+from ...tasks.rows.base import RowTask
 from ...tasks.rows.pieces import piece_id
 from ..diff.freshness import output_paths
-from ..diff.ownership import REPEATS
-from ..scan.entries import Entry, without_contents, without_row_number
 from ..status.results import BLOCKED
-from .rows import Layer, RowState, StepRow
-from .steps import Chunk, ChunkCache, Step
+from .records import Records, picked
+from .rows import Endings, RowState, Shape, as_objects
+from .steps import Step
 
-_KEPT_CHUNKS = 3
-_OPEN_SHARDS = 8
+MOST_BYTES = 16 << 20
+"""Of the cells that are in memory together."""
+_OPEN_SHARDS = 64
+_STATES: dict[str, RowState] = {State.DONE: RowState.READY, State.FAILED: RowState.BLOCKED}
 Made = Cells | list[Cells]
-_Place = tuple[tuple[int, int], int]
-"""Identifies a result: the id and `changes` of its row in the ledger, and its position."""
 
 
-class LedgerRecord(NamedTuple):
-    """A record as the ledger holds it. `row` is its own, or that of its run."""
+class Outcomes(ABC):
+    """One for each of the rows that came to a step. A piece has its id in `id_column`."""
 
-    position: int
-    key: str
-    digest: str
-    line: int | None
-    files: str | None
-    stamp: str | None
-    outputs: str | None
-    row: RecordOrRun
-    is_done: bool
-    shard_id: int | None
-    place: _Place
+    endings: Endings
+    id_column = "id"
 
-    @property
-    def is_bad_input(self) -> bool:
-        return bad_input.is_marked(self.digest)
+    @abstractmethod
+    def _read(self, places: np.ndarray) -> list[Made | None]: ...
 
-
-class Results:
-    def __init__(self, ledger: Ledger, step: Step, *, is_read: bool) -> None:
-        """Unless it `is_read`, only the states of its records are looked at."""
-        self._ledger, self._step = ledger, step
-        self._is_read = is_read or not step.task.keeps_rows
-        self.has_split = False
-        """Whether it was seen to make several rows of one."""
-        self._sources: dict[str, SourceRow] = {}
-        self._extents: dict[int, list[Extent]] = {}
-        self._counters: object = None
-        self._blocks, self._has_schema = BlockReader(ledger), False
-        self._stores: dict[int, lookup.Results] = {}
-        self._made = ChunkCache[_Place, Made](_KEPT_CHUNKS)
-
-    def look(self, *, closely: bool) -> None:
-        """Read the job's progress. Unless `closely`, skip that if its counters have not changed."""
-        if not (job := self._step.job and self._ledger.read(jobs.get, self._step.job.id)):
-            return
-        counters = (job.total, job.done, job.failed, job.computed)
-        if closely or counters != self._counters:
-            self._counters, self._extents = counters, collections.defaultdict(list)
-            for extent in self._ledger.read(chunks.extents, job.id):
-                self._extents[extent.source_id].append(extent)
-            self._sources = {row.name: row for row in self._ledger.read(scans.sources_of, job.id)}
-
-    def _source(self, chunk: Chunk) -> SourceRow | None:
-        return self._sources.get(chunk.name if self._step.streams else chunk.source)
-
-    def location(self, chunk: Chunk) -> str:
-        source = self._source(chunk)
-        assert source
-        return source.location
-
-    def knows(self, chunk: Chunk) -> bool:
-        return self._source(chunk) is not None
-
-    def _extents_of(self, chunk: Chunk) -> list[Extent]:
-        found = self._extents.get(source.id, []) if (source := self._source(chunk)) else []
-        return [extent for extent in found if self._step.streams or extent.segment == chunk.segment]
-
-    def mark(self, chunk: Chunk) -> list[Any]:
-        """A value that changes whenever the step's results for the chunk may have."""
-        return [self._step.number, *(extent.tally for extent in self._extents_of(chunk))]
-
-    def held(self, chunk: Chunk) -> list[LedgerRecord]:
-        """The chunk's records by position, without those that a scan is replacing."""
-        rows = [
-            row for e in self._extents_of(chunk) for row in self._ledger.read(chunks.rows_in, e)
-        ]
-        found = {}
-        # A record that is set aside under --limit may still have the position of another.
-        for row in sorted(rows, key=lambda row: row.state != State.UNSELECTED):
-            with contextlib.suppress(WriteConflict):
-                listed = self._blocks.members(row) if row.key is None else [_as_listed(row)]
-                common = (row.outputs, row, row.state == State.DONE, row.shard_id)
-                version = (row.id, row.changes)
-                for position, key, digest, line, _, files, stamp in listed:
-                    found[position] = LedgerRecord._make(
-                        (position, key, digest, line, files, stamp, *common, (version, position))
-                    )
-        return [found[position] for position in sorted(found)]
-
-    def take_schema(self, sources: Iterable[Any]) -> None:
-        """Give the task the schema of its shards, which it needs to list its records."""
-        if not self._has_schema:
-            own = self._ledger.read(writes.of_job, self._step.job.id) if self._step.job else ()
-            for source in sources:
-                if source.schema:
-                    source.schema(own[0].table_schema if own else None)
-            self._has_schema = bool(own)
-
-    def match(
-        self, chunk: Chunk, entries: Sequence[Entry], *, stats: bool
-    ) -> list[LedgerRecord | None]:
-        """The record that the job has for each entry. With `stats`, its files must be as noted.
-
-        Only a plan, which passes nothing on, may take an equal row's record.
-        """
-        held = self.held(chunk)
-        at = {record.position: record for record in held}
-
-        def identity(key: str, digest: str, files: str | None) -> tuple[Any, ...]:
-            return None if stats else without_row_number(key), without_contents(digest), files
-
-        by_identity = {identity(r.key, r.digest, r.files): r for r in held}
-
-        def record_of(entry: Entry) -> LedgerRecord | None:
-            here, wanted = at.get(entry.position), identity(entry.key, entry.digest, entry.files)
-            if here and here.is_bad_input:
-                return here
-            if not (here and identity(here.key, here.digest, here.files) == wanted):
-                here = by_identity.get(wanted)
-            return None if here and stats and _has_changed(entry, here) else here
-
-        return list(map(record_of, entries))
-
-    def has_repeats(self, chunk: Chunk) -> bool:
-        """Whether its scan has left out rows with the id and the content of another."""
-        source = self._source(chunk)
-        return source is not None and REPEATS in (source.skipped or ())
-
-    def apply(
-        self,
-        chunk: Chunk,
-        rows: Sequence[StepRow],
-        keys: Sequence[str],
-        held: Sequence[LedgerRecord | None],
-    ) -> list[list[StepRow]]:
-        """The rows that each row has become."""
-        made = self._made_of(chunk, [h for h in held if h and h.is_done])
-        return [self._outcome(*each, made) for each in zip(rows, keys, held, strict=True)]
-
-    def _outcome(
-        self, row: StepRow, key: str, held: LedgerRecord | None, made: dict[_Place, Made]
-    ) -> list[StepRow]:
-        if not (held and held.is_done) or (cells := made.get(held.place)) is None:
-            if held and held.row.state == State.FAILED:
-                why = f"{BLOCKED} {self._step} failed on it: {held.row.error}"
-                return [row.stopped(RowState.BLOCKED, why)]
-            return [row.stopped(RowState.WAITING, str(self._step))]
-        number, version = self._step.number, held.place[0]
-        if isinstance(cells, dict):
-            layers = (*row.layers, Layer(number, cells, version))
-            return [StepRow(row.origin, cells.get("id", row.id), layers)]
-        if not cells:
-            return [row.stopped(RowState.DROPPED, str(self._step))]
-        self.has_split |= len(cells) > 1
-        id_column = getattr(self._step.task, "id_column", None) or "id"
-        named = [each | {id_column: piece_id(key, n)} for n, each in enumerate(cells)]
-        return [
-            StepRow(row.origin, each[id_column], (*row.layers, Layer(number, each, version, True)))
-            for each in named
-        ]
-
-    def _made_of(self, chunk: Chunk, done: Sequence[LedgerRecord]) -> dict[_Place, Made]:
-        """The cells made for each done record.
-
-        A result that cannot be found just now is left out.
-        """
-        if not (self._is_read and done):
-            return {record.place: {} for record in done}
-        made = self._made.of(chunk)
-        root, by_shard = remap(self.location(chunk)), collections.defaultdict(list)
-        for record in done:
-            if record.place not in made:
-                by_shard[record.shard_id].append(record)
-        made_cells = self._step.task.made_cells
-        for shard_id, records in by_shard.items():
-            parts = self._parts(shard_id, records) if shard_id else [None] * len(records)
-            for record, part in zip(records, parts, strict=True):
-                if part is None and shard_id:
-                    continue
-                files = (
-                    [root / path for path in output_paths(record.outputs)] if record.outputs else ()
-                )
-                try:
-                    made[record.place] = made_cells(part, files)
-                except FileNotFoundError:
-                    continue
+    @functools.cached_property
+    def _all(self) -> np.ndarray | None:
+        """Small results are read once."""
+        if self.endings.sizes.sum() > MOST_BYTES:
+            return None
+        made = np.empty(len(self.endings.states), object)
+        done = np.flatnonzero(self.endings.states == RowState.READY)
+        made[done] = as_objects(self._read(done))
         return made
 
-    def _parts(self, shard_id: int, records: Sequence[LedgerRecord]) -> Sequence[bytes | None]:
-        """A shard that fails to be read may be on its way, so it is then opened anew."""
-        job = self._step.job
+    def made(self, places: np.ndarray) -> list[Made | None]:
+        """None for a result that cannot be found just now."""
+        is_done = self.endings.states == RowState.READY
+        if 2 * len(places) < np.count_nonzero(is_done) and "_all" not in vars(self):
+            return self._read_each_once(places, is_done)
+        if self._all is None:
+            return self._read_each_once(places, is_done)
+        return self._all[places].tolist()
+
+    def _read_each_once(self, places: np.ndarray, is_done: np.ndarray) -> list[Made | None]:
+        wanted, made = np.unique(places[is_done[places]]), np.empty(len(is_done), object)
+        made[wanted] = as_objects(self._read(wanted))
+        return made[places].tolist()
+
+    def shape(self, known: Shape, unknown: np.ndarray) -> Shape:
+        """Read the results at the `unknown` places, to complete what is `known`."""
+        counts, ids, is_lost = (column.copy() for column in known)
+        for some in bounded(self.endings.sizes[unknown], MOST_BYTES):
+            made = self.made(places := unknown[some])
+            if set(map(type, made)) == {dict} and not any("id" in (each or ()) for each in made):
+                continue
+            for place, each in zip(places.tolist(), made, strict=True):
+                if each is None:
+                    is_lost[place] = True
+                elif isinstance(each, list):
+                    counts[place], ids[place] = len(each), [row[self.id_column] for row in each]
+                elif "id" in each:
+                    ids[place] = [each["id"]]
+        return Shape(counts, ids, is_lost)
+
+
+class StepResults:
+    """The way from a job's records to their results: in its store, or in their own files."""
+
+    def __init__(self, ledger: Ledger, step: Step) -> None:
+        self.ledger, self.step = ledger, step
+        self.in_shard = functools.lru_cache(_OPEN_SHARDS)(self._open)
+
+    def _open(self, shard_id: int) -> lookup.Results:
+        job = self.step.job
         assert job
-        labels = lookup.labels_of([r.key for r in records], [r.digest for r in records])
-        parts: Sequence[bytes | None] = ()
-        for store in dict.fromkeys([self._stores.pop(shard_id, None), None]):
-            store = store or lookup.results_in_shard(
-                self._ledger, shard_id, job, self._step.task, job.recipe
-            )
-            store.refresh()
-            if None not in (parts := store.fetch(labels)[1]):
-                self._stores[shard_id] = store
-                if len(self._stores) > _OPEN_SHARDS:
-                    del self._stores[next(iter(self._stores))]
-                break
+        return lookup.results_in_shard(self.ledger, shard_id, job, self.step.task, job.recipe)
+
+    def parts(self, shard_id: int, labels: np.ndarray) -> Sequence[bytes | None]:
+        if None in (parts := self.in_shard(shard_id).fetch(labels)[1]):
+            # A shard that fails to be read may have been on its way.
+            self.in_shard.cache_clear()
+            return self.in_shard(shard_id).fetch(labels)[1]
         return parts
 
+    def files(self, rows: Sequence[RecordOrRun], source: SourceRow) -> list[list[Path] | None]:
+        """None for a record with a file that is missing, or that someone has edited."""
+        root, paths = remap(source.location), [output_paths(row.outputs) for row in rows]
+        changed = set()
+        if isinstance(root, Path):  # In a bucket, a look at each file would take too long.
+            wanted = {path for some in paths for path in some}
+            known = list(self.ledger.read(artifacts.at, source.root_id, wanted).values())
+            verdicts = fan_out(functools.partial(is_as_written, root), known)
+            changed = {
+                file.path for file, is_same in zip(known, verdicts, strict=True) if not is_same
+            }
+        return [[root / p for p in some] if changed.isdisjoint(some) else None for some in paths]
 
-def _as_listed(row: RecordRow) -> Listed:
-    return Listed(row.position, row.key, row.digest, row.line, row.outputs, row.files, row.stamp)
+
+class StepOutcomes(Outcomes):
+    def __init__(
+        self,
+        results: StepResults,
+        sources: Sequence[SourceRow],
+        records: Records,
+        found: np.ndarray,
+    ) -> None:
+        """`found` has the index of each row's record, or -1."""
+        self._results, self._step = results, results.step
+        self.records, self.found = records, found
+        self.sources = {source.id: source for source in sources}
+        self.id_column = getattr(self._step.task, "id_column", None) or "id"
+        self._shard_ids = self._of_rows(lambda row: row.shard_id or 0, int, 0)
+        self._labels = np.append(records.labels, np.uint64(0))[found]
+        self.endings = self._endings()
+
+    def row_at(self, place: int) -> RecordOrRun | None:
+        """The row in the ledger of a row's record."""
+        index = int(self.found[place])
+        return self.records.rows[self.records.owners[index]] if index >= 0 else None
+
+    def keys(self) -> np.ndarray:
+        return picked(self.records.column("key"), self.found)
+
+    def _of_rows(self, field: Any, kind: Any, otherwise: Any) -> np.ndarray:
+        return np.append(self.records.of_rows(field, kind), np.array([otherwise], kind))[self.found]
+
+    def _endings(self) -> Endings:
+        waiting = RowState.WAITING
+        states = self._of_rows(lambda row: _STATES.get(row.state, waiting), np.uint8, waiting)
+        whys = self._of_rows(self._why, object, str(self._step))
+        versions = paired(self._labels, self._of_rows(_version_of, np.uint64, 0))
+        sizes = np.zeros(len(states), int)
+        for shard_id, places in self._by_shard(np.flatnonzero(states == RowState.READY)):
+            (store := self._results.in_shard(shard_id)).refresh()
+            fields = store.entries(store.find(self._labels[places])).fields
+            versions[places] = paired(paired(versions[places], fields["checksum"]), fields["size"])
+            sizes[places] = fields["size"]
+        return Endings(states, whys, versions, sizes)
+
+    def _why(self, row: RecordOrRun) -> str | None:
+        if row.state == State.FAILED:
+            return f"{BLOCKED} {self._step} failed on it: {row.error}"
+        return None if row.state == State.DONE else str(self._step)
+
+    def _by_shard(self, places: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        shard_ids = self._shard_ids[places]
+        for shard_id in filter(None, np.unique(shard_ids).tolist()):
+            yield shard_id, places[shard_ids == shard_id]
+
+    def _read(self, places: np.ndarray) -> list[Made | None]:
+        task, parts = self._step.task, np.empty(len(self.found), object)
+        for shard_id, own in self._by_shard(places):
+            parts[own] = as_objects([*self._results.parts(shard_id, self._labels[own])])
+        found = parts[places].tolist()
+        if isinstance(task, RowTask) and None not in found:
+            made: list[Any] = task.cells_in(found)
+        else:
+            made = list(map(self._made_of, places.tolist(), found, self._files(places)))
+        if list in set(map(type, made)):
+            made = list(map(self._with_ids, made, self.keys()[places]))
+        return made
+
+    def _files(self, places: np.ndarray) -> list[list[Path] | None]:
+        rows = [self.records.rows[owner] for owner in self.records.owners[self.found[places]]]
+        files: list[list[Path] | None] = [[]] * len(rows)
+        for source_id in {row.source_id for row in rows if row.outputs}:
+            own = [index for index, row in enumerate(rows) if row.source_id == source_id]
+            found = self._results.files([rows[index] for index in own], self.sources[source_id])
+            for index, paths in zip(own, found, strict=True):
+                files[index] = paths
+        return files
+
+    def _made_of(self, place: int, part: bytes | None, files: list[Path] | None) -> Made | None:
+        if files is None or (part is None and self._shard_ids[place]):
+            return None
+        try:
+            return self._step.task.made_cells(part, files)
+        except FileNotFoundError:
+            return None
+
+    def _with_ids(self, made: Made | None, key: str) -> Made | None:
+        if not isinstance(made, list):
+            return made
+        return [cells | {self.id_column: piece_id(key, n)} for n, cells in enumerate(made)]
 
 
-def _has_changed(entry: Entry, held: LedgerRecord) -> bool:
-    try:
-        return bool(entry.paths) and stamp_files(entry.paths) != held.stamp
-    except OSError:
-        return True
+def _version_of(row: RecordOrRun) -> int:
+    """Of what no pack tells. A file that is made again keeps its path."""
+    is_in_pack = row.shard_id and row.state == State.DONE and not row.outputs
+    return 0 if is_in_pack else int(hashes_of([f"{row.id} {row.changes}"])[0])

@@ -1,149 +1,187 @@
-"""A row on its way through a chain, and the table as which a step sees such rows."""
+"""A section's rows on their way through a chain. They have no cells, only the way to them."""
 
+import dataclasses
 import enum
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...storage.inputs.columns import ABSENT, Column, Row, find_nested, holds_all, part_of
-from ...storage.inputs.table import Media, Table
-from ...storage.inputs.tables import cell_text
-from ...tasks.contract.task import Cells
-from ...tasks.rows.join import ALL_COLUMNS
-from ...tasks.rows.pieces import SOURCE_ID
+import numpy as np
+from isal import isal_zlib
+
+from ...storage import cells
+from ...storage.hashing import paired
+
+ONE_ROW = -1
+"""In place of a count of pieces, or of a piece's number, where a result is one row."""
+NO_RECORD = -1
 
 
-class RowState(enum.Enum):
-    READY = enum.auto()
-    WAITING = enum.auto()
-    BLOCKED = enum.auto()
+class RowState(enum.IntEnum):
+    """Of two branches' states, a joined row has the higher."""
+
+    READY = 0
+    BLOCKED = 1
     """An earlier step has failed on it."""
-    DROPPED = enum.auto()
+    DROPPED = 2
     """It keeps its place, so that the rows behind it keep theirs."""
+    WAITING = 3
 
 
-class Origin(NamedTuple):
-    """A row of the chain's input."""
+class Endings(NamedTuple):
+    """How far a step has come with each of the rows that came to it."""
 
-    position: int
-    id: Any
-    line: int | None
-    cells: dict[Column, Any]
-    """The cells that later steps read, by the column that `as_given` gives."""
-
-
-class Layer(NamedTuple):
-    """The cells that one step has made for a row."""
-
-    step: int
-    cells: Cells
-    version: tuple[int, int]
-    """Changes when the step's record is computed again."""
-    is_split: bool = False
-    """Whether the row is one of a list that the step has made."""
+    states: np.ndarray
+    whys: np.ndarray
+    versions: np.ndarray
+    """A hash that changes with the row's result."""
+    sizes: np.ndarray
 
 
-class StepRow(NamedTuple):
-    origin: Origin
-    id: Any
-    layers: tuple[Layer, ...] = ()
-    state: RowState = RowState.READY
-    why: str | None = None
+class Shape(NamedTuple):
+    """How many rows each result has, and their new ids."""
 
-    @property
-    def source_id(self) -> str | None:
-        return cell_text(self.origin.id)
+    counts: np.ndarray
+    ids: np.ndarray
+    """A list, or None where the row keeps its id."""
+    is_lost: np.ndarray
 
-    def stopped(self, state: RowState, why: str | None = None) -> "StepRow":
-        return StepRow(self.origin, self.id, self.layers, state, why)
-
-    def made(self) -> Cells:
-        return {name: cell for layer in self.layers for name, cell in layer.cells.items()}
+    @classmethod
+    def plain(cls, length: int) -> "Shape":
+        return cls(np.full(length, ONE_ROW), np.empty(length, object), np.full(length, False))
 
 
-def as_given(column: Column) -> Column:
-    """How the chain's input is asked for a column, which a step may make instead."""
-    return Column(column.name, required=False, is_id=column.is_id, by_reference=column.by_reference)
+@dataclass(frozen=True)
+class Rows:
+    origins: np.ndarray
+    """Each row's place among the section's rows of the input."""
+    states: np.ndarray
+    whys: np.ndarray
+    """For a row that is not ready: its error, or the step that has dropped it or yet has it."""
+    ids: np.ndarray
+    """None where a row has the id that it began with."""
+    lineages: np.ndarray
+    """A hash of all the results that a row has come through. 0 while it waits."""
+    sizes: np.ndarray
+    """Roughly the bytes of its new cells."""
+    links: Mapping[int, np.ndarray]
+    """By earlier step, two columns: the row's place as it came there, and its piece's number."""
 
+    @classmethod
+    def of_input(cls, length: int) -> "Rows":
+        nothing, zeros = np.empty(length, object), np.zeros(length, np.uint64)
+        return cls(np.arange(length), zeros.astype(np.uint8), nothing, nothing, zeros, zeros, {})
 
-WHOLE_ROW = as_given(Column(ALL_COLUMNS, by_reference=True))
+    def __len__(self) -> int:
+        return len(self.origins)
 
+    def places_of(self, *states: RowState) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.states, states))
 
-class StepTable(Table):
-    """Stands in for the output of the steps before. It has the rows that were last shown."""
+    def take(self, places: np.ndarray) -> "Rows":
+        links = {step: link[places] for step, link in self.links.items()}
+        return Rows(*(getattr(self, name)[places] for name in _COLUMNS), links=links)
 
-    def __init__(
-        self, path: Path, given: Sequence[str], made: Sequence[str], media: dict[str, Media]
-    ) -> None:
-        self.path = path
-        self.shown: Sequence[StepRow] = ()
-        self._given, self._media = given, media
-        self._header = list(dict.fromkeys(["id", *given, *made]))
-
-    @property
-    def format(self) -> str:
-        return "step"
-
-    def header(self, columns: Sequence[Column]) -> list[str]:
-        return self._header
-
-    def media_columns(self, kind: Media) -> list[str]:
-        return [name for name, found in self._media.items() if found == kind]
-
-    def is_given(self, column: Column) -> bool:
-        names = (column.name, column.name.partition(".")[0])
-        return any(holds_all([Column(name)], self._given) for name in names)
-
-    def rows(self, columns: Sequence[Column]) -> Iterator[Row]:
-        readers = list(map(self._reader, columns))
-        for row in self.shown:
-            values, problem = [read(row) for read in readers], None
-            for index in [index for index, value in enumerate(values) if value is ABSENT]:
-                values[index] = None
-                if columns[index].required:
-                    problem = self._lacks(row, columns[index])
-            yield Row(row.origin.line, values, self._header, (), problem)
-
-    def _reader(self, column: Column) -> Callable[[StepRow], Any]:
-        name, given = column.name, as_given(column)
-        # An input may have a column "id" beside the one that the first step names its rows by.
-        if name == "id" and (name not in self._given or (column.is_id and not column.required)):
-            return lambda row: row.id
-        if name == ALL_COLUMNS:
-            return lambda row: row.origin.cells[WHOLE_ROW] | as_saved(row.made())
-        is_exactly_given, is_given = name in self._given, self.is_given(column)
-
-        def read(row: StepRow) -> Any:
-            for layer in reversed(row.layers):
-                cells = layer.cells
-                if name in cells:
-                    return cells[name]
-                if not is_exactly_given and (place := _place(column, tuple(cells), self.path)):
-                    return part_of(cells[place[0]], place[1])
-            cell = row.origin.cells.get(given)
-            if cell is None and name == "id":
-                return row.id
-            if name == SOURCE_ID and not is_given:
-                return row.source_id
-            return ABSENT if cell is None and not is_given else cell
-
-        return read
-
-    def _lacks(self, row: StepRow, column: Column) -> str:
-        names = ", ".join(dict.fromkeys([*self._header, *row.made()]))
-        return (
-            f'the steps before gave it no column "{column.name}" (it has: {names}). '
-            f"Name one with {column.flag}"
+    def stopped(self, chosen: np.ndarray, state: RowState, why: Any) -> "Rows":
+        """`chosen` is a mask. `why` is a text, or one for each row."""
+        if not chosen.any():
+            return self
+        states = np.where(chosen, np.uint8(state), self.states)
+        return dataclasses.replace(
+            self,
+            states=states,
+            whys=np.where(chosen, np.array(why, object), self.whys),
+            lineages=self.lineages * (states != RowState.WAITING),
         )
 
+    def ended(self, endings: Endings) -> "Rows":
+        """As a step leaves them, were each result one row. No result is read for this."""
+        is_ready = self.states == RowState.READY
+        states = np.where(is_ready, endings.states, self.states)
+        places = np.arange(1, len(self) + 1, dtype=np.uint64)
+        lineages = paired(paired(self.lineages, endings.versions * is_ready + states), places)
+        return dataclasses.replace(
+            self,
+            states=states,
+            whys=np.where(is_ready, endings.whys, self.whys),
+            lineages=lineages * (states != RowState.WAITING),
+        )
 
-@functools.lru_cache(1024)
-def _place(column: Column, header: tuple[str, ...], path: Path) -> tuple[str, list[str]] | None:
-    index, steps = find_nested(column, header, path)
-    return None if index is None else (header[index], steps)
+    def through(self, number: int, name: str, endings: Endings, shape: Shape) -> "Rows":
+        """The rows that leave a step, which has this number and name."""
+        rows = self.ended(endings)
+        is_done = rows.states == RowState.READY
+        counts = np.where(is_done & ~shape.is_lost, shape.counts, ONE_ROW)
+        rows = rows.stopped(is_done & shape.is_lost, RowState.WAITING, name)
+        rows = rows.stopped(counts == 0, RowState.DROPPED, name)
+
+        widths = np.maximum(counts, 1)
+        starts, places = widths.cumsum() - widths, np.repeat(np.arange(len(rows)), widths)
+        rows = rows.take(places)
+        is_ready = rows.states == RowState.READY
+        pieces = np.where(counts[places] > 0, np.arange(len(rows)) - starts[places], ONE_ROW)
+        for place in np.flatnonzero(is_done & shape.ids.astype(bool)).tolist():
+            for offset, id_ in enumerate(shape.ids[place]):
+                rows.ids[starts[place] + offset] = id_
+        link = np.stack([np.where(is_ready, places, NO_RECORD), pieces], axis=1)
+        return dataclasses.replace(
+            rows,
+            lineages=rows.lineages + (pieces - ONE_ROW).astype(np.uint64),
+            sizes=rows.sizes + (endings.sizes // widths)[places].astype(np.uint64),
+            links={**rows.links, number: link},
+        )
+
+    def held_back(self, why: str) -> "Rows":
+        """A waiting row may become several, so the places of those behind it are not yet known."""
+        is_waiting = self.states == RowState.WAITING
+        return self.stopped(np.maximum.accumulate(is_waiting) & ~is_waiting, RowState.WAITING, why)
 
 
-def as_saved(cells: Cells) -> Cells:
-    """The cells as a table stores them: a file becomes its path."""
-    return {n: str(cell) if hasattr(cell, "read_bytes") else cell for n, cell in cells.items()}
+_COLUMNS = ("origins", "states", "whys", "ids", "lineages", "sizes")
+
+
+class ListedRows(NamedTuple):
+    """The rows that come to a step, each with the identity of its record there."""
+
+    rows: Rows
+    identities: np.ndarray
+    """0 for a row that has not been listed. See `records.identities_of`."""
+
+    def packed(self) -> bytes:
+        rows, places = self.rows, np.arange(len(self.rows))
+        arrays = {name: getattr(rows, name) for name in ("states", "lineages")}
+        arrays |= {"identities": self.identities, "sizes": rows.sizes.astype(np.uint32)}
+        # Most rows keep their places, so the differences compress to nothing.
+        arrays["origins"] = (rows.origins - places).astype(np.int32)
+        for step, link in rows.links.items():
+            arrays[str(step)] = np.stack([link[:, 0] - places, link[:, 1]]).astype(np.int32)
+        for name in ("whys", "ids"):
+            texts = getattr(rows, name).tolist()
+            if texts.count(None) < len(texts):
+                arrays[name] = np.frombuffer(cells.dumps(texts), np.uint8)
+        np.savez(content := io.BytesIO(), **arrays)
+        return isal_zlib.compress(content.getvalue(), 1)
+
+    @classmethod
+    def unpacked(cls, content: bytes) -> "ListedRows":
+        arrays = dict(np.load(io.BytesIO(isal_zlib.decompress(content))))
+        places = np.arange(len(arrays["states"]))
+        whys, ids = (
+            as_objects(cells.loads(arrays[name].tobytes()))
+            if name in arrays
+            else np.empty(len(places), object)
+            for name in ("whys", "ids")
+        )
+        links = {
+            int(name): np.stack([link[0] + places, link[1]], axis=1)
+            for name, link in arrays.items()
+            if name.isdecimal()
+        }
+        origins, sizes = arrays["origins"] + places, arrays["sizes"].astype(np.uint64)
+        rows = Rows(origins, arrays["states"], whys, ids, arrays["lineages"], sizes, links)
+        return cls(rows, arrays["identities"])
+
+
+def as_objects(values: list[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))

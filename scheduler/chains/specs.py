@@ -1,9 +1,8 @@
 """A chain before it is recorded: the spec of each step, what is refused, and what it would do."""
 
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from ...common.errors import InputError
@@ -20,10 +19,9 @@ from ..job_spec import JobSpec, make_job_spec
 from ..plan import Plan, check_consent, make_plan
 from ..scan.reading import is_whole_table
 from ..settings import Settings
-from .feed import Feed
-from .join import clash_of
+from .derive import Deriver
 from .step_input import StepInput
-from .steps import Step
+from .steps import Step, clash_of
 
 StepSpecs = dict[Step, JobSpec]
 """In order, earlier steps first."""
@@ -134,17 +132,12 @@ def check_later_step(ledger: Ledger, step: Step, spec: JobSpec) -> None:
         folder / source.gathered_into if source.gathered_into and is_whole_table(source) else folder
     )
     if (spec.job is None or spec.siblings) and place.exists():
-        with _planned_input(ledger, step, spec) as input_:
-            check_consent(ledger, spec, input_)
+        check_consent(ledger, spec, _planned_input(ledger, step, spec))
 
 
-@contextlib.contextmanager
-def _planned_input(ledger: Ledger, step: Step, spec: JobSpec) -> Iterator[StepInput]:
-    with contextlib.closing(
-        Feed(ledger, step.before, step.columns, planning=spec.settings)
-    ) as feed:
-        feed.look(is_settled=True)
-        yield StepInput(step, feed, spec.settings)
+def _planned_input(ledger: Ledger, step: Step, spec: JobSpec) -> StepInput:
+    deriver = Deriver(ledger, step, planning=spec.settings)
+    return StepInput(step, deriver, deriver.origins.sections, spec.settings)
 
 
 def plan_steps(ledger: Ledger, specs: StepSpecs) -> Plan:
@@ -158,9 +151,8 @@ def plan_steps(ledger: Ledger, specs: StepSpecs) -> Plan:
                 spec.job.id if spec.job else None, rows, task=step.task.name, is_upper_bound=True
             )
         elif step.streams:
-            with _planned_input(ledger, step, spec) as input_:
-                plan = make_plan(ledger, spec, input_)
-                plan.is_upper_bound = input_.has_unknown_rows
+            plan = make_plan(ledger, spec, input_ := _planned_input(ledger, step, spec))
+            plan.is_upper_bound = input_.has_unknown_rows
         else:
             plan = make_plan(ledger, spec)
         plans[step] = plan

@@ -1,142 +1,210 @@
 """The scan of a later step. It lasts as long as the steps before, and takes rows as they come."""
 
-import array
+import dataclasses
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from sqlalchemy import Connection
 
+from ...common import chunk_size
 from ...common.errors import InputError
 from ...common.failpoints import Failpoint
-from ...db import Ledger, writes
+from ...db import Ledger, scans, sections, writes
 from ...db.scope import PREVIEW
 from ..diff.diff import Reading
-from ..diff.freshness import Root
 from ..diff.table_view import TableView
 from ..job_spec import JobSpec
 from ..scan.bulk import exclusive_bulk_work
-from ..scan.entries import Entry
-from ..scan.reading import is_whole_table
+from ..scan.entries import NO_LINE, Entry, PlainRows
+from ..scan.reading import Window, is_whole_table
 from ..scan.scanner import Scanner
-from .feed import Feed
-from .rows import RowState, StepRow
+from .derive import Deriver
+from .listing import hashes_in
+from .records import identities_of
+from .rows import ListedRows, Rows, RowState
+from .sections import Section
 from .step_input import StepInput
-from .steps import Chunk, Step
+from .steps import Step
 
 STEPS_BEFORE = "the output of an earlier step"
 """Among the inputs of a table, in place of a file's name."""
 
 
 class Revised(Exception):
-    """A row that was passed on has changed. A scan meets each key once, so another must begin."""
+    """A row that was listed has changed. A scan meets each key once, so another must begin."""
 
 
 @dataclass
 class _Visit:
-    """How far the scan has come with a chunk."""
+    """How far the scan has come with a section."""
 
-    stamp: str = ""
-    last_marks: Any = None
+    progress: Any = None
+    """That of the steps just before, when it was last looked at."""
+    version: str | None = None
     is_complete: bool = False
     reading: Reading | None = None
-    passed: "array.array[int]" = field(default_factory=lambda: array.array("q"))
-    """For each place, a hash of the record that was passed on, or else 0."""
+    lineages: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    identities: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    """By place, as the `lineages` are. Both are 0 for a row that has not been listed."""
+
+    def catch_up_with(self, rows: Rows) -> None:
+        more = max(0, len(rows) - len(self.lineages))
+        before = np.pad(self.lineages, (0, more))
+        now = rows.lineages[before[: len(rows)] != 0]
+        if before[len(rows) :].any() or ((now != 0) & (now != before[before != 0])).any():
+            raise Revised
+        self.lineages = before[: len(rows)]
+        self.identities = np.pad(self.identities, (0, more))[: len(rows)]
 
 
 class StepScanner(Scanner):
-    def __init__(self, ledger: Ledger, spec: JobSpec, step: Step, feed: Feed, token: str) -> None:
+    def __init__(
+        self, ledger: Ledger, spec: JobSpec, step: Step, deriver: Deriver, token: str
+    ) -> None:
         assert step.job
-        input_ = StepInput(step, feed, spec.settings)
-        super().__init__(ledger, spec, step.job.id, input_, token, lambda: None)
-        self._step, self._feed = step, feed
-        self._visits: dict[str, _Visit] = {}
-        self._looked_at = 0
+        self._step, self._deriver = step, deriver
+        ranked = [row for row in ledger.read(scans.sources_of, step.number) if row.rank is not None]
+        self._derived_from = deriver.digest(step.earlier)
+        self._is_as_before = deriver.is_settled and step.job.derived_from == self._derived_from
+        """If so, not even the input is read."""
+        names = [row.name for row in sorted(ranked, key=lambda row: row.rank or 0)]
+        names = names if self._is_as_before else list(deriver.origins.sections)
+        input_ = StepInput(step, deriver, names, spec.settings)
+        super().__init__(ledger, spec, step.number, input_, token, lambda: None)
+        self._visits = {name: _Visit() for name in names}
         self._row_changes.fills_to = step.source.shard_size or 0
         self._is_table = is_whole_table(step.source)
         self.scope = PREVIEW if spec.settings.limit else self.scope
 
     def inputs_of(self, table: TableView) -> dict[str, str]:
-        return {STEPS_BEFORE: self._feed.digest()}
+        return {STEPS_BEFORE: self._derived_from}
 
-    def scan_new_rows(self) -> float:
-        """Scan the chunks that have changed.
+    def scan_new_rows(self, on_work: Callable[[], object]) -> int:
+        """Scan the sections to which rows have come. Gives the number of those rows."""
+        changed, unchanged = self._sort_out()
+        self.check_unchanged({self.known[name].id: self.roots[name] for name in unchanged})
+        if unchanged and not self._deriver.is_settled:
+            self.ledger.write(sections.confirm, self.job_id, unchanged, self._step.submission)
+        count = 0
+        for name in changed:
+            with exclusive_bulk_work():
+                listed = self._visit(self._deriver.origins.sections[name], self._visits[name])
+            if listed:
+                on_work()
+            count += listed
+        return count
 
-        Gives the share of the rows looked at that were new.
-        """
-        feed, self._looked_at, passed = self._feed, 0, 0
-        if not self._visits:
-            self._skip_unchanged()
-        for chunk in feed.chunks:
-            visit, stamp, last_marks = (
-                self._visits[chunk.name],
-                feed.stamp(chunk),
-                feed.last_marks(chunk),
-            )
-            if feed.is_settled:
-                is_due = visit.stamp != stamp or not visit.is_complete
-            else:
-                is_due = visit.last_marks != last_marks
-            if is_due:
-                visit.stamp, visit.last_marks = stamp, last_marks
+    def _sort_out(self) -> tuple[list[str], list[str]]:
+        """Of the sections that are due, those to visit and those that have not changed."""
+        changed, unchanged = [], []
+        for name in self._due():
+            visit, known = self._visits[name], self.known.get(name)
+            if known and known.digest and not visit.reading:
                 with exclusive_bulk_work():
-                    passed += self._visit(chunk, visit)
-        return passed / max(self._looked_at, 1)
+                    version = known.digest if self._is_as_before else self._version_of(name)
+                if self._is_unchanged(name, {"digest": version}, self._table_of(name)):
+                    unchanged += [] if visit.is_complete else [name]
+                    visit.is_complete = True
+                    continue
+            changed.append(name)
+        return changed, unchanged
 
-    def _skip_unchanged(self) -> None:
-        unchanged: dict[int, Root] = {}
-        for chunk in self._feed.chunks:
-            name, stamp = chunk.name, self._feed.stamp(chunk)
-            self._visits[name] = _Visit()
-            if name in self.known and self._is_unchanged(
-                name, {"digest": stamp}, self._table_of(name)
-            ):
-                unchanged[self.known[name].id] = self.roots[name]
-                self._visits[name] = _Visit(stamp, self._feed.last_marks(chunk), is_complete=True)
-        self.check_unchanged(unchanged)
+    def _version_of(self, name: str) -> str:
+        return self._deriver.version(self._step, self._deriver.origins.sections[name])
 
-    def _visit(self, chunk: Chunk, visit: _Visit) -> int:
-        rows, is_settled = self._feed.rows(chunk), self._feed.is_settled
-        self._looked_at += len(rows)
-        # Until the steps before are at rest, a record that has failed may be tried again.
-        passing = (RowState.READY, RowState.BLOCKED) if is_settled else (RowState.READY,)
-        unknown = {n for n, row in enumerate(rows) if row.state not in (*passing, RowState.DROPPED)}
-        visit.is_complete = not unknown
-        if unknown and is_settled:
-            row = rows[min(unknown)]
-            raise InputError(
-                f'The result of {row.why} for "{row.id}" is missing, or was changed in its output. '
-                f"To compute it again: batchmill verify {self.job_id} --repair"
-            )
-        ready = [row for row in rows if row.state == RowState.READY]
-        if unknown and not (ready or visit.reading):
+    def _due(self) -> list[str]:
+        if self._is_as_before:
+            return list(self._visits)
+        deriver, before, due = self._deriver, self._step.before, []
+        checked = self.ledger.read(checked_sections, self._step)
+        for name, visit in self._visits.items():
+            if all(versions is None or name in versions for versions in checked):
+                section = deriver.origins.sections[name]
+                progress: list[Any] = [versions and versions[name] for versions in checked]
+                progress += [deriver.tally(branch, section) for branch in before]
+                if progress != visit.progress or (deriver.is_settled and not visit.is_complete):
+                    visit.progress = progress
+                    due.append(name)
+        return due
+
+    def _visit(self, section: Section, visit: _Visit) -> int:
+        step, deriver = self._step, self._deriver
+        version = deriver.version(step, section)
+        if visit.reading and visit.is_complete:
+            if version != visit.version:
+                raise Revised
             return 0
-        self._step.table.shown = ready  # The types of a new folder's shards come from these.
-        reading = visit.reading or self._begin_reading(chunk.name, self._table_of(chunk.name))
-        visit.reading = reading
-        listed: list[tuple[Entry, StepRow | None]] = [*self._step.entries(rows, chunk, *passing)]
-        ends_at_limit = self._feed.origins.is_cut_short and chunk is self._feed.chunks[-1]
-        if self._is_table and ends_at_limit and not unknown:
-            listed.append((_gap_at(chunk.start + len(rows)), None))
-        if fresh := _not_yet_passed(visit.passed, listed, chunk.start, unknown):
-            self._take_window(fresh, reading)
-            self._catch_up(reading)
+        visit.catch_up_with(rows := deriver.derive(step, section))
+        # Until the steps before are at rest, a record that has failed may be tried again.
+        passing = [RowState.READY, RowState.BLOCKED] if deriver.is_settled else [RowState.READY]
+        fresh = np.flatnonzero(np.isin(rows.states, passing) & (visit.identities == 0))
+        for places, window in deriver.windows(step, section, rows, fresh):
+            identities = identities_of(*hashes_in(window, with_times=False))
+            self._take(window, self._reading_of(section, visit))
+            visit.identities[places], visit.lineages[places] = identities, rows.lineages[places]
+        lacking = np.flatnonzero((visit.identities == 0) & (rows.states != RowState.DROPPED))
+        visit.version, visit.is_complete = version, not len(lacking)
+        if len(lacking) and deriver.is_settled:
+            raise self._lost(section, rows.take(lacking[:1]))
+        if visit.is_complete:
+            self._complete(section, visit, len(rows))
+        if visit.reading:
+            self._catch_up(visit.reading)
             Failpoint.AFTER_ROWS_PASSED_ON.reach()
+            content = ListedRows(rows, visit.identities[: len(rows)]).packed()
+            self.ledger.write(
+                sections.put, self.job_id, section.name, step.submission, version, content
+            )
+        if visit.is_complete:
+            visit.lineages, visit.identities = visit.lineages[:0].copy(), visit.identities != 0
         return len(fresh)
 
+    def _reading_of(self, section: Section, visit: _Visit) -> Reading:
+        """The types of a new folder's shards come from the rows that the step's table shows."""
+        name = section.name
+        visit.reading = visit.reading or self._begin_reading(name, self._table_of(name))
+        return visit.reading
+
+    def _take(self, window: Window, reading: Reading) -> None:
+        if isinstance(window, PlainRows):
+            self._take_rows(window, reading)
+            return
+        for _, entries in itertools.groupby(window, lambda e: e.position // chunk_size.ROWS):
+            self._take_window(list(entries), reading)
+
+    def _complete(self, section: Section, visit: _Visit, length: int) -> None:
+        reading, origins = self._reading_of(section, visit), self._deriver.origins
+        if self._is_table and origins.is_cut_short and section.name == [*self._visits][-1]:
+            # It stands for the rows beyond --limit, so that the table knows itself to be a preview.
+            gap = Entry("…", section.first_position + length, NO_LINE, "null", "", None, 0)
+            self._take_window([dataclasses.replace(gap, selected=False)], reading)
+            visit.identities = np.append(visit.identities, np.uint64(1))
+
+    def _lost(self, section: Section, row: Rows) -> InputError:
+        (id_,) = self._deriver.cells(self._step, section, row).ids()
+        return InputError(
+            f'The result of {row.whys[0] or "an earlier step"} for "{id_}" is missing, or was '
+            f"changed in its output. To compute it again: batchmill verify {self.job_id} --repair"
+        )
+
     def finish(self) -> None:
-        """Note the chunks' stamps and handle departed records, once every row has come."""
+        """Note the sections' versions and handle departed records, once every row has come."""
+        self._derived_from = self._deriver.digest(self._step.earlier)
         with exclusive_bulk_work():
             self.compare_rows_put_aside()
         whole = {w.id for w in self.ledger.read(writes.of_job, self.job_id) if w.is_whole_table}
         sees_all = self.settings.selects_all or self._is_table
-        for chunk in self._feed.chunks:
-            visit = self._visits[chunk.name]
+        for name, visit in self._visits.items():
             if not (reading := visit.reading):
                 continue
-            if self.settings.selects_all and not reading.depends_on_more:
-                reading.fingerprint = {"stamp": visit.stamp, "digest": visit.stamp}
-            if sees_all and reading.table and chunk.name in self.known:
-                kept = {chunk.start + place for place, each in enumerate(visit.passed) if each}
+            if self.settings.selects_all and not reading.depends_on_more and visit.version:
+                reading.fingerprint = {"stamp": visit.version, "digest": visit.version}
+            if sees_all and reading.table and name in self.known:
+                first = self._deriver.origins.sections[name].first_position
+                kept = set((first + np.flatnonzero(visit.identities)).tolist())
                 self.remove_rows(reading.id, kept, whole)
         if sees_all:
             self.handle_departed()
@@ -145,32 +213,21 @@ class StepScanner(Scanner):
         for table in self.tables.values() if self._is_table else ():
             self._row_changes.begin(db, table, self.inputs_of(table))
         super().close(db)
+        sections.confirm(db, self.job_id, list(self._visits), self._step.submission)
+        sections.close(db, self.job_id, self._derived_from if self.settings.selects_all else None)
+        if not self.settings.selects_all:  # Rows may have moved out of sections that were not met.
+            scans.distrust_sources(db, self.job_id)
 
 
-def _gap_at(position: int) -> Entry:
-    """Stands for the rows beyond --limit, so that a table knows itself to be a preview."""
-    return Entry("…", position, None, "null", "", None, 0, selected=False)
+def checked_sections(db: Connection, step: Step) -> list[dict[str, str] | None]:
+    """For each later step just before: the versions of the sections that its scan has checked.
 
-
-def _not_yet_passed(
-    passed: "array.array[int]",
-    listed: list[tuple[Entry, StepRow | None]],
-    start: int,
-    unknown: set[int],
-) -> list[Entry]:
-    signatures = {entry.position - start: _signature(entry, row) for entry, row in listed}
-    for place, before in enumerate(passed):
-        is_undecided = place in unknown and place not in signatures
-        if before and not is_undecided and signatures.get(place) != before:
-            raise Revised
-    passed.extend([0] * (max(signatures, default=0) + 1 - len(passed)))
-    fresh = [entry for entry, _ in listed if not passed[entry.position - start]]
-    for place, signature in signatures.items():
-        passed[place] = signature
-    return fresh
-
-
-def _signature(entry: Entry, row: StepRow | None) -> int:
-    # A file that an earlier step makes again keeps its path.
-    versions = tuple(layer.version for layer in row.layers) if row and entry.paths else ()
-    return hash((entry.key, entry.digest, entry.files, versions)) or 1
+    None for a step whose scan is over.
+    """
+    return [
+        sections.versions(db, branch.number, branch.submission)
+        if scans.unsealed(db, branch.number)
+        else None
+        for branch in step.before
+        if branch.streams and branch.first is step.first
+    ]

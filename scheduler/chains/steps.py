@@ -1,29 +1,25 @@
-"""The steps of a chain: which task reads which, and how each makes records of rows."""
+"""The steps of a chain: which task reads which, and what each is known to make."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from ...db import Ledger, jobs, links
 from ...db.rows import JobRow
-from ...storage.inputs.columns import Column
+from ...storage.digests import digest_value
+from ...storage.inputs.columns import Column, fold
 from ...storage.inputs.datasets import standing_in
 from ...storage.inputs.media import kind_by_name
 from ...storage.inputs.table import Media, Table
-from ...storage.inputs.tables import cell_text
-from ...tasks import Record, Source, Task
+from ...tasks import Source, Task
 from ...tasks.contract.task import output_of
 from ...tasks.models.pins import local_folder
-from ..scan.entries import Entry, entry_of
 from ..scan.reading import is_whole_table, sources_by_name
 from ..task_spec import TaskSpec
-from .rows import RowState, StepRow, StepTable
+from .step_table import StepTable
 
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 KindOf = Callable[[JobRow], type[Task]]
 _MEDIA: tuple[Media, ...] = ("image", "audio")
 
@@ -79,9 +75,7 @@ class Step:
         with self.reading(self.table):
             (source,) = self.task.sources()
         on_clash = None if is_whole_table(source) else source.on_clash
-        return dataclasses.replace(
-            source, file=None, table=None, read_many=None, numbered=False, on_clash=on_clash
-        )
+        return dataclasses.replace(source, file=None, table=None, numbered=False, on_clash=on_clash)
 
     @property
     def columns(self) -> Sequence[Column]:
@@ -89,63 +83,44 @@ class Step:
             return self.source.columns
         return next((source.columns for source in self.sources.values()), ())
 
-    def records(self, rows: Sequence[StepRow], path: Path) -> Iterator[Record]:
-        """A record for each row. Relative paths in the cells count from the folder of `path`."""
-        source = self.source
-        self.table.shown, self.table.path = rows, path
-        listed = [record for record in source.read() if isinstance(record, Record)]
-        is_unnamed = not any(column.is_id for column in source.columns)
-        for row, record in zip(rows, listed, strict=True):
-            if is_unnamed:
-                record.key = cell_text(row.id) or record.key
-            if row.state == RowState.BLOCKED:
-                record.problem, record.files = row.why, ()
-            yield record
+    @functools.cached_property
+    def submission(self) -> str:
+        """It changes whenever this step, or one whose rows come to it, is submitted anew."""
+        return digest_value([step.job and step.job.submitted_at for step in (*self.earlier, self)])
 
-    def entries(
-        self, rows: Sequence[StepRow], chunk: "Chunk", *states: RowState
-    ) -> list[tuple[Entry, StepRow]]:
-        """Entries for the rows in these `states`. A row's place in the chunk gives its position."""
-        source = dataclasses.replace(self.source, name=chunk.source)
-        places = [place for place, row in enumerate(rows) if row.state in states]
-        records = self.records([rows[place] for place in places], chunk.path)
-        return [
-            (entry_of(record, chunk.start + place, source), rows[place])
-            for place, record in zip(places, records, strict=True)
-        ]
+    @functools.cached_property
+    def makers(self) -> "Makers":
+        return Makers([self])
+
+    @functools.cached_property
+    def branch_makers(self) -> "Makers":
+        """With the steps before it, for a join that takes them all as one."""
+        return Makers([*self.earlier, self])
 
 
-@dataclasses.dataclass(frozen=True)
-class Chunk:
-    """A segment of a source of the first step. Each later step has a source for it."""
+class Makers:
+    """What is known of some steps' new columns before any result is read."""
 
-    source: str
-    segment: int
-    start: int
-    path: Path
-    digest: str
-    """The digest of the input's cells that later steps read."""
-    offset: int
-    """Where those cells lie in the spool."""
+    def __init__(self, steps: Sequence[Step]) -> None:
+        made = [step.task.made_columns() for step in steps]
+        self.columns = None if None in made else {fold(n) for names in made for n in names or ()}
+        """None if only the results tell."""
+        self.as_text = {name for step in steps for name in getattr(step.task, "as_text", ())}
+        splitting = (step.task for step in steps if not step.task.keeps_rows)
+        self._id_columns = {fold(getattr(task, "id_column", None) or "id") for task in splitting}
 
-    @property
-    def name(self) -> str:
-        return f"{self.source} (from record {self.start + 1})" if self.segment else self.source
+    def may_make(self, name: str) -> bool:
+        names = {fold(name), fold(name.partition(".")[0])}
+        return self.columns is None or bool(names & (self.columns | self._id_columns))
+
+    def may_clash_with(self, other: "Makers") -> bool:
+        if self.columns is None or other.columns is None:
+            return set() not in (self.columns, other.columns)
+        return bool(self.columns & other.columns)
 
 
-class ChunkCache(Generic[Key, Value]):
-    """A dictionary for each of the chunks that were used last."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._by_chunk: dict[str, dict[Key, Value]] = {}
-
-    def of(self, chunk: Chunk) -> dict[Key, Value]:
-        found = self._by_chunk.pop(chunk.name, {})
-        self._by_chunk[chunk.name] = found
-        if len(self._by_chunk) > self._size:
-            del self._by_chunk[next(iter(self._by_chunk))]
-        return found
+def clash_of(one: Step, other: Step, column: str) -> str:
+    return f'{one} and {other} both make a column "{column}". Have one call it otherwise'
 
 
 def with_earlier(steps: Sequence[Step]) -> list[Step]:

@@ -1,10 +1,10 @@
 """One row's way through a chain."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import orjson
 
 from ...common.errors import InputError
@@ -16,11 +16,15 @@ from ...storage.paths import remap
 from ...tasks.models.pins import revision_of
 from ...tasks.rows.base import drop_reason
 from ..diff.freshness import output_paths
-from .feed import Feed
+from ..diff.ownership import REPEATS
+from .cells import RowCells
+from .derive import Deriver
 from .join import are_related
-from .results import LedgerRecord
-from .rows import RowState, StepRow, as_saved
-from .steps import Chunk, Step
+from .listing import show
+from .results import Made, StepOutcomes
+from .rows import Rows, RowState
+from .step_table import as_saved
+from .steps import Step
 
 
 @dataclass(frozen=True)
@@ -57,63 +61,64 @@ def _stops_at(ledger: Ledger, step: Step, id_: str) -> Iterator[Stop]:
     def is_wanted(found: Any) -> bool:
         return are_related(cell_text(found) or "", id_)
 
-    with contextlib.closing(Feed(ledger, [step], step.columns, reads_all=True)) as feed:
-        feed.look(is_settled=False)
-        for chunk in feed.chunks_with(is_wanted):
-            for row, held, made in feed.rows_through(step, chunk):
-                if is_wanted(row.id) or (held and is_wanted(held.key)):
-                    yield _stop(ledger, feed, step, chunk, row, held, made)
+    deriver = Deriver(ledger, step)
+    deriver.look(is_settled=False)
+    for section in deriver.origins.sections.values():
+        begun = deriver.cells(step, section, Rows.of_input(section.length)).ids()
+        if not any(map(is_wanted, [*begun, *deriver.origins.field(section, "key")])):
+            continue
+        rows, outcomes = deriver.rows_into(step, section), deriver.outcomes(step, section)
+        assert isinstance(outcomes, StepOutcomes)
+        names = zip(deriver.cells(step, section, rows).ids(), outcomes.keys(), strict=True)
+        for place, (row_id, key) in enumerate(names):
+            if (is_wanted(row_id) or (key and is_wanted(key))) and rows.whys[place] != REPEATS:
+                cells = deriver.cells(step, section, rows.take(np.array([place])))
+                yield _stop(ledger, step, cells, outcomes, place)
 
 
-def _stop(
-    ledger: Ledger,
-    feed: Feed,
-    step: Step,
-    chunk: Chunk,
-    row: StepRow,
-    held: LedgerRecord | None,
-    made: Sequence[StepRow],
-) -> Stop:
+def _stop(ledger: Ledger, step: Step, cells: RowCells, outcomes: StepOutcomes, place: int) -> Stop:
     assert step.job
-    state, why, given = _STATES[made[0].state], None, {}
-    if row.state == RowState.READY:
-        given = _cells_read(step, row)
+    came, why, record = cells.rows.states[0], cells.rows.whys[0], outcomes.row_at(place)
+    given, made = {}, None
+    if came == RowState.READY:
+        given, (made,) = _cells_read(step, cells), outcomes.made(np.array([place]))
+        state = _state_of(outcomes.endings.states[place], made)
     else:
-        state = "blocked" if row.state == RowState.BLOCKED else "not reached"
-        why = f"dropped by {row.why}" if row.state == RowState.DROPPED else row.why
-    if held and held.row.state == State.FAILED:
-        why = redact(held.row.error or "").partition("\n")[0]
-    if held and held.row.result and state == "dropped":
-        why = drop_reason(orjson.loads(held.row.result)["notes"])
-    worker = held and held.row.worker_id and ledger.read(workers.get, held.row.worker_id)
-    root = remap(feed.results[step].location(chunk)) if held else None
-    own = (each.layers[-1].cells for each in made if each.state == RowState.READY)
+        state = "blocked" if came == RowState.BLOCKED else "not reached"
+        why = f"dropped by {why}" if came == RowState.DROPPED else why
+    if record and record.state == State.FAILED:
+        why = redact(record.error or "").partition("\n")[0]
+    if record and record.result and state == "dropped":
+        why = drop_reason(orjson.loads(record.result)["notes"])
+    worker = record and record.worker_id and ledger.read(workers.get, record.worker_id)
+    files = []
+    if record and record.state == State.DONE:
+        root = remap(outcomes.sources[record.source_id].location)
+        files = [str(root / path) for path in output_paths(record.outputs)]
     return Stop(
         job=step.job.id,
         task=step.task.name,
-        id=cell_text(row.id) or "",
+        id=cell_text(cells.ids()[0]) or "",
         state=state,
         input=as_saved(given),
-        result=list(map(as_saved, own)),
-        files=[str(root / path) for path in output_paths(held.outputs)]
-        if root and held and held.is_done
-        else [],
+        result=list(map(as_saved, [made] if isinstance(made, dict) else made or [])),
+        files=files,
         models={pin["name"]: revision_of(pin) for pin in step.job.pins.values()},
         worker=worker.name if worker else None,
         why=why,
     )
 
 
-def _cells_read(step: Step, row: StepRow) -> dict[str, Any]:
+def _state_of(ended: int, made: Made | None) -> Any:
+    if ended == RowState.BLOCKED:
+        return "failed"
+    if made is None:
+        return "waiting"
+    return "dropped" if made == [] else "done"
+
+
+def _cells_read(step: Step, cells: RowCells) -> dict[str, Any]:
     columns = [column for column in step.columns if not column.is_id]
-    step.table.shown = [row]
+    show(step, cells)
     (read,) = step.table.rows(columns)
     return {column.name: cell for column, cell in zip(columns, read.values, strict=True)}
-
-
-_STATES: dict[RowState, Any] = {
-    RowState.READY: "done",
-    RowState.DROPPED: "dropped",
-    RowState.BLOCKED: "failed",
-    RowState.WAITING: "waiting",
-}

@@ -1,11 +1,15 @@
 """All rows that come to a step, with all their columns, for a table that is to keep them."""
 
 import contextlib
+import dataclasses
 import itertools
+import operator
 import pickle
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from ...common.errors import InputError
 from ...db import Ledger
@@ -14,10 +18,12 @@ from ...storage.formats.tables import as_text
 from ...storage.inputs.columns import Column, Row, fold
 from ...storage.inputs.table import Frame, Media, Table, as_list, length_of, taken
 from ...storage.inputs.tables import cell_text
+from ...tasks.contract.task import Cells
 from ...tasks.rows.pieces import SOURCE_ID
-from .feed import Feed
-from .origins import ScannedOrigins, table_of
-from .rows import RowState, StepRow, as_saved
+from .cells import RowCells
+from .derive import Deriver
+from .origins import table_of
+from .rows import ONE_ROW, Rows, RowState
 from .steps import Step
 
 
@@ -26,25 +32,28 @@ class WholeTable(Table):
 
     def __init__(self, ledger: Ledger, step: Step) -> None:
         self.path, self._step = step.table.path, step
-        self._feed = Feed(ledger, step.before, step.columns, reads_all=True)
-        self._feed.look(is_settled=True)
+        self._deriver = Deriver(ledger, step)
         self._has_new_ids, self._made = False, set[str]()
         self._has_pieces = False
         self._types: dict[str, MadeType | None] = {}
         """None for a column that no one type holds, which is then saved as text."""
-        self._as_text = {s.number: getattr(s.task, "as_text", ()) for s in step.earlier}
         self._names: dict[str, None] = {}
         self._spool, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
         # Read the rows now: once this table stands in for the earlier outputs, those cannot be
         # opened.
-        with contextlib.closing(self._feed):
-            for frame, rows in self._made_frames():
-                ids, sources = [row.id for row in rows], [row.source_id for row in rows]
-                pickle.dump((frame, ids, sources), self._spool)
-                self._has_pieces |= any(layer.is_split for row in rows for layer in row.layers)
-                self._has_new_ids |= any(row.id != row.origin.id for row in rows)
-                self._names |= dict.fromkeys(frame)
-                self._count += 1
+        for frame, cells in self._frames_of_input():
+            self._add_made_cells(frame, cells)
+            pickle.dump(
+                (frame, cells.section.name, cells.rows.origins, cells.rows.ids), self._spool
+            )
+            links = cells.rows.links.values()
+            self._has_pieces |= any((link[:, 1] != ONE_ROW).any() for link in links)
+            self._has_new_ids |= (
+                cells.rows.ids.tolist().count(None) < len(cells)
+                and cells.ids() != cells.first_ids()
+            )
+            self._names |= dict.fromkeys(frame)
+            self._count += 1
         id_column = next((column for column in step.first.columns if column.is_id), None)
         # Where another column names the rows, a column "id" is a column like any other.
         self._sets_ids = self._has_new_ids and (
@@ -79,11 +88,10 @@ class WholeTable(Table):
 
     def digest(self) -> str | None:
         """The present digest of the steps before. None if the input has changed."""
-        assert isinstance(self._feed.origins, ScannedOrigins)
         with contextlib.suppress(InputError):
-            self._feed.origins.require_unchanged()
-            self._feed.look(is_settled=True)
-            return self._feed.digest()
+            self._deriver.origins.require_unchanged()
+            self._deriver.look(is_settled=True)
+            return self._deriver.digest(self._step.earlier)
         return None
 
     def rows(self, columns: Sequence[Column]) -> Iterator[Row]:
@@ -95,51 +103,80 @@ class WholeTable(Table):
     def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
         self._spool.seek(0)
         for _ in range(self._count):
-            frame, ids, sources = pickle.load(self._spool)
-            if self._adds_sources:
-                frame[SOURCE_ID] = sources
-            yield frame | {"id": list(map(cell_text, ids))} if self._sets_ids else frame
-
-    def _made_frames(self) -> Iterator[tuple[Frame, list[StepRow]]]:
-        for name, chunks in itertools.groupby(self._feed.chunks, lambda chunk: chunk.source):
-            source, rows = self._step.first.sources[name], self._rows_of(chunks)
-            if table := table_of(source):
-                pieces = _beside(table.frames(source.columns), rows)
-            else:
-                lists = iter(lambda rows=rows: list(itertools.islice(rows, 1024)), [])
-                pieces = (({"id": [row.id for row in some]}, some) for some in lists)
-            yield from ((self._with_made_cells(frame, some), some) for frame, some in pieces)
-
-    def _rows_of(self, chunks: Any) -> Iterator[StepRow]:
-        for row in itertools.chain.from_iterable(map(self._feed.rows, chunks)):
-            if row.state == RowState.WAITING:
-                raise InputError(
-                    f'an earlier step\'s result for "{row.id}" is missing. Give the command again'
+            frame, name, origins, ids = pickle.load(self._spool)
+            if self._adds_sources or self._sets_ids:
+                rows = dataclasses.replace(Rows.of_input(len(ids)), origins=origins, ids=ids)
+                cells = self._deriver.cells(
+                    self._step.first, self._deriver.origins.sections[name], rows
                 )
-            if row.state != RowState.DROPPED:
-                yield row
+                if self._adds_sources:
+                    frame[SOURCE_ID] = cells.source_ids()
+                if self._sets_ids:
+                    frame["id"] = list(map(cell_text, cells.ids()))
+            yield frame
 
-    def _with_made_cells(self, frame: Frame, rows: Sequence[StepRow]) -> Frame:
-        made = [as_saved(self._cells_of(row)) for row in rows]
-        for name in dict.fromkeys(itertools.chain.from_iterable(made)):
-            if name in self._names and name not in self._made:
-                self._types[name] = None  # Rows further up have the input's own cells.
-            self._made.add(name)
-            given = as_list(frame[name]) if name in frame else [None] * len(rows)
-            frame[name] = [
-                cells.get(name, old if row.state == RowState.READY else None)
-                for cells, old, row in zip(made, given, rows, strict=True)
-            ]
+    def _frames_of_input(self) -> Iterator[tuple[Frame, RowCells]]:
+        """The input's rows, as often as they have come through the steps."""
+        step, deriver = self._step, self._deriver
+        for name, sections in itertools.groupby(
+            deriver.origins.sections.values(), lambda s: s.source
+        ):
+            source = step.first.sources[name]
+            table = table_of(source)
+            frames = table.frames(source.columns) if table else iter(())
+            frame, start, end = {}, 0, 0
+            for section in sections:
+                rows = deriver.rows_into(step, section)
+                places = np.flatnonzero(rows.states != RowState.DROPPED)
+                while len(places):
+                    positions = section.start + rows.origins[places]
+                    while table and positions[0] >= end:
+                        frame = next(frames, None) or self._refuse_changed(name)
+                        start, end = end, end + length_of(frame)
+                    count = int(positions.searchsorted(end)) if table else len(places)
+                    some = next(deriver.in_portions(rows, places[:count]))
+                    cells, places = (
+                        deriver.cells(step.first, section, rows.take(some)),
+                        places[len(some) :],
+                    )
+                    own = (
+                        taken(frame, positions[: len(some)] - start)
+                        if table
+                        else {"id": cells.ids()}
+                    )
+                    yield own, cells
+
+    def _refuse_changed(self, name: str) -> Frame:
+        raise InputError(f"{name} changed during the job. Give the command again")
+
+    def _add_made_cells(self, frame: Frame, cells: RowCells) -> None:
+        is_blocked = (cells.rows.states == RowState.BLOCKED).tolist()
+        made_here: set[str] = set()
+        for makers, made in cells.by_step():
+            for name in _names_in(made):
+                if name in self._names and name not in self._made:
+                    self._types[name] = None  # Rows further up have the input's own cells.
+                self._made.add(name)
+                try:
+                    column = list(map(operator.itemgetter(name), made))
+                except KeyError:
+                    old = as_list(frame[name]) if name in frame else [None] * len(made)
+                    each = zip(made, old, is_blocked, strict=True)
+                    column = [
+                        row.get(name, None if blocked and name not in made_here else cell)
+                        for row, cell, blocked in each
+                    ]
+                made_here.add(name)
+                frame[name] = (
+                    list(map(as_text, column)) if name in makers.as_text else _as_saved(column)
+                )
+        if len(lost := np.flatnonzero(cells.is_lost | (cells.rows.states == RowState.WAITING))):
+            id_ = cells.ids()[lost[0]]
+            raise InputError(
+                f'an earlier step\'s result for "{id_}" is missing. Give the command again'
+            )
         for name in self._made & frame.keys():
             self._observe(name, as_list(frame[name]))
-        return frame
-
-    def _cells_of(self, row: StepRow) -> dict[str, Any]:
-        return {
-            name: as_text(cell) if name in self._as_text.get(layer.step, ()) else cell
-            for layer in row.layers
-            for name, cell in layer.cells.items()
-        }
 
     def _observe(self, name: str, cells: list[Any]) -> None:
         """Infer a column's type as the table of the step that made it does."""
@@ -153,18 +190,14 @@ class WholeTable(Table):
         self._spool.close()
 
 
-def _beside(
-    frames: Iterator[Frame], rows: Iterator[StepRow]
-) -> Iterator[tuple[Frame, list[StepRow]]]:
-    """Each frame's rows, as often as they have come through the steps."""
-    first, row = 0, next(rows, None)
-    for frame in frames:
-        end, some = first + length_of(frame), []
-        while row and row.origin.position < end:
-            some.append(row)
-            row = next(rows, None)
-        if some:
-            yield taken(frame, [each.origin.position - first for each in some]), some
-        if row is None:
-            return
-        first = end
+def _names_in(made: list[Cells]) -> Iterable[str]:
+    if len(made[0]) == len(set().union(*made)):
+        return made[0]
+    return dict.fromkeys(itertools.chain.from_iterable(made))
+
+
+def _as_saved(column: list[Any]) -> list[Any]:
+    """A file becomes its path."""
+    if not any(hasattr(kind, "read_bytes") for kind in set(map(type, column))):
+        return column
+    return [str(cell) if hasattr(cell, "read_bytes") else cell for cell in column]

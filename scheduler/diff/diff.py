@@ -241,20 +241,17 @@ class Diff(ABC):
         return reading
 
     def _take_rows(self, rows: PlainRows, reading: Reading) -> None:
-        if self.take_plain_rows(rows, reading):
-            return
-        if len(chunks := rows.by_chunk()) == 1:
-            self._take_window(rows.entries(), reading)
-        else:
-            for chunk in chunks:
-                self._take_rows(chunk, reading)
+        for unclear in rows.by_chunk(np.flatnonzero(~self.take_plain_rows(rows, reading))):
+            self._take_window(unclear.entries(), reading)
 
-    def take_plain_rows(self, rows: PlainRows, reading: Reading) -> bool:
-        """False unless they are all new or all unchanged, and so need no look one by one."""
-        table, hashes = reading.table, np.stack([hashes_of(rows.keys), hashes_of(rows.digests)])
-        assert table
-        window = self.row_diff.compare_plain(rows, hashes, reading.id, table)
-        return window is not None and self._succeeds(lambda: self._take_all(window, hashes))
+    def take_plain_rows(self, rows: PlainRows, reading: Reading) -> np.ndarray:
+        """Gives which of them needed no look one by one."""
+        assert reading.table
+        with contextlib.suppress(WriteConflict):
+            window, is_taken = self.row_diff.compare_plain(rows, reading.id, reading.table)
+            self._take_all(window, rows.hashes[:, is_taken])
+            return is_taken
+        return np.full(len(rows), False)
 
     def _take_unread(self, reading: Reading, positions: range, digest: str) -> bool:
         assert reading.table

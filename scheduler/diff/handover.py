@@ -133,6 +133,13 @@ class Handover:
     def may_copy(self) -> bool:
         return self.shares_results or any(results.count for results in self._stores)
 
+    def has_equal(self, contents: np.ndarray) -> np.ndarray:
+        """Whether rows with these contents might take over or copy another's result."""
+        found = np.full(len(contents), self.shares_results)
+        for results in self._stores:
+            found |= results.find(contents, "content alone") >= 0
+        return found
+
     def can_copy(self, entries: Sequence[Entry]) -> np.ndarray:
         """Of selected rows that lack a result, those that a worker need only copy one for."""
         can = np.full(len(entries), False)

@@ -5,7 +5,7 @@ is listed anew, and is current if the store has a result for its key and digest.
 """
 
 import collections
-import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,10 +17,9 @@ from ...common import chunk_size
 from ...common.parallel import fan_out
 from ...db import Ledger, runs
 from ...db.blocks import BlockReader
-from ...db.records import WriteConflict
 from ...db.rows import RunRow
 from ...db.schema import COUNTED, OPEN, State
-from ...results.lookup import labels_of, labels_of_runs
+from ...results.lookup import labels_of
 from ...results.published import UNPROVEN
 from ...storage.digests import digest_value
 from ...storage.formats.block import Listed, positions_in
@@ -42,6 +41,7 @@ from ..status.results import has_files
 from .freshness import Finding, Reason, by_history
 from .ownership import KeyResolution, Ownership, as_key_conflict
 from .table_view import Filling, TableView
+from .verdicts import Listing, Stored, Verdict, are_repeats, compare
 
 Positions = dict[int, list[int]]
 """Records, by block."""
@@ -70,9 +70,11 @@ class RowWindow:
     kept: list[tuple[Entry, str]] = field(default_factory=list)
     """The unchanged records, each with its state."""
     done: int = 0
-    """In place of `kept`, the number of plain rows that are all unchanged and done."""
-    new: tuple[PlainRows, np.ndarray] | None = None
-    """In place of `findings`, plain rows that are all to be computed, and their hashes."""
+    """In place of `kept`, the number of plain rows that are unchanged and done."""
+    found: Sequence[PlainRows] = ()
+    """In place of `findings`, plain rows that have only moved, a chunk at a time."""
+    new: Sequence[PlainRows] = ()
+    """Likewise, plain rows that are to be computed."""
     findings: list[Finding] = field(default_factory=list)
     replaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
     displaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
@@ -89,7 +91,8 @@ class RowWindow:
 
     @property
     def has_changes(self) -> bool:
-        return any([self.findings, self.new, self.replaced, self.displaced, self.straddling])
+        listed = [self.findings, self.found, self.new]
+        return any([*listed, self.replaced, self.displaced, self.straddling])
 
 
 class RowDiff:
@@ -228,33 +231,52 @@ class RowDiff:
         fan_out(read, with_files)
 
     def compare_plain(
-        self, rows: PlainRows, hashes: np.ndarray, source_id: int, table: TableView
-    ) -> RowWindow | None:
-        """`hashes` are of the rows' keys and digests. None unless all are new, or all are done."""
-        keys, labels = hashes[0], paired(*hashes)
-        if self._has_met(keys):
-            return None
+        self, rows: PlainRows, source_id: int, table: TableView
+    ) -> tuple[RowWindow, np.ndarray]:
+        """Gives also which of the rows the window covers. The others need a look one by one."""
         window, here = self._window_at(rows.positions, source_id, table)
-        if here:
-            window.done = len(labels)
-            return window if self._are_done(rows.positions, labels, here, table) else None
-        shard_id = table.only_shard
-        is_unproven = table.contents_of(shard_id).recipe == UNPROVEN
-        if is_unproven or table.handover.may_copy or not shard_id or shard_id < 0:
-            return None
-        window.new, window.shard_ids = (rows, hashes), {shard_id}
-        table.refuse_rivals(window.shard_ids)
-        return window
+        stored = self._stored_in([run for run in here if run.state != State.GONE])
+        shard_id, look_up = table.only_shard, functools.partial(table.standing_of, rows.hashes)
+        verdicts = compare(
+            Listing(rows.positions, *rows.hashes),
+            stored,
+            self._seen_in_table,
+            look_up,
+            is_output_intact=not table.shards_to_check,
+        )
+        window.done = int(np.sum(verdicts == Verdict.UNCHANGED))
+        window.found = list(rows.by_chunk(moved := np.flatnonzero(verdicts == Verdict.MOVED)))
+        window.new = list(rows.by_chunk(np.flatnonzero(verdicts == Verdict.NEW)))
+        if shard_id and (window.found or window.new):
+            window.shard_ids = {shard_id}
+            table.refuse_rivals(window.shard_ids)
+        is_replaced = np.isin(stored.positions, rows.positions[moved])
+        positions, block_ids = stored.positions[is_replaced], stored.chunks[is_replaced]
+        for block_id in np.unique(block_ids).tolist():
+            window.replaced[block_id] = positions[block_ids == block_id].tolist()
+        return window, verdicts != Verdict.UNCLEAR
+
+    def _stored_in(self, some: Sequence[RunRow]) -> Stored:
+        sizes = [run.size for run in some]
+        is_done = [run.state == State.DONE and not run.outputs for run in some]
+        labels = (paired(*self._blocks.of(run).hashes(run)) for run in some)
+        return Stored(
+            np.concatenate([np.empty(0, int), *(np.sort(positions_in(run)) for run in some)]),
+            np.concatenate([np.empty(0, np.uint64), *labels]),
+            np.repeat(np.array(is_done, bool), sizes),
+            np.repeat([run.block_id for run in some], sizes),
+        )
 
     def _window_at(
-        self, positions: range, source_id: int, table: TableView
+        self, positions: range | np.ndarray, source_id: int, table: TableView
     ) -> tuple[RowWindow, list[RunRow]]:
         """A window with no changes yet, and the runs that reach into it."""
-        segments = (positions[0] // chunk_size.ROWS, positions[-1] // chunk_size.ROWS)
+        first, last = int(positions[0]), int(positions[-1])
+        segments = (first // chunk_size.ROWS, last // chunk_size.ROWS)
         around = self._ledger.read(runs.in_segments, source_id, *segments)
         window = RowWindow(source_id, table, segments, {run.block_id for run in around})
-        before_end = (run for run in around if run.position < positions.stop)
-        return window, [run for run in before_end if positions_in(run).max() >= positions.start]
+        before_end = (run for run in around if run.position <= last)
+        return window, [run for run in before_end if positions_in(run).max() >= first]
 
     def compare_unread(
         self, positions: range, digest: str, source_id: int, table: TableView
@@ -270,26 +292,7 @@ class RowDiff:
                 return None
             found.append(block.hashes(run))
         hashes = np.hstack(found)
-        return None if self._has_met(hashes[0]) else (window, hashes)
-
-    def _has_met(self, keys: np.ndarray) -> bool:
-        """Whether any of the keys comes twice, among these or in the table so far."""
-        return bool((np.diff(np.sort(keys)) == 0).any() or self._seen_in_table.has(keys).any())
-
-    def _are_done(
-        self, positions: range, labels: np.ndarray, here: list[RunRow], table: TableView
-    ) -> bool:
-        if any(run.state != State.DONE or run.outputs for run in here):
-            return False
-        if table.shards_to_check:
-            is_ours = not table.contents_of(here[0].shard_id).conflict
-            if not is_ours or (table.results.find(labels) < 0).any():
-                return False
-        listed = np.sort(np.concatenate([positions_in(run) for run in here]))
-        is_inside = (positions.start <= listed) & (listed < positions.stop)
-        with contextlib.suppress(WriteConflict):
-            return np.array_equal(labels_of_runs(self._blocks, here)[is_inside], labels)
-        return False
+        return None if are_repeats(hashes[0], self._seen_in_table).any() else (window, hashes)
 
     def note_plain(self, keys: np.ndarray) -> None:
         self._seen_in_table.add(keys)

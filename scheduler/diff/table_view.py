@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...common.errors import InputError
 from ...common.parallel import fan_out
 from ...db import Ledger, artifacts, jobs, packs, runs, scans, shards, writes
@@ -17,7 +19,7 @@ from ...results.published import UNPROVEN, Published
 from ...results.reading import file_of
 from ...results.writing import has_other_text_columns
 from ...storage.digests import digest_value, stamp_files
-from ...storage.hashing import HashIndex
+from ...storage.hashing import HashIndex, paired
 from ...storage.outputs import open_output
 from ...storage.paths import STAGING_FOLDER, path_problem, remap
 from ...storage.scratch import Scratch
@@ -32,6 +34,7 @@ from .adoption import Found
 from .freshness import Reason, Root, how_recipes_differ, still_writing
 from .handover import Handover
 from .other_jobs import SameInput
+from .verdicts import Standing
 
 _CACHED_SHARDS = 8
 _KEPT, _KEPT_TYPES = "--keep-columns", "types"
@@ -307,6 +310,18 @@ class TableView:
             ids, options = [table.id for table in other.tables], spec.fields["options"]
             elsewhere = results_in_tables(self._ledger, ids, options, spec.task, spec.recipe)
         return Handover(spec.task, self.results, elsewhere, is_table=self.is_whole)
+
+    def standing_of(self, hashes: np.ndarray) -> np.ndarray:
+        """What the store of a single table has for rows with these hashes of keys and digests."""
+        shard_id, results = self.only_shard or 0, self.results
+        contents = self.contents_of(self.only_shard)
+        if shard_id <= 0 or contents.recipe == UNPROVEN:
+            return np.full(hashes.shape[1], Standing.DOUBTFUL)
+        numbers = results.find(paired(*hashes))
+        needs_care = results.entries(numbers).notes.astype(bool) | bool(contents.conflict)
+        own = np.where(needs_care, Standing.DOUBTFUL, Standing.OWN)
+        others = np.where(self.handover.has_equal(hashes[1]), Standing.DOUBTFUL, Standing.NONE)
+        return np.where(numbers >= 0, own, others)
 
     def forget_results(self) -> None:
         """They are large, and would stay until the collector finds this view's cycles."""

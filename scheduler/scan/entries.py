@@ -1,27 +1,32 @@
 """A task's records in the form in which the ledger keeps them."""
 
-import itertools
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, Self, TypeVar
 
+import numpy as np
 import orjson
 
 from ...common import chunk_size
 from ...db import bad_input
 from ...db.sql import storable, storable_message
 from ...storage.digests import digest_bytes, digest_files, stamp_files
+from ...storage.hashing import hashes_of
 from ...storage.inputs.embedded import pack_files, unpack_files
 from ...storage.paths import path_problem
 from ...tasks import Record, Source
+from ...tasks.contract.records import PlainRecords
 
 Item = TypeVar("Item")
 
 MAX_KEY_BYTES = 1000
 NOT_YET_KNOWN = "?"
 """In a plan, the digest of a row that an earlier step has yet to make."""
+NO_LINE = 0
+"""The line of a row that comes from an earlier step. Only its id tells where it began."""
 
 
 @dataclass(slots=True)
@@ -60,45 +65,62 @@ class Entry:
         return place(source_name, self.position, self.line, self.files)
 
 
-class PlainRows(NamedTuple):
-    """Neighbouring records of a single table that have only a key, data and a line, by column."""
+@dataclass
+class PlainRows:
+    """Records of a single table that have only a key, data and a line, by column."""
 
-    first: int
-    """The position of the first."""
+    positions: np.ndarray
+    """In ascending order."""
     keys: list[str]
     digests: list[str]
-    lines: list[int | None]
+    lines: Sequence[int | None]
     data: list[bytes]
     window: str | None = None
     """The digest of the window that they were read with, by which a later scan may skip it."""
 
-    @property
-    def positions(self) -> range:
-        return range(self.first, self.first + len(self.keys))
+    @classmethod
+    def of(cls, records: PlainRecords, positions: np.ndarray, window: str | None = None) -> Self:
+        """The data of the `records` is JSON."""
+        digests = list(map(digest_bytes, records.data))
+        return cls(positions, records.keys, digests, records.lines, records.data, window)
 
-    def by_chunk(self) -> list["PlainRows"]:
-        count, step = len(self.keys), chunk_size.ROWS
-        edges = [0, *range(step - self.first % step, count, step), count]
-        return [self._only(slice(*ends)) for ends in itertools.pairwise(edges)]
+    def __len__(self) -> int:
+        return len(self.keys)
 
-    def _only(self, some: slice) -> "PlainRows":
-        columns = (self.keys[some], self.digests[some], self.lines[some], self.data[some])
-        return PlainRows(self.first + some.start, *columns, self.window)
+    @functools.cached_property
+    def hashes(self) -> np.ndarray:
+        """Two rows: the hashes of the keys, and of the digests."""
+        return np.stack([hashes_of(self.keys), hashes_of(self.digests)])
+
+    def by_chunk(self, chosen: np.ndarray) -> Iterator["PlainRows"]:
+        """The rows at the `chosen` indexes, a chunk at a time."""
+        edges = np.flatnonzero(np.diff(self.positions[chosen] // chunk_size.ROWS)) + 1
+        return (self._only(some) for some in np.split(chosen, edges) if len(some))
+
+    def _only(self, chosen: np.ndarray) -> "PlainRows":
+        first, end = int(chosen[0]), int(chosen[-1]) + 1
+
+        def taken(column: Sequence[Any]) -> Any:
+            if end - first == len(chosen):
+                return column[first:end]
+            return [column[index] for index in chosen.tolist()]
+
+        columns = map(taken, (self.keys, self.digests, self.lines, self.data))
+        rows = PlainRows(self.positions[chosen], *columns, window=self.window)
+        rows.hashes = self.hashes[:, chosen]
+        return rows
 
     def entries(self) -> list[Entry]:
-        columns = (
-            self.keys,
-            self.positions,
-            self.lines,
-            map(bytes.decode, self.data),
-            self.digests,
-        )
+        data = map(bytes.decode, self.data)
+        columns = (self.keys, self.positions.tolist(), self.lines, data, self.digests)
         return [Entry(*fields, None, 0) for fields in zip(*columns, strict=True)]
 
 
 def place(source_name: str, position: int, line: int | None, files: str | None) -> str:
     if files:
         return str(unpack_files(files, str)[0])
+    if line == NO_LINE:
+        return source_name
     # A JSON array may lie on a single line.
     return f"{source_name}, " + (f"line {line}" if (line or 0) > 1 else f"record {position + 1}")
 
@@ -146,8 +168,8 @@ def with_row_number(key: str, position: int) -> str:
     return f"{key} (row {position + 1})"
 
 
-def without_row_number(key: str) -> str:
-    return key.partition(" (row ")[0]
+def without_row_number(key: str, position: int) -> str:
+    return key.removesuffix(with_row_number("", position))
 
 
 def without_contents(digest: str) -> str:

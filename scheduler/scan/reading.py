@@ -12,12 +12,14 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from ...common import chunk_size
 from ...common.errors import BatchmillError, InputError, describe
 from ...db.rows import SourceRow
 from ...db.sql import storable
 from ...storage.cells import compact_json
-from ...storage.digests import checksum, digest_bytes, digest_files, digest_value, stamp_files
+from ...storage.digests import checksum, digest_files, digest_value, stamp_files
 from ...storage.inputs.columns import Unread
 from ...storage.inputs.remarks import collecting
 from ...tasks import Record, Skipped, Source, Task
@@ -145,7 +147,7 @@ class Input:
     ) -> Generator[Window, None, int]:
         """Returns the position after the last."""
         source = self.sources[name]
-        for kind, items in itertools.groupby(_dumped(listed), type):
+        for kind, items in itertools.groupby(as_json(listed), type):
             if kind is Unread:
                 position = yield from self._unless_known(name, items, position)
                 continue
@@ -158,7 +160,7 @@ class Input:
                 self.skipped[name].update(map(_skip_reason, items))
                 continue
             for window in windows:
-                position += len(window.keys if isinstance(window, PlainRows) else window)
+                position += len(window)
                 yield window
         return position
 
@@ -235,7 +237,7 @@ def _windows(entries: Iterator[Entry], shard: int) -> Iterator[list[Entry]]:
         yield window
 
 
-def _dumped(items: Iterable[Any]) -> Iterator[Any]:
+def as_json(items: Iterable[Any]) -> Iterator[Any]:
     """With the data of plain records as JSON. Text that JSON cannot hold fails in `entry_of`."""
     for item in items:
         if type(item) is not PlainRecords:
@@ -266,22 +268,21 @@ def _filling(groups: Iterator[Unread], length: int) -> list[Unread]:
 def _plain_windows(
     groups: Iterable[PlainRecords], first: int, digest: str | None
 ) -> Iterator[PlainRows]:
-    window, size = PlainRows(first, [], [], [], [], digest), 0
-    for keys, data, lines in groups:
-        while keys:
-            end = _end_of_window(window.first)
-            room = end - window.positions.stop
-            window.keys.extend(keys[:room])
-            window.digests.extend(map(digest_bytes, data[:room]))
-            window.lines.extend(lines[:room])
-            window.data.extend(data[:room])
-            size += sum(map(len, data[:room]))
-            keys, data, lines = keys[room:], data[room:], lines[room:]
-            if window.positions.stop == end or size > _WINDOW_BYTES:
-                yield window
-                window, size = PlainRows(window.positions.stop, [], [], [], [], digest), 0
+    window, size = PlainRecords([], [], []), 0
+    for group in groups:
+        while group.keys:
+            room = _end_of_window(first) - first - len(window.keys)
+            window.keys.extend(group.keys[:room])
+            window.data.extend(group.data[:room])
+            window.lines.extend(group.lines[:room])
+            size += sum(map(len, group.data[:room]))
+            is_full = len(group.keys) >= room or size > _WINDOW_BYTES
+            group = PlainRecords._make(column[room:] for column in group)
+            if is_full:
+                yield PlainRows.of(window, first + np.arange(len(window.keys)), digest)
+                window, size, first = PlainRecords([], [], []), 0, first + len(window.keys)
     if window.keys:
-        yield window
+        yield PlainRows.of(window, first + np.arange(len(window.keys)), digest)
 
 
 def entries_in(window: Window) -> list[Entry]:

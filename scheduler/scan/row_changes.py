@@ -2,10 +2,9 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 from sqlalchemy import Connection
 
 from ...common import chunk_size
@@ -25,6 +24,7 @@ from ..status.results import differs
 from .entries import PlainRows, in_batch_order
 
 _BLOCK_CHARS = 16 << 20
+_DONE = (State.DONE, Mode.COMPUTE)
 Decide = Callable[[Finding], tuple[State, Mode]]
 
 
@@ -102,9 +102,9 @@ class RowChanges:
 
     def apply(self, window: RowWindow, decide: Decide) -> None:
         blocks = [_block_of(some, decide) for some in _by_block(window.findings)]
-        if window.new:
-            mode = Mode.OVERWRITE if self._settings.overwrite else Mode.COMPUTE
-            blocks += _blocks_of_new_rows(*window.new, min(window.shard_ids), mode)
+        mode = Mode.OVERWRITE if self._settings.overwrite else Mode.COMPUTE
+        for some, state in [(window.new, (State.PENDING, mode)), (window.found, _DONE)]:
+            blocks += (_block_of_plain_rows(rows, min(window.shard_ids), *state) for rows in some)
         Failpoint.BEFORE_ROWS_APPLIED.reach()
         grown = self._ledger.write(self._apply, window, blocks)
         window.table.note_added([shard.shard_id for shard in grown])
@@ -129,7 +129,7 @@ class RowChanges:
         # A row that was found current may be on its way out of a shard that is being written.
         checksums = {id_: table.contents_of(id_).checksum for id_ in window.shard_ids}
         unwritten = window.unwritten | shards.lock_changed(db, checksums)
-        if table.is_whole and (window.findings or window.new or window.replaced):
+        if table.is_whole and (blocks or window.replaced):
             unwritten = set(table.shards)
             writes.revoke_writers(db, job_id, table.shards)
         runs.isolate(db, window.straddling, LISTED)
@@ -213,14 +213,10 @@ def _block_of(findings: list[Finding], decide: Decide) -> _PlannedBlock:
     return _PlannedBlock(NewBlock.of(list(zip(*listed, strict=True)), data.encode()), planned)
 
 
-def _blocks_of_new_rows(
-    rows: PlainRows, hashes: np.ndarray, shard_id: int, mode: Mode
-) -> Iterator[_PlannedBlock]:
-    state = RunState(State.PENDING.value, mode.value, None, None, 0)
-    for chunk in rows.by_chunk():
-        positions, nothing = list(chunk.positions), [None] * len(chunk.keys)
-        columns = [positions, chunk.keys, chunk.digests, chunk.lines, nothing, nothing, nothing]
-        block = NewBlock.of(columns, b"\n".join(chunk.data))
-        own = hashes[:, chunk.first - rows.first :][:, : len(positions)]
-        block = block._replace(hashes=own.tobytes(), window=rows.window)
-        yield _PlannedBlock(block, [(shard_id, state, positions)])
+def _block_of_plain_rows(rows: PlainRows, shard_id: int, state: State, mode: Mode) -> _PlannedBlock:
+    positions, nothing = rows.positions.tolist(), [None] * len(rows)
+    columns = [positions, rows.keys, rows.digests, rows.lines, nothing, nothing, nothing]
+    block = NewBlock.of(columns, b"\n".join(rows.data))
+    block = block._replace(hashes=rows.hashes.tobytes(), window=rows.window)
+    common = RunState(state.value, mode.value, None, None, 0)
+    return _PlannedBlock(block, [(shard_id, common, positions)])

@@ -84,8 +84,13 @@ class Block:
         return self._stored["window"]
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it was listed by column, so that its records have nothing but keys and data."""
+        return bool(self._read("hashes"))
+
+    @property
     def has_files(self) -> bool:
-        return not self._read("hashes") and any(self._columns["files"])
+        return not self.is_plain and any(self._columns["files"])
 
     def members(self, run: Any) -> list[Listed]:
         listed = list(map(self._listed.__getitem__, positions_of(run)))

@@ -114,13 +114,13 @@ def as_list(column: Any) -> list[Any]:
     return column if isinstance(column, list) else column.to_pylist()
 
 
-def taken(frame: Frame, indexes: Sequence[int]) -> Frame:
+def taken(frame: Frame, indexes: Any) -> Frame:
     """Some of a frame's rows, in any order and any number of times."""
     import numpy as np
 
     positions = np.array(indexes, np.int64)
     return {
-        name: type(cells)(map(cells.__getitem__, indexes))
+        name: type(cells)(map(cells.__getitem__, positions.tolist()))
         if isinstance(cells, list)
         else cells.take(positions)
         for name, cells in frame.items()

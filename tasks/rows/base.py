@@ -370,12 +370,17 @@ class RowTask(ReadsTables):
     def made_columns(self) -> Sequence[str] | None:
         return None
 
+    def cells_in(self, parts: Sequence[bytes]) -> list[Cells | list[Cells]]:
+        """As `made_cells`, for many parts at once."""
+        made = cells.loads(b"[%b]" % b",".join(parts))
+        for each in made if self.form == "shards" else ():
+            if isinstance(each, dict):
+                each.pop("id", None)  # A shard's part has it only to keep its type.
+        return made
+
     def made_cells(self, part: bytes | None, files: Sequence[Path], /) -> Cells | list[Cells]:
         if part is not None:
-            made = cells.loads(part)
-            if self.form == "shards" and isinstance(made, dict):
-                made.pop("id", None)  # A shard's part has it only to keep its type.
-            return made
+            return self.cells_in([part])[0]
         if files and files[0].suffix.lower() == ".json":
             return json.loads(files[0].read_bytes())
         return {self.name: files[0]} if files else []

@@ -1,7 +1,7 @@
 """join: the branches of a chain, put together by id."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...storage.inputs.table import Table
 from .. import InputError, Record
@@ -39,9 +39,6 @@ class Join(CallingTask, RowTask):
 
     def made_columns(self) -> Sequence[str] | None:
         return []
-
-    def made_cells(self, part: bytes | None, files: Sequence[Any], /) -> dict[str, Any]:
-        return {}
 
     def call(self, model: None, records: list[Record], /) -> Answers:
         rows = (_ROW.argument(r.data[0], r.files, []) if r.data else {} for r in records)

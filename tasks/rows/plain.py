@@ -14,7 +14,7 @@ _LONGEST_KEY = 250
 def plain_records(rows: RowGroup, first_number: int, *, has_ids: bool) -> PlainRecords | None:
     """For a single table. The last of each row's values is its id. None if one needs care."""
     lines, (*columns, ids), problems = rows
-    if any(problems) or not (lines and columns and all(map(_is_plain, columns))):
+    if any(problems) or not (lines and all(map(_is_plain, columns))):
         return None
     ids = ids if has_ids else range(first_number, first_number + len(lines))
     if not set(map(type, ids)) <= {str, int}:
@@ -23,7 +23,8 @@ def plain_records(rows: RowGroup, first_number: int, *, has_ids: bool) -> PlainR
     is_named = all(map(str.strip, keys)) and max(map(len, keys)) <= _LONGEST_KEY
     if not (is_named and "".join(keys).isprintable()):
         return None
-    return PlainRecords(keys, list(zip(*columns, strict=True)), list(lines))
+    data = list(zip(*columns, strict=True)) or [()] * len(keys)
+    return PlainRecords(keys, data, list(lines))
 
 
 def _is_plain(column: Sequence[Any]) -> bool:

@@ -100,10 +100,10 @@ def _input_types(table: Table, columns: Sequence[Column]) -> dict[str, Any]:
     if len(declared) < len(names := getattr(table.arrow_schema(), "names", ())):
         twice = next(name for name in names if names.count(name) > 1)
         raise InputError(f'{table.name} has two columns named "{twice}". Rename one of them')
-    if declared and set(table.header(columns)) <= set(declared):
-        return declared
+    made, header = table.made_types(), table.header(columns)
+    if declared and set(header) <= {*declared, *made}:
+        return declared | {name: made[name] for name in header if name not in declared}
     found: dict[str, Any] = collections.defaultdict(ColumnType)
-    made = table.made_types()
     for frame in table.frames(columns):
         for name, column in frame.items():
             if name in made:

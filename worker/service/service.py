@@ -21,7 +21,7 @@ from ...db import Ledger, Scope, jobs
 from ...db.rows import JobRow
 from ...db.schema import JobState
 from ...scheduler.broker import TURN, Broker
-from ...scheduler.chains.follow import Followers
+from ...scheduler.chains.later_scans import LaterScans
 from ...scheduler.recovery import end_back_off
 from ...scheduler.status.status_reader import statuses_of
 from ...scheduler.task_spec import configured_task
@@ -55,7 +55,7 @@ class _Parent:
             self._exit_code_of,
             tasks,
         )
-        self.followers = Followers(
+        self.later_scans = LaterScans(
             self._ledger,
             self.supervisor.worker_info.worker_id,
             configured_task,
@@ -74,7 +74,7 @@ class _Parent:
         for job in active:
             if job.is_backing_off:
                 end_back_off(self._ledger, job.id)
-        self.followers.start_for(job for job in active if job.task in self._tasks)
+        self.later_scans.start_for(job for job in active if job.task in self._tasks)
         if self._idle_limit:
             self._leave_if_idle(self._idle_limit, active)
         self._broker.top_up(self._ledger, active)
@@ -114,7 +114,7 @@ def _start_parent(sender: str, conf: Any, options: dict[str, Any], **_: Any) -> 
         parent.supervisor.stop_soon()
 
     def stop(**_: Any) -> None:
-        parent.followers.close()
+        parent.later_scans.close()
         parent.supervisor.__exit__()
 
     signals.worker_init.connect(set_concurrency, weak=False)

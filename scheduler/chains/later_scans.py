@@ -1,4 +1,4 @@
-"""Followers: threads of a worker's parent, each of which scans for a step that is behind."""
+"""The scans of later steps. Any worker of a step may take its scan, under a lease."""
 
 import contextlib
 import logging
@@ -26,19 +26,20 @@ from ..scan.scan import prepare_outputs
 from ..scan.scanner import Scanner
 from ..settings import Settings
 from ..status.status_reader import status_of
-from .feed import Feed
-from .step_scanner import Revised, StepScanner
+from .derive import Deriver
+from .step_scanner import Revised, StepScanner, checked_sections
 from .steps import KindOf, Step, recorded_steps
 
 _log = logging.getLogger("batchmill")
 
 _POLL_SECONDS = 0.1
-# A follower rests this many times as long as it has spent on rows that were not new.
-_REST_PER_WASTE = 8
+# A scan rests this many times as long as it has spent beyond what its new rows are worth.
+_REST_PER_WASTE = 4
+_SECONDS_PER_ROW = 1e-4
 _EXIT_SECONDS = 5
 
 
-class Followers:
+class LaterScans:
     def __init__(
         self, ledger: Ledger, worker_id: str, kind_of: KindOf, on_work: Callable[[], object]
     ) -> None:
@@ -48,7 +49,7 @@ class Followers:
         self._threads: dict[int, threading.Thread] = {}
 
     def start_for(self, some: Iterable[JobRow]) -> None:
-        """Start a follower for each job that owes a scan which no live process holds."""
+        """Start a thread for each job that owes a scan which no live process holds."""
         self._threads = {id_: thread for id_, thread in self._threads.items() if thread.is_alive()}
         for job in some:
             if job.follow is None or job.state != JobState.ACTIVE or job.id in self._threads:
@@ -63,9 +64,9 @@ class Followers:
                 links.acquire, scan, holder, processes.identify(), lease_seconds()
             ):
                 if scan.process:
-                    _log.info("Following for job %d in place of a process that fell silent", job.id)
-                follower = _Follower(self, job.id, holder)
-                self._threads[job.id] = threading.Thread(target=follower.run, daemon=True)
+                    _log.info("Scanning for job %d in place of a process that fell silent", job.id)
+                run = _LaterScan(self, job.id, holder).run
+                self._threads[job.id] = threading.Thread(target=run, daemon=True)
                 self._threads[job.id].start()
 
     def close(self) -> None:
@@ -74,21 +75,21 @@ class Followers:
             thread.join(_EXIT_SECONDS)
 
 
-class _Follower:
-    def __init__(self, followers: Followers, job_id: int, holder: str) -> None:
-        self._followers, self._job_id, self._holder = followers, job_id, holder
+class _LaterScan:
+    def __init__(self, owner: LaterScans, job_id: int, holder: str) -> None:
+        self._owner, self._job_id, self._holder = owner, job_id, holder
         self._token = links.token_of(job_id)
         self._submitted: dict[int, float] = {}
         self._has_lost_lease = False
-        self._earlier: Sequence[JobProgressRow] = ()
-        self._ledger = followers.ledger.guarded(self._require_lease)
+        self._progress: object = None
+        self._ledger = owner.ledger.guarded(self._require_lease)
 
     def _require_lease(self, db: Connection) -> None:
         links.renew(db, self._job_id, self._holder, lease_seconds())
         self._require_same_chain(db)
 
     def _require_same_chain(self, db: Connection) -> Sequence[JobProgressRow]:
-        """Give the earlier steps' progress, or raise LeaseLost if this follower must stop.
+        """Give the earlier steps' progress, or raise LeaseLost if this scan must stop.
 
         It must if any step was submitted anew, since a new scan may be changing that step's
         records.
@@ -96,7 +97,7 @@ class _Follower:
         found = jobs.progress_of(db, self._submitted)
         is_stopped = any(job.id == self._job_id and job.state != JobState.ACTIVE for job in found)
         is_same = {job.id: job.submitted_at for job in found} == self._submitted
-        if is_stopped or not is_same or self._has_lost_lease or self._followers.stopping.is_set():
+        if is_stopped or not is_same or self._has_lost_lease or self._owner.stopping.is_set():
             raise LeaseLost
         return [job for job in found if job.id != self._job_id]
 
@@ -107,22 +108,20 @@ class _Follower:
             self._has_lost_lease = True
 
     def run(self) -> None:
-        followers, job_id = self._followers, self._job_id
+        owner, job_id = self._owner, self._job_id
         try:
             with contextlib.suppress(LeaseLost), Periodic(lease_seconds() / 3, self._renew):
-                self._follow_or_break_off()
+                self._scan_or_break_off()
         except Exception as error:
-            _log.error("Cannot follow for job %d: %s", job_id, describe(error))
-            followers.ledger.write(
-                workers.report_fault, job_id, followers.worker_id, describe(error)
-            )
+            _log.error("Cannot scan for job %d: %s", job_id, describe(error))
+            owner.ledger.write(workers.report_fault, job_id, owner.worker_id, describe(error))
         finally:
-            followers.ledger.write(links.release, job_id, self._holder)
-            followers.on_work()
+            owner.ledger.write(links.release, job_id, self._holder)
+            owner.on_work()
 
-    def _follow_or_break_off(self) -> None:
+    def _scan_or_break_off(self) -> None:
         try:
-            self._follow()
+            self._scan()
         except (LeaseLost, WorkerFault, OSError):
             raise
         except Exception as error:
@@ -130,8 +129,8 @@ class _Follower:
                 _log.exception("The scan of job %d breaks off", self._job_id)
             self._ledger.write(scans.break_off, self._token, describe(error))
 
-    def _follow(self) -> None:
-        *earlier, step = steps = recorded_steps(self._ledger, self._job_id, self._followers.kind_of)
+    def _scan(self) -> None:
+        *earlier, step = steps = recorded_steps(self._ledger, self._job_id, self._owner.kind_of)
         self._submitted = {each.job.id: each.job.submitted_at for each in steps if each.job}
         assert step.job and step.job.follow is not None
         spec = spec_of(self._ledger, step.job, step.task, Settings(**step.job.follow))
@@ -143,11 +142,14 @@ class _Follower:
         self._ledger.write(self._seal, scanner)
 
     def _may_begin(self, step: Step, awaited: Sequence[Step]) -> bool:
-        is_scanned = not (step.streams and self._ledger.read(scans.unsealed, step.first.number))
-        return is_scanned and self._ledger.read(_are_settled, awaited)
+        if step.streams:
+            is_scanned = not self._ledger.read(scans.unsealed, step.first.number)
+            if not is_scanned or {} in self._ledger.read(checked_sections, step):
+                return False
+        return self._ledger.read(_are_settled, awaited, are_written=True)
 
     def _poll(self) -> Sequence[JobProgressRow]:
-        self._followers.stopping.wait(_POLL_SECONDS)
+        self._owner.stopping.wait(_POLL_SECONDS)
         return self._ledger.read(self._require_same_chain)
 
     def _await_more(self, step: Step, rest: float) -> None:
@@ -155,9 +157,11 @@ class _Follower:
         until = time.monotonic() + rest
         while True:
             earlier = self._poll()
-            if earlier != self._earlier and time.monotonic() > until:
-                self._earlier = earlier
-                return
+            if time.monotonic() > until:
+                latest = (earlier, self._ledger.read(checked_sections, step))
+                if latest != self._progress:
+                    self._progress = latest
+                    return
             if all(map(_may_have_ended, earlier)) and self._ledger.read(_are_settled, step.earlier):
                 return
 
@@ -169,25 +173,24 @@ class _Follower:
                     f"The last scan of {first} took a part of its input. Give the command again."
                 )
         prepare_outputs(self._ledger, spec, [step.source])
-        with exclusive_bulk_work():
-            feed = Feed(self._ledger, step.before, step.columns)
-        with contextlib.closing(feed):
-            while True:
-                with contextlib.suppress(Revised):
-                    return self._take_all(
-                        StepScanner(self._ledger, spec, step, feed, self._token), step, feed
-                    )
+        deriver = Deriver(self._ledger, step)
+        while True:
+            with contextlib.suppress(Revised):
+                return self._take_all(step, spec, deriver)
 
-    def _take_all(self, scanner: StepScanner, step: Step, feed: Feed) -> Scanner:
+    def _take_all(self, step: Step, spec: JobSpec, deriver: Deriver) -> Scanner:
+        deriver.look(is_settled=self._ledger.read(_are_settled, step.earlier))
+        with exclusive_bulk_work():
+            scanner = StepScanner(self._ledger, spec, step, deriver, self._token)
         while True:
             began = time.thread_time()
-            feed.look(is_settled=self._ledger.read(_are_settled, step.earlier))
-            if new := scanner.scan_new_rows():
-                self._followers.on_work()
-            if feed.is_settled:
+            listed = scanner.scan_new_rows(self._owner.on_work)
+            if deriver.is_settled:
                 scanner.finish()
                 return scanner
-            self._await_more(step, _REST_PER_WASTE * (1 - new) * (time.thread_time() - began))
+            waste = time.thread_time() - began - listed * _SECONDS_PER_ROW
+            self._await_more(step, _REST_PER_WASTE * waste)
+            deriver.look(is_settled=self._ledger.read(_are_settled, step.earlier))
 
     def _scan_output(self, step: Step, spec: JobSpec) -> Scanner:
         for earlier in step.before:
@@ -202,7 +205,7 @@ class _Follower:
         check_consent(self._ledger, spec, input_)
         prepare_outputs(self._ledger, spec, input_.sources.values())
         scanner = Scanner(
-            self._ledger, spec, self._job_id, input_, self._token, self._followers.on_work
+            self._ledger, spec, self._job_id, input_, self._token, self._owner.on_work
         )
         scanner.scan()
         return scanner
@@ -210,7 +213,7 @@ class _Follower:
     def _seal(self, db: Connection, scanner: Scanner) -> None:
         scanner.close(db)
         scans.seal(db, [self._token])
-        workers.clear_fault(db, self._job_id, self._followers.worker_id)
+        workers.clear_fault(db, self._job_id, self._owner.worker_id)
         # Consent was given for this scan. A later one, such as after a retry, has none.
         links.set_settings(
             db, self._job_id, scanner.settings.model_dump(include={"limit", "append"})
@@ -225,15 +228,17 @@ def _may_have_ended(job: JobProgressRow) -> bool:
     return bool(job.selection) or job.done + job.failed >= job.total
 
 
-def _are_settled(db: Connection, steps: Sequence[Step]) -> bool:
-    """Whether no step has work left.
+def _are_settled(db: Connection, steps: Sequence[Step], *, are_written: bool = False) -> bool:
+    """Whether no step has anything left to compute. With `are_written`, nor a table to write.
 
-    They must be in order, since a busy one feeds those after it.
+    They must be in order, since a busy one feeds those after it. Shards are always awaited, since
+    results may move into them.
     """
+    owes = writes.any_owed if are_written else writes.owes_shards
     for step in steps:
         scope = selection_of(db, step.number)
         if scans.unsealed(db, step.number) or progress.has(db, step.number, *OPEN, scope=scope):
             return False
-        if writes.any_owed(db, step.number, scope):
+        if owes(db, step.number, scope):
             return False
     return True

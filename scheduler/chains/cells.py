@@ -1,0 +1,98 @@
+"""The cells of some rows of a section, read from the input and the results as they are needed."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...storage.inputs.columns import Column
+from ...storage.inputs.tables import cell_text
+from ...tasks.contract.task import Cells
+from .results import Outcomes
+from .rows import NO_RECORD, ONE_ROW, Rows
+from .sections import Section
+from .steps import Makers
+
+
+class Way(NamedTuple):
+    """Where the cells of a section's rows are to be had."""
+
+    given: Callable[[Column | None, np.ndarray], list[Any]]
+    """A column of the input at some places. None stands for the ids."""
+    makers: dict[int, Makers]
+    """Those of the rows' links, earliest first."""
+    outcomes: Callable[[int], Outcomes]
+
+
+class RowCells:
+    def __init__(self, section: Section, rows: Rows, way: Way) -> None:
+        self.section, self.rows, self._way = section, rows, way
+        self.is_lost = np.full(len(rows), False)
+        """Whether a result that was read for a row could not be found."""
+        self._made_by: dict[int, list[Cells]] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def given(self, column: Column) -> list[Any]:
+        return self._way.given(column, self.rows.origins)
+
+    def first_ids(self) -> list[Any]:
+        return self._way.given(None, self.rows.origins)
+
+    def ids(self) -> list[Any]:
+        ids = self.rows.ids.tolist()
+        if ids.count(None) == len(ids):
+            return self.first_ids()
+        return [old if new is None else new for new, old in zip(ids, self.first_ids(), strict=True)]
+
+    def source_ids(self) -> list[str | None]:
+        return list(map(cell_text, self.first_ids()))
+
+    def made_under(self, name: str) -> Iterator[list[Cells]]:
+        for number, makers in reversed(self._way.makers.items()):
+            if makers.may_make(name):
+                yield self.made_by(number)
+
+    def by_step(self) -> Iterator[tuple[Makers, list[Cells]]]:
+        """All new cells, earliest first."""
+        for number, makers in self._way.makers.items():
+            if makers.columns != set():
+                yield makers, self.made_by(number)
+
+    def made(self) -> list[Cells]:
+        return self._merged
+
+    @functools.cached_property
+    def _merged(self) -> list[Cells]:
+        merged: list[Cells] = [{} for _ in range(len(self))]
+        for _, made in self.by_step():
+            for row, cells in zip(merged, made, strict=True):
+                row.update(cells)
+        return merged
+
+    def made_by(self, number: int) -> list[Cells]:
+        if number not in self._made_by:
+            self._made_by[number] = self._read(number)
+        return self._made_by[number]
+
+    def _read(self, number: int) -> list[Cells]:
+        places, pieces = self.rows.links[number].T
+        came = np.flatnonzero(places != NO_RECORD)
+        outcomes = self._way.outcomes(number)
+        if places.max(initial=NO_RECORD) >= len(outcomes.endings.states):  # It has scanned anew.
+            self.is_lost[came] = True
+            return [{}] * len(self)
+        made: list[Any] = outcomes.made(places[came])
+        if len(came) == len(self) and set(map(type, made)) <= {dict}:
+            return made
+        found: list[Cells] = [{}] * len(self)
+        for index, piece, each in zip(came.tolist(), pieces[came].tolist(), made, strict=True):
+            if isinstance(each, list) and 0 <= piece < len(each):
+                found[index] = each[piece]
+            elif isinstance(each, dict) and piece == ONE_ROW:
+                found[index] = each
+            else:
+                self.is_lost[index] = True
+        return found

@@ -1,0 +1,148 @@
+"""The cells of a chain's input that a step reads. The input is read once, into a spool."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...storage.digests import digest_value
+from ...storage.inputs.columns import ABSENT, Column, Unread, cell_in
+from ...storage.inputs.embedded import unpack_files
+from ...storage.inputs.table import Table
+from ...storage.scratch import ColumnSpool
+from ...tasks import Source
+from .origins import Origins, table_of
+from .results import MOST_BYTES
+from .sections import Section
+from .step_table import WHOLE_ROW, as_given
+
+# Formats that declare their columns. In others, the first step's columns identify the header.
+_DECLARE_COLUMNS = ("parquet", "arrow", "tar", "files")
+_ROWS_PER_GROUP = 256
+Group = tuple[Sequence[Sequence[Any]], int]
+"""Some rows by column, and roughly their size in bytes."""
+
+
+class InputCells:
+    def __init__(self, origins: Origins, columns: Iterable[Column]) -> None:
+        self._origins = origins
+        self.id_column = as_given(
+            next((each for each in origins.step.columns if each.is_id), Column("id", is_id=True))
+        )
+        self._columns = list(dict.fromkeys([self.id_column, *map(as_given, columns)]))
+        self._spool = ColumnSpool()
+        self.digests: dict[str, str] = {}
+        self.row_sizes: dict[str, int] = {}
+        """By section, as the `digests` are."""
+        origins.require_unchanged()
+        for name, sections in itertools.groupby(origins.sections.values(), lambda s: s.source):
+            source = origins.step.sources[name]
+            table = table_of(source)
+            groups = _Groups(self._groups_of(source, table)) if table else None
+            for section in sections:
+                self._add(
+                    section, groups.take(section.length) if groups else [self._listed(section)]
+                )
+        origins.require_unchanged()
+
+    def take(self, section: Section, column: Column, places: np.ndarray) -> list[Any]:
+        return self._spool.take(section.name, self._columns.index(column), places)
+
+    def _add(self, section: Section, groups: Iterable[Group]) -> None:
+        digests, first, total = [repr(self._columns)], 0, 0
+        for columns, size in _merged(groups):
+            ids = columns[0]
+            if None in ids or "" in ids:
+                keys = self._origins.field(section, "key")[first : first + len(ids)]
+                ids[:] = [k if id_ in (None, "") else id_ for id_, k in zip(ids, keys, strict=True)]
+            digests.append(self._spool.add(section.name, columns))
+            first, total = first + len(ids), total + size
+        self.digests[section.name] = digest_value(digests)
+        self.row_sizes[section.name] = total // max(section.length, 1)
+
+    def _groups_of(self, source: Source, table: Table) -> Iterator[Group]:
+        lead = [] if table.format in _DECLARE_COLUMNS else list(source.columns)
+        has_columns = table.has_columns(source.columns[:1])
+        if not has_columns or WHOLE_ROW in self._columns:
+            rows = self._whole_rows(source, table, lead if has_columns else None)
+            while some := list(itertools.islice(rows, _ROWS_PER_GROUP)):
+                yield _sized(list(zip(*some, strict=True)))
+            return
+        for part in table.parts:
+            for group in part.row_groups(lead + self._columns):
+                if isinstance(group, Unread):
+                    yield group.read().values[len(lead) :], group.size
+                else:
+                    yield _sized(group.values[len(lead) :])
+
+    def _whole_rows(
+        self, source: Source, table: Table, lead: list[Column] | None
+    ) -> Iterator[list[Any]]:
+        """Without `lead`, the table has no columns that could be asked for."""
+        named = [column for column in self._columns if column != WHOLE_ROW]
+        for row in table.rows(source.columns if lead is None else lead + named):
+            whole = dict(zip(row.header, row.cells, strict=True))
+            if lead is None:
+                yield self._among(whole, table.path, {})
+            else:
+                values = dict(zip(named, row.values[len(lead) :], strict=True))
+                yield [values.get(column, whole) for column in self._columns]
+
+    def _listed(self, section: Section) -> Group:
+        """The rows of a source that is no table, or only a listing of files."""
+        table, rows = self._origins.step.sources[section.source].table, []
+        names = table.header([])[1:] if table else ["path"]
+        for key, files in zip(
+            *(self._origins.field(section, n) for n in ("key", "files")), strict=True
+        ):
+            file = unpack_files(files)[0] if files else None
+            file = file or (table.path / key if table and key else None)
+            rows.append(self._among({"id": key}, section.path, dict.fromkeys(names, file)))
+        return list(zip(*rows, strict=True)), 0
+
+    def _among(self, whole: dict[str, Any], path: Path, more: dict[str, Any]) -> list[Any]:
+        """`more` are cells that can be read, and that a table does not keep."""
+        found = (whole if c == WHOLE_ROW else cell_in(whole | more, c, path) for c in self._columns)
+        return [None if cell is ABSENT else cell for cell in found]
+
+
+class _Groups:
+    """Gives out groups of rows up to a count, however the input has grouped them."""
+
+    def __init__(self, groups: Iterator[Group]) -> None:
+        self._groups = groups
+
+    def take(self, count: int) -> Iterator[Group]:
+        while count and (group := next(self._groups, None)):
+            columns, size = group
+            if (length := len(columns[0])) > count:
+                rest = [column[count:] for column in columns], size - size * count // length
+                self._groups = itertools.chain([rest], self._groups)
+                columns, size = [column[:count] for column in columns], size - rest[1]
+            count -= len(columns[0])
+            yield columns, size
+
+
+def _merged(groups: Iterable[Group]) -> Iterator[tuple[list[list[Any]], int]]:
+    merged: list[list[Any]] = []
+    total = 0
+    for columns, size in groups:
+        merged = merged or [[] for _ in columns]
+        for cells, more in zip(merged, columns, strict=True):
+            cells.extend(more)
+        if (total := total + size) > MOST_BYTES:
+            yield merged, total
+            merged, total = [], 0
+    if merged:
+        yield merged, total
+
+
+def _sized(columns: Sequence[Sequence[Any]]) -> Group:
+    """A cell that is no text is sized by its column's first."""
+    size = 0
+    for column in columns:
+        is_text = set(map(type, column)) <= {str, bytes}
+        size += sum(map(len, column)) if is_text else len(column) * len(repr(column[0]))
+    return columns, size
