@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, delete, exists, select, update
 
 from .rows import ArtifactRow
-from .schema import UNCLOSED, artifacts, attempts, roots, sources
+from .schema import UNCLOSED, artifacts, attempts, records, roots, shards, sources
 from .sql import among, insert_rows
 
 
@@ -84,8 +84,16 @@ def reserve(db: Connection, rows: Sequence[Reservation], replaced: Collection[st
         # Other jobs may count on what is replaced, so their next scans must look closely.
         others = update(sources).filter_by(root_id=rows[0].root_id)
         others = others.where(sources.c.job_id != rows[0].job_id, sources.c.stamp.is_not(None))
-        db.execute(others.values(stamp=None, digest=None))
+        db.execute(others.where(~_writes_only_beside(db, replaced)).values(stamp=None, digest=None))
     insert_rows(db, artifacts, Reservation._fields, rows)
+
+
+def _writes_only_beside(db: Connection, paths: Collection[str]) -> Any:
+    """Whether a source has no output but a single table, which is at none of these paths."""
+    table = (shards.c.table_id == sources.c.table_id, shards.c["keys"].is_(None))
+    with_files = (records.c.shard_id == shards.c.id, records.c.outputs.is_not(None))
+    is_apart = (~among(db, shards.c.path, paths), ~exists().where(*with_files))
+    return exists().where(*table, *is_apart)
 
 
 def distrust(

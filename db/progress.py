@@ -71,7 +71,9 @@ def rate(db: Connection, job_id: int) -> float:
     """Records per second of late."""
     clock = db.execute(select(now())).scalar_one()
     columns = (func.sum(attempts.c.done), func.min(attempts.c.started_at))
+    submitted = select(jobs.c.submitted_at).filter_by(id=job_id).scalar_subquery()
     query = select(*columns).where(attempts.c.job_id == job_id, attempts.c.done > 0)
+    query = query.where(attempts.c.closed_at > submitted)
     done, since = db.execute(query.where(attempts.c.closed_at > clock - _RATE_WINDOW_SECONDS)).one()
     return int(done) / max(clock - since, 0.001) if done else 0.0
 

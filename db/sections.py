@@ -14,6 +14,11 @@ def versions(db: Connection, job_id: int, submission: str) -> dict[str, str]:
     return dict(db.execute(query.filter_by(job_id=job_id, submission=submission)).all())
 
 
+def version_of(db: Connection, job_id: int, name: str, submission: str) -> str | None:
+    query = select(sections.c.version).filter_by(job_id=job_id, name=name, submission=submission)
+    return db.scalar(query)
+
+
 def content_of(db: Connection, job_id: int, name: str, submission: str) -> bytes | None:
     query = select(sections.c.content).filter_by(job_id=job_id, name=name, submission=submission)
     return db.scalar(query)

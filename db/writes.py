@@ -1,10 +1,11 @@
 """What each job owes each shard, and the lock that gives a shard one writer at a time."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, exists, func, or_, select, true, update
+from sqlalchemy import Connection, bindparam, delete, exists, func, or_, select, true, update
 
 from . import packs, runs
 from . import shards as shard_rows
@@ -21,7 +22,7 @@ from .schema import (
     shards,
     writes,
 )
-from .scope import Scope
+from .scope import WHOLE, Scope
 from .sql import among, now, storable_message, upsert
 
 _MAX_TRIES = 3
@@ -136,9 +137,18 @@ def is_last(db: Connection, job_id: int, token: str) -> bool:
 
 def due(db: Connection, job_id: int, scope: Scope, limit: int) -> Sequence[int]:
     """The shards that wait for a write of their own, since their records are finished."""
-    query = _ready(db, job_id, scope, None).where(_IS_OWED)
-    query = query.where(func.coalesce(writes.c.not_before, 0) <= now())
-    return db.scalars(query.limit(limit)).all()
+    query = _due_in_whole_job() if scope.is_whole else _due(db, scope)
+    return db.scalars(query, {"job": job_id, "most": limit}).all()
+
+
+@functools.cache  # Idle children ask often, and building the query costs more than running it.
+def _due_in_whole_job() -> Any:
+    return _due(None, WHOLE)
+
+
+def _due(db: Any, scope: Scope) -> Any:
+    query = _ready(db, bindparam("job"), scope, None).where(_IS_OWED)
+    return query.where(func.coalesce(writes.c.not_before, 0) <= now()).limit(bindparam("most"))
 
 
 def completed_by(
@@ -149,7 +159,7 @@ def completed_by(
     return db.scalars(query).all()
 
 
-def _ready(db: Connection, job_id: int, scope: Scope, token: str | None) -> Any:
+def _ready(db: Connection, job_id: Any, scope: Scope, token: str | None) -> Any:
     is_open = [records.c.state.in_(OPEN), *scope.conditions(db)]
     elsewhere = func.coalesce(records.c.attempt, "") != token if token else True
     query = select(writes.c.shard_id).join(shards, shards.c.id == writes.c.shard_id)

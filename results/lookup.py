@@ -1,5 +1,6 @@
 """Finding results by their records, in the packs of a shard or of a whole output."""
 
+import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,8 @@ from .reading import PartReader, Parts
 By = Literal["digest", "content", "content alone"]
 """A record's own result is found by its key and digest. By its key and content, it finds one that
 has other kept columns or was made under another key. The last finds that of any equal record."""
+
+_FEW = 8
 
 
 def labels_of(keys: Sequence[str], digests: Sequence[str | None]) -> np.ndarray:
@@ -64,6 +67,7 @@ class Results:
         self._ledger, self._list_packs, self._kept = ledger, list_packs, kept_columns(options)
         self._reader = PartReader(ledger, task, recipe)
         self._unlisted: list[Source] = []
+        self._searches: collections.Counter[By] = collections.Counter()
         self._unreadable: dict[tuple[int, str | None], np.ndarray] = {}
         self.reads_copies = reads_copies
         """Whether to look in the editions whose results packs should have too."""
@@ -135,8 +139,18 @@ class Results:
     def find(self, hashes: np.ndarray, by: By = "digest") -> np.ndarray:
         """The number of each record's result, or -1."""
         if by not in self._indexes:
+            self._searches[by] += 1
+            if len(hashes) <= _FEW and self._searches[by] <= _FEW:
+                return self._search(hashes, by)
             self._indexes[by] = HashIndex(self._hashes(source, by) for source in self.sources)
-        return np.where(hashes == 0, -1, self._indexes[by].find(hashes))
+        return np.where(hashes == 0, -1, self._indexes[by].find_in_order(hashes))
+
+    def _search(self, hashes: np.ndarray, by: By) -> np.ndarray:
+        """After an edit few results are sought, which is quicker without an index."""
+        known = [self._hashes(source, by) for source in self.sources] if len(hashes) else []
+        known = np.concatenate([np.empty(0, np.uint64), *known])
+        numbers = np.flatnonzero(np.isin(known, hashes[hashes != 0]))
+        return np.append(numbers, -1)[HashIndex([known[numbers]]).find(hashes)]
 
     def by_source(self, numbers: np.ndarray) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
         """Each source that has some of these results: its rows, and their places in `numbers`."""

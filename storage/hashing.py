@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_STRETCH = 64
 
 
 def hashes_of(texts: Collection[str]) -> np.ndarray:
@@ -24,6 +25,8 @@ class HashIndex:
         self._sorted: list[tuple[np.ndarray, np.ndarray]] = []
         """Hashes with their numbers, older ones first. Each pair is under half the one before."""
         self._count = 0
+        self._firsts: np.ndarray | None = None
+        """By number, each hash that counts, and 0 for the others."""
         self.add(np.concatenate([np.empty(0, np.uint64), *columns]))
 
     def __len__(self) -> int:
@@ -32,6 +35,7 @@ class HashIndex:
     def add(self, hashes: np.ndarray) -> None:
         if not len(hashes):
             return
+        self._firsts = None
         order = hashes.argsort()  # Several times faster than a stable sort.
         hashes, numbers = hashes[order], order + self._count
         self._count += len(hashes)
@@ -54,6 +58,22 @@ class HashIndex:
             is_there = known[places] == wanted
             found[order[is_there]] = numbers[places[is_there]]
         return found
+
+    def find_in_order(self, hashes: np.ndarray) -> np.ndarray:
+        """As `find`, but faster where long stretches of them were added one after another."""
+        if len(hashes) < _STRETCH * _STRETCH or len(hashes) * _STRETCH < self._count:
+            return self.find(hashes)
+        if self._firsts is None:
+            self._firsts = np.zeros(self._count + 1, np.uint64)
+            for index, (known, numbers) in enumerate(self._sorted):
+                is_first = self.find(known) == numbers if index else slice(None)
+                self._firsts[numbers[is_first]] = known[is_first]
+        starts = self.find(hashes[::_STRETCH])
+        guesses = (starts[:, None] + np.arange(_STRETCH)).ravel()[: len(hashes)]
+        guesses = guesses.clip(0, self._count)
+        wrong = np.flatnonzero((self._firsts[guesses] != hashes) | (hashes == 0))
+        guesses[wrong] = self.find(hashes[wrong])
+        return guesses
 
     def has(self, hashes: np.ndarray) -> np.ndarray:
         return self.find(hashes) >= 0

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...storage.inputs.columns import Column
+from ...storage.inputs.table import Frame
 from ...storage.inputs.tables import cell_text
 from ...tasks.contract.task import Cells
 from .results import Outcomes
@@ -55,11 +56,18 @@ class RowCells:
             if makers.may_make(name):
                 yield self.made_by(number)
 
-    def by_step(self) -> Iterator[tuple[Makers, list[Cells]]]:
-        """All new cells, earliest first."""
-        for number, makers in self._way.makers.items():
-            if makers.columns != set():
-                yield makers, self.made_by(number)
+    def makers(self) -> list[tuple[int, Makers]]:
+        """The steps that may have made cells, earliest first."""
+        return [
+            (number, each) for number, each in self._way.makers.items() if each.columns != set()
+        ]
+
+    def flat_columns(self, number: int) -> Frame | None:
+        """A step's new cells as Arrow columns, where that is quicker than `made_by`."""
+        places, pieces = self.rows.links[number].T
+        outcomes = self._way.outcomes(number)
+        is_plain = (pieces == ONE_ROW).all() and 0 <= places.min() <= places.max() < len(outcomes)
+        return outcomes.flat_columns(places) if is_plain else None
 
     def made(self) -> list[Cells]:
         return self._merged
@@ -67,8 +75,8 @@ class RowCells:
     @functools.cached_property
     def _merged(self) -> list[Cells]:
         merged: list[Cells] = [{} for _ in range(len(self))]
-        for _, made in self.by_step():
-            for row, cells in zip(merged, made, strict=True):
+        for number, _ in self.makers():
+            for row, cells in zip(merged, self.made_by(number), strict=True):
                 row.update(cells)
         return merged
 
@@ -81,7 +89,7 @@ class RowCells:
         places, pieces = self.rows.links[number].T
         came = np.flatnonzero(places != NO_RECORD)
         outcomes = self._way.outcomes(number)
-        if places.max(initial=NO_RECORD) >= len(outcomes.endings.states):  # It has scanned anew.
+        if places.max(initial=NO_RECORD) >= len(outcomes):  # It has scanned anew.
             self.is_lost[came] = True
             return [{}] * len(self)
         made: list[Any] = outcomes.made(places[came])

@@ -95,12 +95,18 @@ class Deriver:
 
     def version(self, step: Step, section: Section) -> str:
         """It changes whenever the rows that come to a step may have. No result is read for this."""
-        ended = (
-            self.rows_into(b, section).ended(self.outcomes(b, section).endings) for b in step.before
-        )
-        lineages = [digest_bytes(rows.lineages.tobytes()) for rows in ended]
+        before = [self._version_from(branch, section) for branch in step.before]
         given, numbers = self._input(step).digests[section.name], [s.number for s in step.earlier]
-        return digest_value([section.first_position, given, numbers, lineages])
+        return digest_value([section.first_position, given, numbers, before])
+
+    def _version_from(self, step: Step, section: Section) -> Any:
+        if step.streams and step not in self._others:
+            place = (step.number, section.name, step.submission)
+            if stored := self._ledger.read(sections.version_of, *place):
+                return [stored, [extent.tally for extent in self.tally(step, section)]]
+        # An inserted row moves all of a first step's records, so these count by their results.
+        rows = self.rows_into(step, section).ended(self.outcomes(step, section).endings)
+        return digest_bytes(rows.lineages.tobytes())
 
     def derive(self, step: Step, section: Section) -> Rows:
         """The rows that come to a step, from the results of the steps just before it."""
@@ -206,7 +212,7 @@ class Deriver:
         sources = list(self.records[step].sources.values())
         outcomes = StepOutcomes(self._results[step], sources, records, found)
         if step.streams and self.is_settled and self._has_repeats(step, section.name):
-            outcomes.endings.states[found < 0] = RowState.BLOCKED
+            outcomes.states[found < 0] = RowState.BLOCKED
             outcomes.endings.whys[found < 0] = _as_repeat(step)
         return outcomes
 

@@ -118,12 +118,17 @@ class _OutcomesById(Outcomes):
     def __init__(self, ids: Sequence[str | None], endings: list[Any], made: Scratch) -> None:
         self._ids, self._made = [id_ or "" for id_ in ids], made
         states, whys, versions, sizes = list(zip(*endings, strict=True)) or [()] * 4
-        self.endings = Endings(
-            np.array(states, np.uint8),
+        self.states = np.array(states, np.uint8)
+        self._endings = Endings(
+            self.states,
             as_objects(list(whys)),
             np.array(versions, np.uint64),
             np.array(sizes, int),
         )
+
+    @property
+    def endings(self) -> Endings:
+        return self._endings
 
     def _read(self, places: np.ndarray) -> list[Made | None]:
         ids = [self._ids[place] for place in places.tolist()]

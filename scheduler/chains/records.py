@@ -19,7 +19,8 @@ from ...storage.hashing import HashIndex, hashes_of, paired
 from ..scan.entries import without_contents, without_row_number
 from .rows import as_objects
 
-_CACHED_CHUNKS = 32
+_CACHED_OF_RECORDS, _CACHED_OF_RUNS = 16, 160
+"""In chunks. A single record takes ten times the memory of one in a run."""
 Column = Callable[[str], Sequence[Any]]
 """Gives a field of some records by its name, such as "key" or "files"."""
 
@@ -108,7 +109,8 @@ class StepRecords:
         self._is_due, self._closely = True, True
         self._sources: dict[str, SourceRow] = {}
         self._extents: dict[int, list[Extent]] = {}
-        self._records_in = functools.lru_cache(_CACHED_CHUNKS)(self._read)
+        self._single_records_in = functools.lru_cache(_CACHED_OF_RECORDS)(self._read)
+        self._runs_in = functools.lru_cache(_CACHED_OF_RUNS)(self._read)
         self._elsewhere: tuple[Sequence[Extent], Records] | None = None
 
     def look(self, *, closely: bool) -> None:
@@ -136,7 +138,9 @@ class StepRecords:
         return [extent.tally for name in sorted(self.sources) for extent in self.extents_of(name)]
 
     def within(self, extents: Iterable[Extent]) -> Records:
-        return Records.joined(list(map(self._records_in, extents)))
+        has_runs = any(source.table_id for source in self.sources.values())
+        read = self._runs_in if has_runs else self._single_records_in
+        return Records.joined(list(map(read, extents)))
 
     def outside(self, names: Iterable[str]) -> Records:
         """The records of all but these sources."""
@@ -162,9 +166,14 @@ class StepRecords:
 
     def _of_run(self, run: RecordOrRun) -> Records:
         block, positions = self._blocks.of(run), np.sort(positions_in(run))
-        block.load("listing", "hashes")
-        column = functools.partial(block.column, run)
+
+        def column(name: str) -> Sequence[Any]:
+            with contextlib.suppress(WriteConflict):  # No row has these records any more.
+                return self._blocks.of(run).column(run, name)
+            return [None] * run.size
+
         if not block.is_plain:
+            block.load("listing")
             return self._of([run], positions, column)
         keys, digests = block.hashes(run)
         numbers = {"keys": keys, "bare_keys": keys, "contents": digests, "positions": positions}

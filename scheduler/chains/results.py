@@ -16,6 +16,7 @@ from ...results import lookup
 from ...results.files import is_as_written
 from ...results.writing import bounded
 from ...storage.hashing import hashes_of, paired
+from ...storage.inputs.table import Frame
 from ...storage.paths import remap
 from ...tasks.contract.task import Cells
 from ...tasks.rows.base import RowTask
@@ -36,34 +37,32 @@ Made = Cells | list[Cells]
 class Outcomes(ABC):
     """One for each of the rows that came to a step. A piece has its id in `id_column`."""
 
-    endings: Endings
+    states: np.ndarray
     id_column = "id"
+    _last_read = (np.empty(0, int), np.empty(0, object))
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    @property
+    @abstractmethod
+    def endings(self) -> Endings: ...
 
     @abstractmethod
     def _read(self, places: np.ndarray) -> list[Made | None]: ...
 
-    @functools.cached_property
-    def _all(self) -> np.ndarray | None:
-        """Small results are read once."""
-        if self.endings.sizes.sum() > MOST_BYTES:
-            return None
-        made = np.empty(len(self.endings.states), object)
-        done = np.flatnonzero(self.endings.states == RowState.READY)
-        made[done] = as_objects(self._read(done))
-        return made
+    def flat_columns(self, places: np.ndarray) -> Frame | None:
+        return None
 
     def made(self, places: np.ndarray) -> list[Made | None]:
         """None for a result that cannot be found just now."""
-        is_done = self.endings.states == RowState.READY
-        if 2 * len(places) < np.count_nonzero(is_done) and "_all" not in vars(self):
-            return self._read_each_once(places, is_done)
-        if self._all is None:
-            return self._read_each_once(places, is_done)
-        return self._all[places].tolist()
-
-    def _read_each_once(self, places: np.ndarray, is_done: np.ndarray) -> list[Made | None]:
-        wanted, made = np.unique(places[is_done[places]]), np.empty(len(is_done), object)
-        made[wanted] = as_objects(self._read(wanted))
+        is_wanted, made = np.full(len(self), False), np.empty(len(self), object)
+        is_wanted[places] = self.states[places] == RowState.READY
+        known, results = self._last_read
+        made[known], is_wanted[known] = results, False
+        if len(wanted := np.flatnonzero(is_wanted)):
+            made[wanted] = results = as_objects(self._read(wanted))
+            self._last_read = wanted, results
         return made[places].tolist()
 
     def shape(self, known: Shape, unknown: np.ndarray) -> Shape:
@@ -95,7 +94,7 @@ class StepResults:
         assert job
         return lookup.results_in_shard(self.ledger, shard_id, job, self.step.task, job.recipe)
 
-    def parts(self, shard_id: int, labels: np.ndarray) -> Sequence[bytes | None]:
+    def parts(self, shard_id: int, labels: np.ndarray) -> list[bytes | None]:
         if None in (parts := self.in_shard(shard_id).fetch(labels)[1]):
             # A shard that fails to be read may have been on its way.
             self.in_shard.cache_clear()
@@ -131,7 +130,8 @@ class StepOutcomes(Outcomes):
         self.id_column = getattr(self._step.task, "id_column", None) or "id"
         self._shard_ids = self._of_rows(lambda row: row.shard_id or 0, int, 0)
         self._labels = np.append(records.labels, np.uint64(0))[found]
-        self.endings = self._endings()
+        waiting = RowState.WAITING
+        self.states = self._of_rows(lambda row: _STATES.get(row.state, waiting), np.uint8, waiting)
 
     def row_at(self, place: int) -> RecordOrRun | None:
         """The row in the ledger of a row's record."""
@@ -144,9 +144,9 @@ class StepOutcomes(Outcomes):
     def _of_rows(self, field: Any, kind: Any, otherwise: Any) -> np.ndarray:
         return np.append(self.records.of_rows(field, kind), np.array([otherwise], kind))[self.found]
 
-    def _endings(self) -> Endings:
-        waiting = RowState.WAITING
-        states = self._of_rows(lambda row: _STATES.get(row.state, waiting), np.uint8, waiting)
+    @functools.cached_property
+    def endings(self) -> Endings:  # pyright: ignore[reportIncompatibleMethodOverride]
+        states = self.states
         whys = self._of_rows(self._why, object, str(self._step))
         versions = paired(self._labels, self._of_rows(_version_of, np.uint64, 0))
         sizes = np.zeros(len(states), int)
@@ -164,14 +164,30 @@ class StepOutcomes(Outcomes):
 
     def _by_shard(self, places: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         shard_ids = self._shard_ids[places]
-        for shard_id in filter(None, np.unique(shard_ids).tolist()):
-            yield shard_id, places[shard_ids == shard_id]
+        for shard_id in {row.shard_id for row in self.records.rows if row.shard_id}:
+            if len(own := places[shard_ids == shard_id]):
+                yield shard_id, own
+
+    def _parts(self, places: np.ndarray) -> list[Any]:
+        parts = np.empty(len(self), object)
+        for shard_id, own in self._by_shard(places):
+            found = self._results.parts(shard_id, self._labels[own])
+            if len(own) == len(places):
+                return found
+            parts[own] = as_objects(found)
+        return parts[places].tolist()
+
+    def flat_columns(self, places: np.ndarray) -> Frame | None:
+        from ...storage.formats.flat_parts import flat_columns
+
+        task = self._step.task
+        if not isinstance(task, RowTask) or (self.states[places] != RowState.READY).any():
+            return None
+        columns = None if None in (parts := self._parts(places)) else flat_columns(parts)
+        return columns and task.without_own_id(columns)
 
     def _read(self, places: np.ndarray) -> list[Made | None]:
-        task, parts = self._step.task, np.empty(len(self.found), object)
-        for shard_id, own in self._by_shard(places):
-            parts[own] = as_objects([*self._results.parts(shard_id, self._labels[own])])
-        found = parts[places].tolist()
+        task, found = self._step.task, self._parts(places)
         if isinstance(task, RowTask) and None not in found:
             made: list[Any] = task.cells_in(found)
         else:

@@ -1,6 +1,5 @@
 """The scan of a later step. It lasts as long as the steps before, and takes rows as they come."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -133,9 +132,7 @@ class StepScanner(Scanner):
     def _visit(self, section: Section, visit: _Visit) -> int:
         step, deriver = self._step, self._deriver
         version = deriver.version(step, section)
-        if visit.reading and visit.is_complete:
-            if version != visit.version:
-                raise Revised
+        if visit.is_complete and version == visit.version:
             return 0
         visit.catch_up_with(rows := deriver.derive(step, section))
         # Until the steps before are at rest, a record that has failed may be tried again.
@@ -150,16 +147,14 @@ class StepScanner(Scanner):
         if len(lacking) and deriver.is_settled:
             raise self._lost(section, rows.take(lacking[:1]))
         if visit.is_complete:
-            self._complete(section, visit, len(rows))
+            self._reading_of(section, visit)  # Even a section without rows has a source.
         if visit.reading:
             self._catch_up(visit.reading)
             Failpoint.AFTER_ROWS_PASSED_ON.reach()
-            content = ListedRows(rows, visit.identities[: len(rows)]).packed()
+            content = ListedRows(rows, visit.identities).packed()
             self.ledger.write(
                 sections.put, self.job_id, section.name, step.submission, version, content
             )
-        if visit.is_complete:
-            visit.lineages, visit.identities = visit.lineages[:0].copy(), visit.identities != 0
         return len(fresh)
 
     def _reading_of(self, section: Section, visit: _Visit) -> Reading:
@@ -175,13 +170,12 @@ class StepScanner(Scanner):
         for _, entries in itertools.groupby(window, lambda e: e.position // chunk_size.ROWS):
             self._take_window(list(entries), reading)
 
-    def _complete(self, section: Section, visit: _Visit, length: int) -> None:
-        reading, origins = self._reading_of(section, visit), self._deriver.origins
-        if self._is_table and origins.is_cut_short and section.name == [*self._visits][-1]:
-            # It stands for the rows beyond --limit, so that the table knows itself to be a preview.
-            gap = Entry("…", section.first_position + length, NO_LINE, "null", "", None, 0)
-            self._take_window([dataclasses.replace(gap, selected=False)], reading)
-            visit.identities = np.append(visit.identities, np.uint64(1))
+    def _add_gap(self, section: Section, visit: _Visit) -> None:
+        """It stands for the rows beyond --limit, so that a table knows itself to be a preview."""
+        position = section.first_position + len(visit.identities)
+        gap = Entry("…", position, NO_LINE, "null", "", None, 0, selected=False)
+        self._take_window([gap], self._reading_of(section, visit))
+        visit.identities = np.append(visit.identities, np.uint64(1))
 
     def _lost(self, section: Section, row: Rows) -> InputError:
         (id_,) = self._deriver.cells(self._step, section, row).ids()
@@ -193,6 +187,9 @@ class StepScanner(Scanner):
     def finish(self) -> None:
         """Note the sections' versions and handle departed records, once every row has come."""
         self._derived_from = self._deriver.digest(self._step.earlier)
+        if self._is_table and self._deriver.origins.is_cut_short:
+            name, visit = [*self._visits.items()][-1]
+            self._add_gap(self._deriver.origins.sections[name], visit)
         with exclusive_bulk_work():
             self.compare_rows_put_aside()
         whole = {w.id for w in self.ledger.read(writes.of_job, self.job_id) if w.is_whole_table}

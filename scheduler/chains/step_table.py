@@ -50,7 +50,8 @@ class StepTable(Table):
     ) -> None:
         self.path = path
         self.shown: Shown | None = None
-        self._given, self._media = given, media
+        self.given, self._media = given, media
+        """The names of the columns of the chain's input."""
         self._header = list(dict.fromkeys(["id", *given, *made]))
 
     @property
@@ -86,7 +87,7 @@ class StepTable(Table):
     def _cells_of(self, shown: Shown, column: Column) -> list[Any]:
         name = column.name
         # An input may have a column "id" beside the one that the first step names its rows by.
-        if name == "id" and (name not in self._given or (column.is_id and not column.required)):
+        if name == "id" and (name not in self.given or (column.is_id and not column.required)):
             return shown.ids()
         if name == ALL_COLUMNS:
             pairs = zip(shown.given(WHOLE_ROW), shown.made(), strict=True)
@@ -99,7 +100,7 @@ class StepTable(Table):
         return _filled(found, self._given_cells(shown, column))
 
     def _cell_in(self, cells: Cells, column: Column) -> Any:
-        if column.name in cells or column.name in self._given:
+        if column.name in cells or column.name in self.given:
             return cells.get(column.name, ABSENT)
         place = _place(column, tuple(cells), self.path)
         return part_of(cells[place[0]], place[1]) if place else ABSENT
@@ -108,7 +109,7 @@ class StepTable(Table):
         names, cells = (column.name, column.name.partition(".")[0]), shown.given(as_given(column))
         if column.name == "id":
             return [id_ if c is None else c for c, id_ in zip(cells, shown.ids(), strict=True)]
-        if any(holds_all([Column(name)], self._given) for name in names):
+        if any(holds_all([Column(name)], self.given) for name in names):
             return cells
         if column.name == SOURCE_ID:
             return shown.source_ids()

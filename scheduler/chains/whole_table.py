@@ -7,7 +7,7 @@ import operator
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,48 +27,55 @@ from .rows import ONE_ROW, Rows, RowState
 from .steps import Step
 
 
+class _Portion(NamedTuple):
+    """Some rows of a section, with the cells that steps have made for them."""
+
+    section: str
+    origins: np.ndarray
+    ids: np.ndarray
+    made: Frame
+    lacking: dict[str, np.ndarray]
+    """For some of the columns, which rows have the input's cell, since no step gave them one."""
+
+
 class WholeTable(Table):
     """The input's own columns keep their types. There is a row for each of the step's records."""
 
     def __init__(self, ledger: Ledger, step: Step) -> None:
-        self.path, self._step = step.table.path, step
-        self._deriver = Deriver(ledger, step)
-        self._has_new_ids, self._made = False, set[str]()
-        self._has_pieces = False
+        self.path, self._step, self._deriver = step.table.path, step, Deriver(ledger, step)
+        self._has_new_ids = self._has_pieces = False
         self._types: dict[str, MadeType | None] = {}
         """None for a column that no one type holds, which is then saved as text."""
-        self._names: dict[str, None] = {}
+        # The last result may change a column's type, so all are read now.
         self._spool, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
-        # Read the rows now: once this table stands in for the earlier outputs, those cannot be
-        # opened.
-        for frame, cells in self._frames_of_input():
-            self._add_made_cells(frame, cells)
-            pickle.dump(
-                (frame, cells.section.name, cells.rows.origins, cells.rows.ids), self._spool
-            )
-            links = cells.rows.links.values()
-            self._has_pieces |= any((link[:, 1] != ONE_ROW).any() for link in links)
-            self._has_new_ids |= (
-                cells.rows.ids.tolist().count(None) < len(cells)
-                and cells.ids() != cells.first_ids()
-            )
-            self._names |= dict.fromkeys(frame)
+        whole_columns = []
+        for cells in self._cells():
+            portion = self._portion_of(cells)
+            pickle.dump(portion, self._spool, pickle.HIGHEST_PROTOCOL)
+            whole_columns.append(portion.made.keys() - portion.lacking.keys())
             self._count += 1
+        given = step.table.given if self._has_table() else ["id"]
+        for name in self._types.keys() & given:
+            if not all(name in names for names in whole_columns):
+                self._types[name] = None
+        names = dict.fromkeys([*given, *self._types])
         id_column = next((column for column in step.first.columns if column.is_id), None)
         # Where another column names the rows, a column "id" is a column like any other.
         self._sets_ids = self._has_new_ids and (
-            "id" not in self._names or id_column is None or fold(id_column.name) == "id"
+            "id" not in names or id_column is None or fold(id_column.name) == "id"
         )
-        self._adds_sources = self._has_pieces and SOURCE_ID not in self._names
-        if self._adds_sources:
-            self._names[SOURCE_ID] = None
+        self._adds_sources = self._has_pieces and SOURCE_ID not in names
+        self._header = [*names, SOURCE_ID] if self._adds_sources else list(names)
 
     @property
     def format(self) -> str:
         return "step"
 
     def header(self, columns: Sequence[Column]) -> list[str]:
-        return list(self._names) or self._step.table.header(columns)
+        return self._header if self._count else self._step.table.header(columns)
+
+    def _has_table(self) -> bool:
+        return any(map(table_of, self._step.first.sources.values()))
 
     def arrow_schema(self) -> Any:
         """The input's schema, which may name a DataFrame's index.
@@ -77,7 +84,7 @@ class WholeTable(Table):
         """
         tables = map(table_of, self._step.first.sources.values())
         first, *others = [table and table.arrow_schema() for table in tables] or [None]
-        is_kept = first and self._made.isdisjoint(first.names) and not self._has_new_ids
+        is_kept = first and self._types.keys().isdisjoint(first.names) and not self._has_new_ids
         return first if is_kept and all(other == first for other in others) else None
 
     def made_types(self) -> dict[str, Any]:
@@ -94,6 +101,53 @@ class WholeTable(Table):
             return self._deriver.digest(self._step.earlier)
         return None
 
+    def close(self) -> None:
+        self._spool.close()
+
+    def _cells(self) -> Iterator[RowCells]:
+        step, deriver = self._step, self._deriver
+        for section in deriver.origins.sections.values():
+            rows = deriver.rows_into(step, section)
+            for some in deriver.in_portions(rows, np.flatnonzero(rows.states != RowState.DROPPED)):
+                yield deriver.cells(step.first, section, rows.take(some))
+
+    def _portion_of(self, cells: RowCells) -> _Portion:
+        rows = cells.rows
+        portion = _Portion(cells.section.name, rows.origins, rows.ids, {}, {})
+        for number, makers in cells.makers():
+            flat = None if makers.as_text else cells.flat_columns(number)
+            for name, column, is_given in (
+                _flat(flat) if flat else _by_column(cells.made_by(number))
+            ):
+                _put(
+                    portion,
+                    name,
+                    list(map(as_text, column)) if name in makers.as_text else column,
+                    is_given,
+                )
+        if len(lost := np.flatnonzero(cells.is_lost | (rows.states == RowState.WAITING))):
+            id_ = cells.ids()[lost[0]]
+            raise InputError(
+                f'an earlier step\'s result for "{id_}" is missing. Give the command again'
+            )
+        for is_lacking in portion.lacking.values():
+            is_lacking &= rows.states == RowState.READY
+        for name, column in portion.made.items():
+            self._observe(name, column)
+        self._has_pieces |= any((link[:, 1] != ONE_ROW).any() for link in rows.links.values())
+        if not self._has_new_ids and rows.ids.tolist().count(None) < len(rows):
+            self._has_new_ids = cells.ids() != cells.first_ids()
+        return portion
+
+    def _observe(self, name: str, column: Any) -> None:
+        """Infer a column's type as the table of the step that made it does."""
+        cells = column if isinstance(column, list) else column[:1].to_pylist()
+        try:
+            if made := self._types.setdefault(name, MadeType(name)):
+                made.observe(cells, [""] * len(cells))
+        except TypeClash:
+            self._types[name] = None
+
     def rows(self, columns: Sequence[Column]) -> Iterator[Row]:
         for frame in self.frames(columns):
             header = list(frame)
@@ -102,92 +156,82 @@ class WholeTable(Table):
 
     def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
         self._spool.seek(0)
-        for _ in range(self._count):
-            frame, name, origins, ids = pickle.load(self._spool)
-            if self._adds_sources or self._sets_ids:
-                rows = dataclasses.replace(Rows.of_input(len(ids)), origins=origins, ids=ids)
-                cells = self._deriver.cells(
-                    self._step.first, self._deriver.origins.sections[name], rows
-                )
-                if self._adds_sources:
-                    frame[SOURCE_ID] = cells.source_ids()
-                if self._sets_ids:
-                    frame["id"] = list(map(cell_text, cells.ids()))
+        portions = (pickle.load(self._spool) for _ in range(self._count))
+        sections = self._deriver.origins.sections
+        for name, own in itertools.groupby(portions, lambda each: sections[each.section].source):
+            source = self._step.first.sources[name]
+            input_ = (
+                _Input(table.frames(source.columns), name) if (table := table_of(source)) else None
+            )
+            for portion in own:
+                yield from self._frames_of(portion, input_)
+
+    def _frames_of(self, portion: _Portion, input_: "_Input | None") -> Iterator[Frame]:
+        section = self._deriver.origins.sections[portion.section]
+        rows = dataclasses.replace(
+            Rows.of_input(len(portion.ids)), origins=portion.origins, ids=portion.ids
+        )
+        cells, made, first = self._deriver.cells(self._step.first, section, rows), portion.made, 0
+        if self._adds_sources:
+            made[SOURCE_ID] = cells.source_ids()
+        if self._sets_ids:
+            made["id"] = list(map(cell_text, cells.ids()))
+            portion.lacking.pop("id", None)
+        for frame in (
+            input_.at(section.start + portion.origins) if input_ else [{"id": cells.ids()}]
+        ):
+            own = slice(first, first := first + length_of(frame))
+            for name, column in made.items():
+                cells_here = column[own]
+                if name in portion.lacking and name in frame:
+                    cells_here = _where(
+                        portion.lacking[name][own], as_list(frame[name]), cells_here
+                    )
+                is_untyped = name in self._types and not self._types[name]
+                frame[name] = as_list(cells_here) if is_untyped else cells_here
             yield frame
 
-    def _frames_of_input(self) -> Iterator[tuple[Frame, RowCells]]:
-        """The input's rows, as often as they have come through the steps."""
-        step, deriver = self._step, self._deriver
-        for name, sections in itertools.groupby(
-            deriver.origins.sections.values(), lambda s: s.source
-        ):
-            source = step.first.sources[name]
-            table = table_of(source)
-            frames = table.frames(source.columns) if table else iter(())
-            frame, start, end = {}, 0, 0
-            for section in sections:
-                rows = deriver.rows_into(step, section)
-                places = np.flatnonzero(rows.states != RowState.DROPPED)
-                while len(places):
-                    positions = section.start + rows.origins[places]
-                    while table and positions[0] >= end:
-                        frame = next(frames, None) or self._refuse_changed(name)
-                        start, end = end, end + length_of(frame)
-                    count = int(positions.searchsorted(end)) if table else len(places)
-                    some = next(deriver.in_portions(rows, places[:count]))
-                    cells, places = (
-                        deriver.cells(step.first, section, rows.take(some)),
-                        places[len(some) :],
-                    )
-                    own = (
-                        taken(frame, positions[: len(some)] - start)
-                        if table
-                        else {"id": cells.ids()}
-                    )
-                    yield own, cells
 
-    def _refuse_changed(self, name: str) -> Frame:
-        raise InputError(f"{name} changed during the job. Give the command again")
+class _Input:
+    """Reads a table's frames once, from first to last."""
 
-    def _add_made_cells(self, frame: Frame, cells: RowCells) -> None:
-        is_blocked = (cells.rows.states == RowState.BLOCKED).tolist()
-        made_here: set[str] = set()
-        for makers, made in cells.by_step():
-            for name in _names_in(made):
-                if name in self._names and name not in self._made:
-                    self._types[name] = None  # Rows further up have the input's own cells.
-                self._made.add(name)
-                try:
-                    column = list(map(operator.itemgetter(name), made))
-                except KeyError:
-                    old = as_list(frame[name]) if name in frame else [None] * len(made)
-                    each = zip(made, old, is_blocked, strict=True)
-                    column = [
-                        row.get(name, None if blocked and name not in made_here else cell)
-                        for row, cell, blocked in each
-                    ]
-                made_here.add(name)
-                frame[name] = (
-                    list(map(as_text, column)) if name in makers.as_text else _as_saved(column)
-                )
-        if len(lost := np.flatnonzero(cells.is_lost | (cells.rows.states == RowState.WAITING))):
-            id_ = cells.ids()[lost[0]]
-            raise InputError(
-                f'an earlier step\'s result for "{id_}" is missing. Give the command again'
-            )
-        for name in self._made & frame.keys():
-            self._observe(name, as_list(frame[name]))
+    def __init__(self, frames: Iterator[Frame], name: str) -> None:
+        self._frames, self._name = frames, name
+        self._frame: Frame = {}
+        self._start = self._end = 0
 
-    def _observe(self, name: str, cells: list[Any]) -> None:
-        """Infer a column's type as the table of the step that made it does."""
+    def at(self, positions: np.ndarray) -> Iterator[Frame]:
+        """The positions are in ascending order, and may repeat."""
+        while len(positions):
+            while positions[0] >= self._end:
+                if (frame := next(self._frames, None)) is None:
+                    raise InputError(f"{self._name} changed during the job. Give the command again")
+                self._frame, self._start, self._end = frame, self._end, self._end + length_of(frame)
+            own, positions = np.split(positions, [positions.searchsorted(self._end)])
+            is_whole = np.array_equal(own, np.arange(self._start, self._end))
+            yield dict(self._frame) if is_whole else taken(self._frame, own - self._start)
+
+
+MadeColumn = tuple[str, Any, np.ndarray | None]
+"""A name, the cells, and which rows have given one. None if all have."""
+
+
+def _flat(columns: Frame) -> Iterator[MadeColumn]:
+    return ((name, column, None) for name, column in columns.items())
+
+
+def _by_column(made: list[Cells]) -> Iterator[MadeColumn]:
+    for name in _names_in(made):
         try:
-            if made := self._types.setdefault(name, MadeType(name)):
-                made.observe(cells, [""] * len(cells))
-        except TypeClash:
-            self._types[name] = None
-
-    def close(self) -> None:
-        self._spool.close()
+            column, is_given = list(map(operator.itemgetter(name), made)), None
+        except KeyError:
+            column, is_given = (
+                [row.get(name) for row in made],
+                np.array([name in row for row in made]),
+            )
+        if any(hasattr(kind, "read_bytes") for kind in set(map(type, column))):
+            column = [str(cell) if hasattr(cell, "read_bytes") else cell for cell in column]
+        yield name, column, is_given
 
 
 def _names_in(made: list[Cells]) -> Iterable[str]:
@@ -196,8 +240,18 @@ def _names_in(made: list[Cells]) -> Iterable[str]:
     return dict.fromkeys(itertools.chain.from_iterable(made))
 
 
-def _as_saved(column: list[Any]) -> list[Any]:
-    """A file becomes its path."""
-    if not any(hasattr(kind, "read_bytes") for kind in set(map(type, column))):
-        return column
-    return [str(cell) if hasattr(cell, "read_bytes") else cell for cell in column]
+def _put(portion: _Portion, name: str, column: Any, is_given: np.ndarray | None) -> None:
+    """A later step's cell replaces an earlier one's."""
+    if is_given is None:
+        portion.lacking.pop(name, None)
+    elif name not in portion.made:
+        portion.lacking[name] = ~is_given
+    else:
+        column = _where(is_given, column, as_list(portion.made[name]))
+        if name in portion.lacking:
+            portion.lacking[name] &= ~is_given
+    portion.made[name] = column
+
+
+def _where(mask: np.ndarray, chosen: list[Any], others: list[Any]) -> list[Any]:
+    return [a if is_chosen else b for is_chosen, a, b in zip(mask, chosen, others, strict=True)]

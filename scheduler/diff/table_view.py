@@ -319,9 +319,10 @@ class TableView:
             return np.full(hashes.shape[1], Standing.DOUBTFUL)
         numbers = results.find(paired(*hashes))
         needs_care = results.entries(numbers).notes.astype(bool) | bool(contents.conflict)
-        own = np.where(needs_care, Standing.DOUBTFUL, Standing.OWN)
-        others = np.where(self.handover.has_equal(hashes[1]), Standing.DOUBTFUL, Standing.NONE)
-        return np.where(numbers >= 0, own, others)
+        standings, lacking = np.where(needs_care, Standing.DOUBTFUL, Standing.OWN), numbers < 0
+        has_equal = self.handover.has_equal(hashes[1][lacking])
+        standings[lacking] = np.where(has_equal, Standing.DOUBTFUL, Standing.NONE)
+        return standings
 
     def forget_results(self) -> None:
         """They are large, and would stay until the collector finds this view's cycles."""

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from ...db import artifacts, records, runs, scans
+from ...db.blocks import BlockReader
 from ...db.rows import JobRow, RecordRow, RunRow, ShardRow, SourceRow
 from ...db.schema import LISTED, State
 from ...results.lookup import labels_of
@@ -191,8 +192,10 @@ class WholeDiff(Diff):
         return functools.cache(lambda at: listed.get(at) or Root(to_path(at), ids.get(at)))
 
     def keys_that_stay(self, table: TableView) -> HashIndex:
-        if table.is_whole and not self.spec.is_later_step:
-            return self.rows_that_stay(table, self._unread_sources, ())[0]
+        if table.is_whole:
+            blocks, unread = BlockReader(self.ledger), self._unread_sources
+            listed = (run for id_ in unread for run in runs.of_source(self.ledger, id_, LISTED))
+            return HashIndex(blocks.of(run).hashes(run)[0] for run in listed)
         departures = Departures(self.ledger, self.spec, self.job_id)
         if self.settings.selects_all and not self.settings.append:
             self._add_departed_rows(departures, table)

@@ -46,5 +46,9 @@ def read_parts(file: IO[bytes], entries: Entries, rows: np.ndarray) -> list[byte
         number = int(batches[own[0]])
         column = reader.get_batch(number)["part"]
         column.validate(full=True)  # Offsets in a damaged file could point anywhere.
-        parts += column.take(rows[own] - starts[number]).to_numpy(zero_copy_only=False).tolist()
+        places = rows[own] - starts[number]
+        first, count = int(places[0]), len(places)
+        is_stretch = np.array_equal(places, np.arange(first, first + count))
+        wanted = column.slice(first, count) if is_stretch else column.take(places)
+        parts += wanted.to_numpy(zero_copy_only=False).tolist()
     return parts

@@ -375,7 +375,12 @@ class RowTask(ReadsTables):
         made = cells.loads(b"[%b]" % b",".join(parts))
         for each in made if self.form == "shards" else ():
             if isinstance(each, dict):
-                each.pop("id", None)  # A shard's part has it only to keep its type.
+                self.without_own_id(each)
+        return made
+
+    def without_own_id(self, made: Cells) -> Cells:
+        if self.form == "shards":
+            made.pop("id", None)  # A shard's part has it only to keep its type.
         return made
 
     def made_cells(self, part: bytes | None, files: Sequence[Path], /) -> Cells | list[Cells]:

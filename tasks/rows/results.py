@@ -17,6 +17,7 @@ import orjson
 
 from ...storage import cells
 from ...storage.formats.column_types import MadeType
+from ...storage.formats.flat_parts import flat_columns
 from ...storage.formats.tables import as_text
 from ...storage.inputs.table import Frame, as_list, length_of, taken
 from ...storage.inputs.tables import cell_text
@@ -61,7 +62,7 @@ class _Made(NamedTuple):
     keys: Sequence[str]
     counts: list[int] | None
     """How many rows each member has. None if each is one dict."""
-    columns: dict[str, list[Any]]
+    columns: Frame
     lacking: dict[str, set[int]]
     """For each of the columns, the rows that do not give it. Gaps give nulls."""
     gaps: set[int]
@@ -95,6 +96,12 @@ class MadeRows:
 
     def _observe(self, keys: Sequence[str], parts: Sequence[bytes | None]) -> _Made:
         has_gaps = not all(parts)
+        if not (has_gaps or self._text_columns) and (flat := flat_columns(parts)):  # pyright: ignore
+            self._count(None, len(parts))
+            self._shapes.add(tuple(flat))
+            for name, column in flat.items():  # The first cell tells the type of all.
+                self.types.setdefault(name, MadeType(name)).observe(column[:1].to_pylist(), keys)
+            return _Made(keys, None, flat, {}, set())
         filled = [part or b"{}" for part in parts] if has_gaps else parts
         made = cells.loads(b"[" + b",".join(filled) + b"]")  # pyright: ignore[reportArgumentType]
         rows, indexes, counts = made, range(len(made)), None

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from ...db import Ledger, Scope, progress, workers
+from ...db import Ledger, Scope, jobs, progress, workers, writes
 from ...scheduler.task_spec import pack_class
 from ...tasks import Task
 from .child import ChildConfig
@@ -19,6 +19,7 @@ from .supervisor import Supervisor
 _FAILED_STARTS = 3
 _EXIT_SECONDS = 10
 _START_SECONDS = 1.5
+_ROWS_WRITTEN_IN_A_START = 300_000
 
 
 class LocalPool:
@@ -45,18 +46,22 @@ class LocalPool:
                 for job_id in scopes:
                     self._ledger.write(workers.report_fault, job_id, worker_info.worker_id, message)
             elif len(self._children) < worker_info.concurrency and not self._closed:
-                slots = range(worker_info.concurrency - held_back)
-                free = [index for index in slots if index not in self._children]
-                wanted = sum(
-                    self._ledger.read(progress.claimable, job_id, scope, worker_info.concurrency)
-                    for job_id, scope in scopes.items()
-                )
-                idle = len(self._children) - supervisor.busy_children()
-                if self._children and not self._ledger.read(_would_outlast_a_start, scopes):
-                    return
-                for index in free[: max(0, wanted - idle)]:
+                for index in self._slots_to_fill(supervisor, scopes, held_back):
                     config = ChildConfig(worker_info, index, scopes, self._tasks, sys.path)
                     self._children[index] = _start(config)
+
+    def _slots_to_fill(
+        self, supervisor: Supervisor, scopes: Mapping[int, Scope], held_back: int
+    ) -> list[int]:
+        read, most = self._ledger.read, supervisor.worker_info.concurrency
+        free = [index for index in range(most) if index not in self._children]
+        if (writers := read(_long_writes, scopes)) > max(len(self._children), 1):
+            return free[: writers - len(self._children)]
+        if self._children and not read(_would_outlast_a_start, scopes):
+            return []
+        wanted = sum(read(progress.claimable, id_, scope, most) for id_, scope in scopes.items())
+        idle = len(self._children) - supervisor.busy_children()
+        return [index for index in free if index < most - held_back][: max(0, wanted - idle)]
 
     def exit_code_of(self, pid: int) -> int | None:
         self._died_at_work.add(pid)
@@ -85,6 +90,13 @@ def _would_outlast_a_start(db: Connection, scopes: Mapping[int, Scope]) -> bool:
         if progress.claimable(db, job_id, scope, done_meanwhile + 1) > done_meanwhile:
             return True
     return False
+
+
+def _long_writes(db: Connection, scopes: Mapping[int, Scope]) -> int:
+    """How many large outputs are to be written, if the steps after a changed one change too."""
+    large = [job for job in jobs.progress_of(db, scopes) if job.total > _ROWS_WRITTEN_IN_A_START]
+    is_owed = any(writes.any_owed(db, job.id, scopes[job.id]) for job in large)
+    return len(large) * is_owed
 
 
 def _start(config: ChildConfig) -> subprocess.Popen[bytes]:

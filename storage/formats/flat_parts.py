@@ -1,0 +1,42 @@
+"""JSON objects as Arrow columns, with no Python object for any cell."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+import pyarrow
+import pyarrow.json
+
+_TYPES = {
+    str: pyarrow.string(),
+    int: pyarrow.int64(),
+    float: pyarrow.float64(),
+    bool: pyarrow.bool_(),
+}
+_FEWEST_PARTS = 64
+
+
+def flat_columns(parts: Sequence[bytes]) -> dict[str, Any] | None:
+    """None unless all have just the fields of the first, with its types, and those are plain."""
+    first = orjson.loads(parts[0]) if len(parts) >= _FEWEST_PARTS else None
+    if type(first) is not dict or not (first and _TYPES.keys() >= set(map(type, first.values()))):
+        return None
+    schema = pyarrow.schema([(name, _TYPES[type(cell)]) for name, cell in first.items()])
+    content = b"\n".join(parts)
+    try:
+        table = pyarrow.json.read_json(
+            io.BytesIO(content),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+    except pyarrow.ArrowException:
+        return None
+    columns = {name: table[name].combine_chunks() for name in first}
+    is_whole = len(table) == len(parts) and not any(c.null_count for c in columns.values())
+    return columns if is_whole and not any(map(_may_be_rounded, columns.values())) else None
+
+
+def _may_be_rounded(column: Any) -> bool:
+    """Whether a float may have been a long integer."""
+    return column.type == pyarrow.float64() and abs(column.to_numpy()).max() >= 2**53
