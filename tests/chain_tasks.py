@@ -30,6 +30,12 @@ def cut(clean):
 
 
 @task
+def sift(text):
+    cleaned = clean.function(text)
+    return cleaned if isinstance(cleaned, Drop) else cut.function(cleaned["clean"])
+
+
+@task
 def loud(piece, *, mark: str = ""):
     log("loud", piece)
     return {"loud": piece.upper() + mark}

@@ -14,12 +14,12 @@ _TYPES = {
     float: pyarrow.float64(),
     bool: pyarrow.bool_(),
 }
-_FEWEST_PARTS = 64
+FEWEST_PARTS = 64
 
 
 def flat_columns(parts: Sequence[bytes]) -> dict[str, Any] | None:
     """None unless all have just the fields of the first, with its types, and those are plain."""
-    first = orjson.loads(parts[0]) if len(parts) >= _FEWEST_PARTS else None
+    first = orjson.loads(parts[0]) if len(parts) >= FEWEST_PARTS else None
     if type(first) is not dict or not (first and _TYPES.keys() >= set(map(type, first.values()))):
         return None
     schema = pyarrow.schema([(name, _TYPES[type(cell)]) for name, cell in first.items()])

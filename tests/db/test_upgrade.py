@@ -144,7 +144,8 @@ def test_functions_and_chains_of_the_second_release_go_on(mill, second_release, 
     files, before = published(mill.folder), rows_by_output(mill.folder / "finished")
     done = [job.status().own.done for job in reversed(api.jobs(ledger=mill.ledger))][8:]
 
-    assert set(script("finished").values()) == {0}
+    computed = script("finished")
+    assert computed.pop("chain") == misread and set(computed.values()) == {0}
     *single, first, last = done
     left = [12 - count for count in single] + [12 - first + 11 - last + count_misread() - misread]
     assert list(script("halved").values()) == left and all(0 < count < 12 for count in single)
@@ -153,7 +154,7 @@ def test_functions_and_chains_of_the_second_release_go_on(mill, second_release, 
     texts[7], lines = "edited", ["A new first line.", *lines]
     write_input()
     computed = script("finished")
-    assert computed.pop("chain") == 2 + misread and set(computed.values()) == {1}
+    assert computed.pop("chain") == 2 and set(computed.values()) == {1}
     for name, rows in rows_by_output(mill.folder / "finished").items():
         assert rows.keys() == before[name].keys()
         assert [key for key in rows if rows[key] != before[name][key]] == ["r7"], name

@@ -7,7 +7,7 @@ import os
 
 import chain_tasks
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from test_state_machine import BATCH_SIZES, KILL_POINTS, PICK, run_until_killed
@@ -15,9 +15,13 @@ from test_state_machine import BATCH_SIZES, KILL_POINTS, PICK, run_until_killed
 from batchmill import api
 from batchmill.common import chunk_size
 from batchmill.db import Ledger
+from batchmill.scheduler.chains import sections
+from batchmill.storage.formats import flat_parts
 
 FILES = "abc"
 FORMS = st.sampled_from(["{}", "{}|b", "a|{}|c", "drop {}"])
+TABLES = st.sampled_from(["{}.parquet", "{}.jsonl", "{}"])
+FILE_PATTERNS = st.just("{}/{{id}}.json")
 CHANGES = st.lists(
     st.tuples(st.sampled_from(["edit", "pad", "add", "remove", "move"]), PICK, PICK, FORMS),
     max_size=3,
@@ -25,7 +29,7 @@ CHANGES = st.lists(
 
 
 class Machine(RuleBasedStateMachine):
-    """The input is three files, so that rows can move between the chunks that steps follow."""
+    """The input is three files, so that rows can move between sources and between sections."""
 
     def __init__(self, mill, folder, ledger_url):
         super().__init__()
@@ -33,7 +37,7 @@ class Machine(RuleBasedStateMachine):
         self.mill, self.folder, self.url, self.ledger = mill, folder, ledger_url, Ledger(ledger_url)
         self.numbers, self.mark = itertools.count(), ""
         self.files = {name: [self.new_row(form) for form in ["{}", "{}|b"] * 2] for name in FILES}
-        self.done = {}
+        self.done, self.may_redraw = {}, False
 
     def teardown(self):
         self.ledger.close()
@@ -60,16 +64,12 @@ class Machine(RuleBasedStateMachine):
                 if kind == "move":
                     other.insert(second // 3 % (len(other) + 1), row)
 
-    def task(self):
+    def write_input(self):
         for name, rows in self.files.items():
             content = "".join(json.dumps({"id": key, "text": text}) + "\n" for key, text in rows)
             file = self.folder / f"in/{name}.jsonl"
             if not file.exists() or file.read_text() != content:
                 file.write_text(content)
-        joined, out = chain_tasks.chain(self.folder, "in", self.mark), self.folder / "out"
-        # Few lengths differ, so many rows draw for equal cells.
-        drawn = chain_tasks.draw(input=joined, output=out / "drawn.parquet", text_column="length")
-        return chain_tasks.double(input=drawn, output=out / "doubled", shard_size=4)
 
     def run(self, code=0, **settings):
         """Gives the calls that were made, by step."""
@@ -77,6 +77,74 @@ class Machine(RuleBasedStateMachine):
         self.job = api.run(self.task(), ledger=self.ledger, workers=0, **settings)
         assert self.job.outcome.exit_code == code, self.job.outcome
         return {s: collections.Counter(self.mill.events(s)[n:]) for s, n in before.items()}
+
+    @rule(changes=CHANGES, batch_size=BATCH_SIZES, prune=st.booleans())
+    def change_and_run(self, changes, batch_size, prune):
+        self.change(changes)
+        plan = api.plan(self.task(), ledger=self.ledger)
+        calls = self.run(batch_size=batch_size, prune=prune)
+        for step, now in self.inputs().items():
+            changed = [cell for key, cell in now.items() if self.done[step].get(key) != cell]
+            assert not calls[step] - collections.Counter(changed), step
+        for planned, step in zip(plan.steps[:2], self.job.outcome.steps, strict=False):
+            assert planned.is_upper_bound or step.computed == planned.to_run
+            assert step.computed <= planned.to_run * self.most_pieces
+        self.check()
+
+    @rule(changes=CHANGES, point=KILL_POINTS, nth=st.integers(0, 4), then=CHANGES)
+    def kill_and_resume(self, changes, point, nth, then):
+        self.change([("edit", nth, 0, "{}|b"), ("edit", nth + 1, 0, "{}"), *changes])
+        run_until_killed(self.task(), self.ledger, point, nth)
+        self.change(then)
+        self.may_redraw = True
+        self.run()
+        self.check()
+
+    @rule(pick=PICK)
+    def fail_and_retry(self, pick):
+        self.change([("edit", pick, 0, "fail {}|b")])
+        (self.mill.signs / "mended").unlink(missing_ok=True)
+        self.run(code=1)
+        assert {step.failed for step in self.job.outcome.steps} == {1}
+        assert not list(self.folder.glob("out/*.jsonl"))
+        self.mill.sign("mended")
+        self.job.retry()
+        self.job.resume(workers=0)
+        assert self.job.outcome.exit_code == 0
+        self.check()
+
+    @rule(pick=PICK, repairs=st.booleans())
+    def lose_an_output(self, pick, repairs):
+        self.run(prune=True)
+        files = sorted(f for f in self.folder.glob("out/**/*.*") if "/." not in str(f))
+        files[pick % len(files)].unlink()
+        self.may_redraw = True
+        if repairs:
+            assert self.job.verify(repair=True).damaged
+            self.job.resume(workers=0)
+            assert self.job.outcome.exit_code == 0
+        else:
+            self.run()
+        assert not self.job.verify().damaged
+        self.check()
+
+
+class Branches(Machine):
+    """Seven steps, with a join."""
+
+    most_pieces = 1
+
+    @initialize()
+    def begin(self):
+        self.run()
+        self.check()
+
+    def task(self):
+        self.write_input()
+        joined, out = chain_tasks.chain(self.folder, "in", self.mark), self.folder / "out"
+        # Few lengths differ, so many rows draw for equal cells.
+        drawn = chain_tasks.draw(input=joined, output=out / "drawn.parquet", text_column="length")
+        return chain_tasks.double(input=drawn, output=out / "doubled", shard_size=4)
 
     def inputs(self):
         """What each step reads, by the id of its row."""
@@ -95,59 +163,6 @@ class Machine(RuleBasedStateMachine):
         assert doubled == {id_: 2 * n for id_, n in drawn.items()}
         self.done = self.inputs()
 
-    @initialize()
-    def begin(self):
-        self.run()
-        self.check()
-
-    @rule(changes=CHANGES, batch_size=BATCH_SIZES, prune=st.booleans())
-    def change_and_run(self, changes, batch_size, prune):
-        self.change(changes)
-        plan = api.plan(self.task(), ledger=self.ledger)
-        calls = self.run(batch_size=batch_size, prune=prune)
-        for step, now in self.inputs().items():
-            changed = [cell for key, cell in now.items() if self.done[step].get(key) != cell]
-            assert not calls[step] - collections.Counter(changed), step
-        for planned, step in zip(plan.steps[:2], self.job.outcome.steps, strict=False):
-            assert step.computed <= planned.to_run
-            assert planned.is_upper_bound or step.computed == planned.to_run
-        self.check()
-
-    @rule(changes=CHANGES, point=KILL_POINTS, nth=st.integers(0, 4), then=CHANGES)
-    def kill_and_resume(self, changes, point, nth, then):
-        self.change([("edit", nth, 0, "{}|b"), ("edit", nth + 1, 0, "{}"), *changes])
-        run_until_killed(self.task(), self.ledger, point, nth)
-        self.change(then)
-        self.run()
-        self.check()
-
-    @rule(pick=PICK)
-    def fail_and_retry(self, pick):
-        self.change([("edit", pick, 0, "fail {}|b")])
-        (self.mill.signs / "mended").unlink(missing_ok=True)
-        self.run(code=1)
-        assert [step.failed for step in self.job.outcome.steps] == [1] * 7
-        assert not (self.folder / "out/all.jsonl").exists()
-        self.mill.sign("mended")
-        self.job.retry()
-        self.job.resume(workers=0)
-        assert self.job.outcome.exit_code == 0
-        self.check()
-
-    @rule(pick=PICK, repairs=st.booleans())
-    def lose_an_output(self, pick, repairs):
-        self.run(prune=True)
-        files = sorted(f for f in self.folder.glob("out/**/*.*") if "/." not in str(f))
-        files[pick % len(files)].unlink()
-        if repairs:
-            assert self.job.verify(repair=True).damaged
-            self.job.resume(workers=0)
-            assert self.job.outcome.exit_code == 0
-        else:
-            self.run()
-        assert not self.job.verify().damaged
-        self.check()
-
     @rule()
     def change_an_option(self):
         self.run(prune=True)
@@ -159,18 +174,77 @@ class Machine(RuleBasedStateMachine):
         self.check()
 
 
+class Line(Machine):
+    """A step that drops and splits rows, a random one, and one that reads what that has drawn."""
+
+    most_pieces = 3
+
+    @initialize(first=TABLES, second=TABLES | FILE_PATTERNS, third=TABLES | FILE_PATTERNS)
+    def begin(self, first, second, third):
+        names = [first.format("cut"), second.format("drawn"), third.format("doubled")]
+        self.outputs = [self.folder / "out" / name for name in names]
+        self.drawn = {}
+        self.run()
+        self.check()
+
+    def task(self):
+        self.write_input()
+        first, second, third = ({"output": output, "shard_size": 4} for output in self.outputs)
+        pieces = chain_tasks.sift(input=self.folder / "in", **first)
+        drawn = chain_tasks.draw(input=pieces, text_column="piece", **second)
+        return chain_tasks.double(input=drawn, **third)
+
+    def inputs(self):
+        return {"clean": self.texts}
+
+    def cells_in(self, output, column):
+        if "{" in output.name:
+            return {f.stem: json.loads(f.read_text())[column] for f in output.parent.glob("*.json")}
+        rows = chain_tasks.rows_in(output)
+        found = chain_tasks.by_id(rows, column)
+        assert len(found) == len(rows)
+        if output.is_file():
+            wanted = [(row["id"], row["text"], row["piece"], row["source_id"]) for row in self.rows]
+            assert [(r["id"], r["text"], r["piece"], r["source_id"]) for r in rows] == wanted
+        return found
+
+    def check(self):
+        self.rows = chain_tasks.expected(self.texts)
+        pieces, drawn, doubled = map(self.cells_in, self.outputs, ["piece", "n", "double"])
+        assert pieces == chain_tasks.by_id(self.rows, "piece")
+        assert drawn.keys() == pieces.keys() and len(set(drawn.values())) == len(drawn)
+        assert doubled == {id_: 2 * n for id_, n in drawn.items()}
+        before, self.drawn = self.drawn, {(id_, pieces[id_]): n for id_, n in drawn.items()}
+        if not self.may_redraw:  # As when its file was lost.
+            assert all(before.get(row, n) == n for row, n in self.drawn.items())
+        self.done, self.may_redraw = self.inputs(), False
+
+
+# Each has a seed of its own, and they run side by side.
+SHARES = [
+    *((Line, "sqlite", 10, number) for number in range(4)),
+    (Line, "postgres", 8, 4),
+    (Branches, "sqlite", 2, 5),
+    (Branches, "postgres", 2, 6),
+]
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_the_files_end_equal_to_those_of_a_fresh_run(mill, database, request, monkeypatch):
+@pytest.mark.parametrize(("kind", "database", "count", "number"), SHARES)
+def test_the_files_end_equal_to_those_of_a_fresh_run(
+    mill, kind, database, count, number, request, monkeypatch
+):
+    @seed(number)
     def machine():
         folder = mill.folder / f"example-{next(examples)}"
         if database == "sqlite":
-            return Machine(mill, folder, f"sqlite:///{folder}/ledger.sqlite")
-        return Machine(mill, folder, request.getfixturevalue("postgres").new_database())
+            return kind(mill, folder, f"sqlite:///{folder}/ledger.sqlite")
+        return kind(mill, folder, request.getfixturevalue("postgres").new_database())
 
-    monkeypatch.setattr(chunk_size, "ROWS", 4)
+    monkeypatch.setattr(chunk_size, "ROWS", 2)
+    monkeypatch.setattr(sections, "CHUNKS_PER_SECTION", 2)
+    monkeypatch.setattr(flat_parts, "FEWEST_PARTS", 1)
     examples = itertools.count()
-    count = int(os.environ.get("STATE_MACHINE_EXAMPLES", 2))
-    steps = 2 + count  # Each takes seconds.
-    chosen = settings(max_examples=count, stateful_step_count=steps, phases=[Phase.generate])
+    count = int(os.environ.get("STATE_MACHINE_EXAMPLES", count))
+    chosen = settings(max_examples=count, stateful_step_count=3, phases=[Phase.generate])
     run_state_machine_as_test(machine, settings=chosen)

@@ -229,7 +229,10 @@ class Writer:
             self._files.retired.append(write.path)
         if members.types:
             self._written.types = WrittenTypes(self._recipe, *members.types, members.types_beside)
-        self._files.shards.append(staged)
+        if write.is_whole_table and self._old.checksum == staged.checksum.digest:
+            self._written.stamp = self._old.stamp  # It comes out the same, so it keeps its time.
+        else:
+            self._files.shards.append(staged)
         self._reserve(*staged.checksum)
         self._written.edition, self._written.checksum = token, staged.checksum.digest
         listing = None if write.is_whole_table else self._listing()
