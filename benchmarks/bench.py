@@ -32,7 +32,7 @@ def main():
             *(stages.helpers, stages.child_cpu, stages.photographs),
             *(shards.texts, shards.rows, shards.bulk),
             *(functions.function, functions.cheap_function, functions.speech),
-            *(chains.chain, chains.chain_edit),
+            *(chains.chain, chains.cheap_chain),
         ]
     }
     options = parse_options(benchmarks)

@@ -29,25 +29,25 @@ def wait_three(two):
 
 
 @task
-def shout(text):
-    return {"one": text.upper()}
+def words(text):
+    return {"words": len(text.split())}
 
 
 @task
-def mirror(one):
-    return {"two": one[::-1]}
+def double(words):
+    return {"double": 2 * words}
 
 
 @task
-def count(two):
-    return {"three": len(two)}
+def label(double, text):
+    return {"label": "long" if double > 40 else text[:4]}
 
 
-def _chain(one, two, three):
-    first = one(input=FOLDER / "texts.parquet", output=FOLDER / "out/one")
-    second = two(input=first, output=FOLDER / "out/two")
-    return first, three(input=second, output=FOLDER / "out/three")
+def _chain(one, two, three, suffix=""):
+    first = one(input=FOLDER / "texts.parquet", output=FOLDER / f"out/one{suffix}")
+    second = two(input=first, output=FOLDER / f"out/two{suffix}")
+    return first, three(input=second, output=FOLDER / f"out/three{suffix}")
 
 
 first_waiting, last_waiting = _chain(wait_one, wait_two, wait_three)
-first_quick, last_quick = _chain(shout, mirror, count)
+_, last_cheap = _chain(words, double, label, ".parquet")

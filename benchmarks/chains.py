@@ -1,4 +1,4 @@
-"""Chains: how well their steps overlap, and what one edit costs."""
+"""Chains: how well their steps overlap, and what passing rows on costs."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ import json
 import pyarrow.parquet
 from engine import celery_worker
 from functions import captions_table
-from measure import BATCHMILL, HERE, emptied, figures, measure, run
+from measure import BATCHMILL, HERE, emptied, figures, in_turns, measure, run, script
 from services import Redis
 
 STEPS = HERE / "chain_steps.py"
@@ -48,31 +48,39 @@ def _worker_for(queue):
     return "-A", "batchmill.worker", "worker", "-Q", queue, "-c", "1", "-n", queue
 
 
-def chain_edit(work, inputs, scale):
-    """One edited row, through three steps into shards, at a tenth of the size and at all of it."""
-    counts = int(100_000 * scale), int(1_000_000 * scale)
-    return {str(count): _one_edit(emptied(work / "edit"), inputs, count) for count in counts}
+def cheap_chain(work, inputs, scale):
+    """Three functions that cost next to nothing, each into its own table, and two small changes."""
+    count, source = int(1_000_000 * scale), work / "texts.parquet"
+    table = captions_table(source, inputs, count)
+    texts = table["text"].to_pylist()
+    texts[count // 2] = "An edited row."
+    edited = table.set_column(1, "text", [texts])
+    top = pyarrow.table({"id": ["a new clip"], "text": ["A new row."]})
+    inserted = pyarrow.concat_tables([top, edited])
 
+    def check(file, rows):
+        found = pyarrow.parquet.read_table(file).sort_by("id")
+        assert found["id"].equals(rows["id"])
+        wanted = (t[:4] if len(t.split()) <= 20 else "long" for t in rows["text"].to_pylist())
+        assert found["label"].to_pylist() == list(wanted)
 
-def _one_edit(work, inputs, count):
-    table = captions_table(work / "texts.parquet", inputs, count)
+    def ours(rows, computed, *, is_first=False):
+        if computed:
+            pyarrow.parquet.write_table(rows, source, 65_536)
+        folder = emptied(work / "out") if is_first else work / "out"
+        ran = run(folder, f"{STEPS}:last_cheap", "--json", CHAIN_FOLDER=work)
+        assert json.loads(ran.output)["computed"] == computed
+        check(folder / "three.parquet", rows)
+        return ran
 
-    def after_an_edit(name, text):
-        texts = table["text"].to_pylist()
-        texts[count // 2] = text
-        edited = table.set_column(1, "text", pyarrow.array(texts))
-        pyarrow.parquet.write_table(edited, work / "texts.parquet")
-        ran = run(work, f"{STEPS}:{name}", "--json", CHAIN_FOLDER=work)
-        return ran, json.loads(ran.output)["computed"], edited
-
-    whole = run(work, f"{STEPS}:last_quick", CHAIN_FOLDER=work)
-    rounds = []
-    for number in range(1, 3):
-        first, computed_first, _ = after_an_edit("first_quick", "x" * number)
-        three, computed, edited = after_an_edit("last_quick", "longer" * number)
-        assert (computed_first, computed) == (1, 3)
-        rounds.append((first, three))
-    _assert_whole(work, edited)
-    first, three = (min(each, key=lambda ran: ran.seconds) for each in zip(*rounds, strict=True))
-    runs = figures(first_run=whole, first_step=first, three_steps=three)
-    return {"runs": runs, "times_as_long": round(three.seconds / first.seconds, 2)}
+    runs = in_turns(
+        2,
+        batchmill=lambda: ours(table, 3 * count, is_first=True),
+        unchanged=lambda: ours(table, 0),
+        after_edit=lambda: ours(edited, 3),
+        after_insert=lambda: ours(inserted, 3),
+        daft=lambda: script("three_daft", source, emptied(work / "daft")),
+    )
+    check(work / "daft/out.parquet", inserted)
+    ratios = {name: round(runs["daft"].seconds / ran.seconds, 2) for name, ran in runs.items()}
+    return {"records": count, "runs": figures(**runs), "times_as_fast_as_daft": ratios}

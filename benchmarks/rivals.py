@@ -386,6 +386,27 @@ def count_daft(table, folder):
     frame.with_column("words", count(frame["text"])).write_parquet(f"{folder}/out.parquet")
 
 
+def three_daft(table, folder):
+    import daft
+
+    @daft.func(return_dtype=daft.DataType.int64())
+    def words(text):
+        return len(text.split())
+
+    @daft.func(return_dtype=daft.DataType.int64())
+    def double(words):
+        return 2 * words
+
+    @daft.func(return_dtype=daft.DataType.string())
+    def label(double, text):
+        return "long" if double > 40 else text[:4]
+
+    frame = daft.read_parquet(str(table)).with_column("words", words(daft.col("text")))
+    frame = frame.with_column("double", double(daft.col("words")))
+    frame = frame.with_column("label", label(daft.col("double"), daft.col("text")))
+    frame.write_parquet(f"{folder}/out.parquet")
+
+
 def speech_faster_whisper(clips, folder, model, threads):
     """One file at a time on all cores, or a file on each."""
     from concurrent.futures import ThreadPoolExecutor

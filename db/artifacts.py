@@ -83,8 +83,10 @@ def reserve(db: Connection, rows: Sequence[Reservation], replaced: Collection[st
         remove(db, rows[0].root_id, replaced)
         # Other jobs may count on what is replaced, so their next scans must look closely.
         others = update(sources).filter_by(root_id=rows[0].root_id)
-        others = others.where(sources.c.job_id != rows[0].job_id, sources.c.stamp.is_not(None))
-        db.execute(others.where(~_writes_only_beside(db, replaced)).values(stamp=None, digest=None))
+        others = others.where(sources.c.job_id != rows[0].job_id, sources.c.signature.is_not(None))
+        db.execute(
+            others.where(~_writes_only_beside(db, replaced)).values(signature=None, digest=None)
+        )
     insert_rows(db, artifacts, Reservation._fields, rows)
 
 

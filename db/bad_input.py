@@ -13,7 +13,7 @@ from .schema import records
 _MARK = "!"
 
 RUN_DIGEST = _MARK
-"""The digest of a run of such records. Their own digests are in the run's block."""
+"""The digest of a run of such records. Their own digests are in the run's chunk."""
 
 COLUMN = (func.substr(records.c.digest, 1, 1) == _MARK).label("is_bad_input")
 

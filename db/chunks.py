@@ -1,49 +1,43 @@
-"""A job's records a segment of a source at a time, as later steps read them."""
+"""Reading the chunks that hold the content of runs."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import Connection, case, func, select
+from sqlalchemy import select
 
-from . import runs
-from .records import RECORD_ROWS
-from .rows import RecordOrRun, RecordRow
-from .schema import LISTED, State, records
+from ..storage.formats.chunk import Chunk, Listed, order_of
+from .ledger import Ledger
+from .records import WriteConflict
+from .schema import chunk_hashes, chunks
 
-_ENDED = (State.DONE, State.FAILED)
-
-
-class Extent(NamedTuple):
-    source_id: int
-    segment: int
-    first_id: int
-    last_id: int
-    tally: tuple[int, ...]
-    """Sums that change whenever a record of the segment ends, moves, comes or goes."""
+_CACHED_CHUNKS = 4
+_PARTS = {part.key: part for part in (*chunks.c["listing", "data"], *chunk_hashes.c)}
+_WITH_HASHES = chunks.outerjoin(chunk_hashes, chunk_hashes.c.chunk_id == chunks.c.id)
 
 
-def extents(db: Connection, job_id: int) -> list[Extent]:
-    """One for each segment of the job. This walks all of the job's rows in `records`."""
-    state, size, place = records.c.state, records.c.size, records.c["source_id", "segment"]
-    ended_id = case((state.in_(_ENDED), records.c.id), else_=0)
-    ended_changes = case((state.in_(_ENDED), records.c.changes), else_=0)
-    done = case((state == State.DONE, size), else_=0)
-    failed = case((state == State.FAILED, size), else_=0)
-    tally = (func.max(ended_id), *map(func.sum, [size, ended_id, ended_changes, done, failed]))
-    query = select(*place, func.min(records.c.id), func.max(records.c.id), *tally)
-    query = query.where(records.c.job_id == job_id, state.in_(LISTED)).group_by(*place)
-    rows: Any = db.execute(query.order_by(*place))
-    return [
-        Extent(source_id, segment, first_id, last_id, tuple(map(int, sums)))
-        for source_id, segment, first_id, last_id, *sums in rows
-    ]
+class ChunkReader:
+    """Keeps the latest chunks. Using one raises WriteConflict if a scan has replaced it."""
 
-
-def rows_in(db: Connection, extent: Extent) -> list[RecordOrRun]:
-    """A segment's runs, or else its single records, which are found by their range of ids."""
-    found = runs.in_segments(db, extent.source_id, extent.segment, extent.segment)
-    if not found:
-        query = RECORD_ROWS.filter_by(source_id=extent.source_id, segment=extent.segment)
-        found = RecordRow.fetch_all(
-            db, query.where(records.c.id.between(extent.first_id, extent.last_id))
+    def __init__(self, ledger: Ledger) -> None:
+        self._chunk = functools.lru_cache(_CACHED_CHUNKS)(
+            lambda chunk_id: Chunk(functools.partial(_fetch, ledger, chunk_id))
         )
-    return [row for row in found if row.state != State.GONE]
+
+    def of(self, run: Any) -> Chunk:
+        return self._chunk(run.chunk_id)
+
+    def members(self, run: Any) -> list[Listed]:
+        return self.of(run).members(run)
+
+    def keys(self, some: Sequence[Any]) -> list[str]:
+        """Of the records of some runs, by ascending position."""
+        keys = [key for run in some for key in self.of(run).column(run, "key")]
+        return [keys[index] for index in order_of(some).tolist()]
+
+
+def _fetch(ledger: Ledger, chunk_id: int, parts: Sequence[str]) -> Sequence[Any]:
+    query = select(*(_PARTS[part] for part in parts)).select_from(_WITH_HASHES)
+    if row := ledger.read(lambda db: db.execute(query.where(chunks.c.id == chunk_id)).first()):
+        return row
+    raise WriteConflict

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, insert, select, update
 
-from ..storage.formats.block import positions_of
+from ..storage.formats.chunk import positions_of
 from . import runs, writes
 from .rows import AttemptRow, WriteRow
 from .schema import (
@@ -37,13 +37,13 @@ class Claimed(NamedTuple):
     files: str | None
     position: int
     digest: str
-    stamp: str | None
+    signature: str | None
     origin: str | None
     id: int
     source_id: int
     shard_id: int | None
-    block_id: int | None
-    segment: int
+    chunk_id: int | None
+    chunk_number: int
     members: bytes | None
     size: int
     chars: int | None
@@ -177,7 +177,7 @@ def _rows(
     db: Connection, *conditions: Any, limit: int | None = None, **equal: Any
 ) -> list[Claimed]:
     query = select(*_CLAIMED).filter_by(**equal).where(*conditions)
-    query = query.order_by(records.c.segment, records.c.id).with_for_update(skip_locked=True)
+    query = query.order_by(records.c.chunk_number, records.c.id).with_for_update(skip_locked=True)
     return list(map(Claimed._make, db.execute(query.limit(limit))))
 
 

@@ -39,10 +39,10 @@ def count_inserted(db: Connection, job_id: int, groups: Iterable[tuple[str, int,
 
 
 def delete_records(db: Connection, ids: Collection[int]) -> set[int]:
-    """Gives the blocks that the rows had."""
+    """Gives the chunks that the rows had."""
     chosen = among(db, records.c.id, ids)
     db.execute(update(records).where(chosen).values(state=State.GONE))  # This fires the trigger.
-    return set(db.scalars(delete(records).where(chosen).returning(records.c.block_id)))
+    return set(db.scalars(delete(records).where(chosen).returning(records.c.chunk_id)))
 
 
 def count_computed(db: Connection, job_id: int, worker_id: str, count: int) -> None:

@@ -12,8 +12,8 @@ from .schema import (
     JobState,
     State,
     attempts,
-    block_hashes,
-    blocks,
+    chunk_hashes,
+    chunks,
     faults,
     jobs,
     links,
@@ -151,9 +151,9 @@ def forget_some(db: Connection, job_id: int) -> bool:
     if len(ids) == _FORGET_STEP:
         return False
     own_sources = select(sources.c.id).filter_by(job_id=job_id)
-    own_blocks = select(blocks.c.id).where(blocks.c.source_id.in_(own_sources))
-    db.execute(delete(block_hashes).where(block_hashes.c.block_id.in_(own_blocks)))
-    db.execute(delete(blocks).where(blocks.c.source_id.in_(own_sources)))
+    own_chunks = select(chunks.c.id).where(chunks.c.source_id.in_(own_sources))
+    db.execute(delete(chunk_hashes).where(chunk_hashes.c.chunk_id.in_(own_chunks)))
+    db.execute(delete(chunks).where(chunks.c.source_id.in_(own_sources)))
     for table in (attempts, faults, links, scans, sections, sources, writes):
         db.execute(delete(table).filter_by(job_id=job_id))
     db.execute(delete(jobs).filter_by(id=job_id))

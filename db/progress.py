@@ -60,10 +60,10 @@ def has(db: Connection, job_id: int, *states: State, scope: Scope = WHOLE) -> bo
     return bool(db.scalar(select(found.where(*scope.conditions(db)).exists())))
 
 
-def is_computing_up_to(db: Connection, job_id: int, block_id: int, scope: Scope) -> bool:
-    """Whether a record of this block, or of one listed before it, is yet to be computed."""
+def is_computing_up_to(db: Connection, job_id: int, chunk_id: int, scope: Scope) -> bool:
+    """Whether a record of this chunk, or of one listed before it, is yet to be computed."""
     found = select(records.c.id).where(records.c.job_id == job_id, records.c.state.in_(OPEN))
-    found = found.where(records.c.block_id <= block_id, records.c.mode != Mode.MOVE)
+    found = found.where(records.c.chunk_id <= chunk_id, records.c.mode != Mode.MOVE)
     return bool(db.scalar(select(found.where(*scope.conditions(db)).exists())))
 
 

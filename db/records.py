@@ -41,24 +41,24 @@ def page(
     after: tuple[int, int],
     columns: Sequence[str],
 ) -> Sequence[RecordRow]:
-    """Single records in some states, after a (segment, id). Short reads keep SQLite's log short."""
-    segment, id_ = records.c.segment, records.c.id
-    query = select(segment, id_, *(RECORD_ROWS.selected_columns[name] for name in columns))
-    query = query.filter_by(job_id=job_id, block_id=None).where(tuple_(segment, id_) > after)
-    query = query.order_by(segment, id_).limit(PAGE_SIZE)
+    """Single records in some states, after a (chunk_number, id)."""
+    chunk_number, id_ = records.c.chunk_number, records.c.id
+    query = select(chunk_number, id_, *(RECORD_ROWS.selected_columns[name] for name in columns))
+    query = query.filter_by(job_id=job_id, chunk_id=None).where(tuple_(chunk_number, id_) > after)
+    query = query.order_by(chunk_number, id_).limit(PAGE_SIZE)
     # One query for each state, joined by UNION. With IN, the database would read and sort all the
     # rows behind the page.
     merged = union_all(*(select(query.filter_by(state=state).subquery()) for state in states))
-    return RecordRow.fetch_all(db, merged.order_by("segment", "id").limit(PAGE_SIZE))
+    return RecordRow.fetch_all(db, merged.order_by("chunk_number", "id").limit(PAGE_SIZE))
 
 
 def outputs_after(
     db: Connection, job_id: int, source_ids: Collection[int], after: tuple[int, int]
 ) -> tuple[str | None, tuple[int, int]] | None:
     """The outputs of a page of done records as one text, and where the page ends."""
-    place = tuple_(records.c.segment, records.c.id)
+    place = tuple_(records.c.chunk_number, records.c.id)
     done = (records.c.job_id == job_id, records.c.state == State.DONE, place > after)
-    places = select(records.c.segment, records.c.id).where(*done)
+    places = select(records.c.chunk_number, records.c.id).where(*done)
     last = db.execute(places.order_by(*place.clauses).offset(PAGE_SIZE - 1).limit(1)).first()
     last = last or db.execute(places.order_by(*map(desc, place.clauses)).limit(1)).first()
     if last is None:
@@ -67,7 +67,7 @@ def outputs_after(
         *done, place <= tuple(last)
     )
     return db.scalar(query.where(among(db, records.c.source_id, source_ids))), (
-        last.segment,
+        last.chunk_number,
         last.id,
     )
 

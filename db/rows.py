@@ -108,7 +108,7 @@ class SourceRow(TypedRow):
     name: str
     root_id: int
     table_id: int | None
-    stamp: str | None
+    signature: str | None
     digest: str | None
     skipped: dict[str, int] | None
     remarks: list[str] | None
@@ -129,11 +129,11 @@ class _RecordColumns(TypedRow):
     job_id: int
     source_id: int
     position: int
-    segment: int
+    chunk_number: int
     line: int | None
     data: str
     files: str | None
-    stamp: str | None
+    signature: str | None
     digest: str
     outputs: str | None
     declared: int | None
@@ -161,14 +161,14 @@ class RecordRow(_RecordColumns):
     """A single record. A row of `records.page` has only the columns that were asked for."""
 
     key: str
-    block_id: None
+    chunk_id: None
     shard_id: None
     members: None
 
 
 class RunRow(_RecordColumns):
     key: None
-    block_id: int
+    chunk_id: int
     shard_id: int
     members: bytes
 
@@ -266,7 +266,7 @@ class ShardRow(TypedRow):
     table_id: int
     path: str
     writer: str | None
-    stamp: str | None
+    signature: str | None
     extended: int
     taken_ids: list[str] | None
     is_whole_table: bool

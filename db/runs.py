@@ -1,7 +1,7 @@
 """Records that go into a table or shards, stored by the thousand.
 
-A block holds their content, and never changes. A run is a row of `records` that gives some of a
-block's records one state. When these come to differ, the run is split.
+A chunk holds their content, and never changes. A run is a row of `records` that gives some of a
+chunk's records one state. When these come to differ, the run is split.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
-from ..storage.formats.block import NewBlock, as_members, positions_of
+from ..storage.formats.chunk import NewChunk, as_members, positions_of
 from . import bad_input, counters
 from . import records as single_records
 from .ledger import Ledger
 from .records import RECORD_ROWS
 from .rows import RunRow
-from .schema import Mode, State, block_hashes, blocks, records, sources
+from .schema import Mode, State, chunk_hashes, chunks, records, sources
 from .sql import among, insert_rows, is_sqlite
 
 Places = Mapping[int, Collection[int]]
-"""Records, as their positions by block."""
+"""Records, as their positions by chunk."""
 
-_HAS_RUNS = exists().where(records.c.block_id == blocks.c.id)
+_HAS_RUNS = exists().where(records.c.chunk_id == chunks.c.id)
 _RUNS_PER_PAGE = 256
 _COPIED_ON_SPLIT = [column.key for column in records.c if not column.primary_key]
 
@@ -47,22 +47,22 @@ def get(db: Connection, run_id: int) -> RunRow:
     return RunRow.fetch_one(db, RECORD_ROWS.filter_by(id=run_id))
 
 
-def in_segments(db: Connection, source_id: int, first: int, last: int) -> Sequence[RunRow]:
-    query = RECORD_ROWS.join(blocks, blocks.c.id == records.c.block_id)
-    query = query.where(blocks.c.source_id == source_id, blocks.c.segment.between(first, last))
-    return RunRow.fetch_all(db, query.order_by(records.c.block_id))
+def in_chunks(db: Connection, source_id: int, first: int, last: int) -> Sequence[RunRow]:
+    query = RECORD_ROWS.join(chunks, chunks.c.id == records.c.chunk_id)
+    query = query.where(chunks.c.source_id == source_id, chunks.c.chunk_number.between(first, last))
+    return RunRow.fetch_all(db, query.order_by(records.c.chunk_id))
 
 
 def of_shard(db: Connection, job_id: int, shard_id: int) -> Sequence[RunRow]:
     query = RECORD_ROWS.filter_by(shard_id=shard_id, job_id=job_id)
     query = query.join(sources, sources.c.id == records.c.source_id)
-    in_order = query.order_by(sources.c.rank, *records.c["source_id", "segment", "block_id"])
+    in_order = query.order_by(sources.c.rank, *records.c["source_id", "chunk_number", "chunk_id"])
     return RunRow.fetch_all(db, in_order)
 
 
 def of_other_jobs(db: Connection, job_ids: Collection[int], shard_id: int) -> Sequence[RunRow]:
     query = RECORD_ROWS.filter_by(shard_id=shard_id).where(records.c.job_id.not_in(job_ids))
-    return RunRow.fetch_all(db, query.order_by(records.c.block_id))
+    return RunRow.fetch_all(db, query.order_by(records.c.chunk_id))
 
 
 def any_kept(db: Connection, shard_ids: Collection[int]) -> bool:
@@ -84,42 +84,44 @@ def note_left(db: Connection, ids: Collection[int]) -> None:
 
 
 def of_source(
-    ledger: Ledger, source_id: int, states: Collection[State], first_segment: int = 0
+    ledger: Ledger, source_id: int, states: Collection[State], first_chunk: int = 0
 ) -> Iterator[RunRow]:
-    """A source's runs, block by block, in short transactions."""
+    """A source's runs, chunk by chunk, in short transactions."""
     own = (
-        select(blocks.c.id).filter_by(source_id=source_id).where(blocks.c.segment >= first_segment)
+        select(chunks.c.id)
+        .filter_by(source_id=source_id)
+        .where(chunks.c.chunk_number >= first_chunk)
     )
-    ids = ledger.read(lambda db: db.scalars(own.order_by(blocks.c.segment, blocks.c.id)).all())
+    ids = ledger.read(lambda db: db.scalars(own.order_by(chunks.c.chunk_number, chunks.c.id)).all())
     for first in range(0, len(ids), _RUNS_PER_PAGE):
-        yield from ledger.read(_of_blocks, ids[first : first + _RUNS_PER_PAGE], states)
+        yield from ledger.read(_of_chunks, ids[first : first + _RUNS_PER_PAGE], states)
 
 
-def _of_blocks(db: Connection, ids: Sequence[int], states: Collection[State]) -> Sequence[RunRow]:
-    query = RECORD_ROWS.where(among(db, records.c.block_id, ids), records.c.state.in_(states))
-    return RunRow.fetch_all(db, query.order_by(*records.c["segment", "block_id", "id"]))
+def _of_chunks(db: Connection, ids: Sequence[int], states: Collection[State]) -> Sequence[RunRow]:
+    query = RECORD_ROWS.where(among(db, records.c.chunk_id, ids), records.c.state.in_(states))
+    return RunRow.fetch_all(db, query.order_by(*records.c["chunk_number", "chunk_id", "id"]))
 
 
-def block_ids(db: Connection, source_id: int, first: int, last: int) -> set[int]:
-    """The blocks that have runs, as `in_segments` finds them."""
-    query = select(blocks.c.id).filter_by(source_id=source_id).where(_HAS_RUNS)
-    return set(db.scalars(query.where(blocks.c.segment.between(first, last))))
+def chunk_ids(db: Connection, source_id: int, first: int, last: int) -> set[int]:
+    """The chunks that have runs, as `in_chunks` finds them."""
+    query = select(chunks.c.id).filter_by(source_id=source_id).where(_HAS_RUNS)
+    return set(db.scalars(query.where(chunks.c.chunk_number.between(first, last))))
 
 
 def add(
     db: Connection,
     job_id: int,
     source_id: int,
-    block: NewBlock,
+    chunk: NewChunk,
     runs: Sequence[NewRun],
 ) -> None:
-    place = {"source_id": source_id, "segment": block.segment}
-    row = insert(blocks).values(**place, listing=block.listing, data=block.data)
-    block_id = db.scalar(row.returning(blocks.c.id))
-    if block.hashes:
-        hashes = {"hashes": block.hashes, "window": block.window}
-        db.execute(insert(block_hashes).values(block_id=block_id, **hashes))
-    common = {"job_id": job_id, **place, "block_id": block_id, "data": "", "chars": block.chars}
+    place = {"source_id": source_id, "chunk_number": chunk.chunk_number}
+    row = insert(chunks).values(**place, listing=chunk.listing, data=chunk.data)
+    chunk_id = db.scalar(row.returning(chunks.c.id))
+    if chunk.hashes:
+        hashes = {"hashes": chunk.hashes, "window": chunk.window}
+        db.execute(insert(chunk_hashes).values(chunk_id=chunk_id, **hashes))
+    common = {"job_id": job_id, **place, "chunk_id": chunk_id, "data": "", "chars": chunk.chars}
     rows = []
     for shard_id, state, positions in runs:
         own = {"shard_id": shard_id, "digest": bad_input.RUN_DIGEST if state.error else ""}
@@ -153,7 +155,7 @@ def isolate(db: Connection, places: Places, states: Collection[State] = tuple(St
     """
     ids = []
     for run in _lock_runs(db, places, states):
-        wanted = set(places[run.block_id])
+        wanted = set(places[run.chunk_id])
         if not (inside := [position for position in positions_of(run) if position in wanted]):
             continue
         if run.attempt:
@@ -168,14 +170,14 @@ def isolate(db: Connection, places: Places, states: Collection[State] = tuple(St
 
 
 def _lock_runs(
-    db: Connection, block_ids: Collection[int], states: Collection[State]
+    db: Connection, chunk_ids: Collection[int], states: Collection[State]
 ) -> Sequence[RunRow]:
-    """All runs of some blocks in some states, which then cannot split until the commit."""
-    query = RECORD_ROWS.where(among(db, records.c.block_id, block_ids))
+    """All runs of some chunks in some states, which then cannot split until the commit."""
+    query = RECORD_ROWS.where(among(db, records.c.chunk_id, chunk_ids))
     query = query.where(records.c.state.in_(states)).with_for_update()
-    locked = RunRow.fetch_all(db, query) if block_ids else []
+    locked = RunRow.fetch_all(db, query) if chunk_ids else []
     # A PostgreSQL statement that has waited for a claim does not see the runs that it split off.
-    while block_ids and not is_sqlite(db):
+    while chunk_ids and not is_sqlite(db):
         before, locked = locked, RunRow.fetch_all(db, query)
         if {*locked} == {*before}:
             break
@@ -192,11 +194,11 @@ def set_state(db: Connection, ids: Collection[int], **values: Any) -> None:
 
 
 def remove(db: Connection, ids: Collection[int]) -> None:
-    """Delete runs, and the blocks that have none left."""
+    """Delete runs, and the chunks that have none left."""
     if not ids:
         return
-    emptied = among(db, blocks.c.id, counters.delete_records(db, ids))
-    # Without this lock, two transactions that remove a block's last runs would each leave it.
-    db.execute(select(blocks.c.id).where(emptied).with_for_update(key_share=True))
-    gone = db.scalars(delete(blocks).where(emptied, ~_HAS_RUNS).returning(blocks.c.id)).all()
-    db.execute(delete(block_hashes).where(among(db, block_hashes.c.block_id, gone)))
+    emptied = among(db, chunks.c.id, counters.delete_records(db, ids))
+    # Without this lock, two transactions that remove a chunk's last runs would each leave it.
+    db.execute(select(chunks.c.id).where(emptied).with_for_update(key_share=True))
+    gone = db.scalars(delete(chunks).where(emptied, ~_HAS_RUNS).returning(chunks.c.id)).all()
+    db.execute(delete(chunk_hashes).where(among(db, chunk_hashes.c.chunk_id, gone)))

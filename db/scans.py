@@ -65,7 +65,7 @@ def open_source(
 
     Until `close_sources`, it has no digest and so counts as changed.
     """
-    values = {"root_id": root_id, "table_id": table_id, "digest": None, "stamp": token}
+    values = {"root_id": root_id, "table_id": table_id, "digest": None, "signature": token}
     row = upsert(db, sources).values(job_id=job_id, name=name, **values)
     row = row.on_conflict_do_update(index_elements=["job_id", "name"], set_=values)
     return db.execute(row.returning(sources.c.id)).scalar_one()
@@ -75,8 +75,8 @@ def close_sources(db: Connection, token: str, found: Mapping[int, Mapping[str, A
     """A source keeps its digest only if no other scan or job has touched it since it was opened."""
     for source_id, values in found.items():
         change = update(sources).filter_by(id=source_id)
-        if not db.execute(change.filter_by(stamp=token).values(dict(values))).rowcount:
-            db.execute(change.values({**values, "stamp": None, "digest": None}))
+        if not db.execute(change.filter_by(signature=token).values(dict(values))).rowcount:
+            db.execute(change.values({**values, "signature": None, "digest": None}))
 
 
 def rank_sources(db: Connection, job_id: int, names: Sequence[str]) -> None:

@@ -20,9 +20,9 @@ from sqlalchemy import (
     text,
 )
 
-# A segment is `chunk_size.ROWS` positions of a source. Records are indexed by segment, not by
-# position, so that a slice is found quickly while each segment keeps the order in which it batches
-# best. In the database, the column `segment` is named "band".
+# Each `chunk_size.ROWS` positions of a source share a chunk number. Records are indexed by it, not
+# by position, so that a slice is found quickly while each chunk keeps the order in which it batches
+# best.
 
 
 class JobState(StrEnum):
@@ -33,7 +33,7 @@ class JobState(StrEnum):
 
 
 class State(StrEnum):
-    """A record's state. docs/architecture.md has the diagram."""
+    """A record's state. docs/internals.md has the diagram."""
 
     PENDING = "pending"
     RUNNING = "running"
@@ -193,38 +193,38 @@ sources = Table(
     Column("name", Text, nullable=False),
     Column("root_id", Integer, nullable=False),
     Column("table_id", Integer),
-    Column("stamp", Text),
+    Column("signature", Text),
     Column("digest", Text),  # Set while the records mirror the whole file.
     Column("skipped", JSON),
     Column("remarks", JSON),
-    Column("scanned", JSON(none_as_null=True)),  # The stamp and digest at its last scan.
+    Column("scanned", JSON(none_as_null=True)),  # The signature and digest at its last scan.
     Column("rank", Integer),  # Its place in the input, as of the last scan.
     UniqueConstraint("job_id", "name"),
 )
 
-# The content of records that go into a table or shards: up to a segment of them, compressed.
-blocks = Table(
-    "blocks",
+# The content of records that go into a table or shards, compressed.
+chunks = Table(
+    "chunks",
     metadata,
     Column("id", _Id, primary_key=True),
     Column("source_id", Integer, nullable=False),
-    Column("band", Integer, nullable=False, key="segment"),
+    Column("chunk_number", Integer, nullable=False),
     Column("listing", LargeBinary, nullable=False),
     Column("data", LargeBinary, nullable=False),
-    Index("blocks_by_place", "source_id", "segment"),
+    Index("chunks_by_place", "source_id", "chunk_number"),
     sqlite_autoincrement=True,
 )
 
-# For a block of plain rows, the hashes of their keys and then those of their digests.
-block_hashes = Table(
-    "block_hashes",
+# For a chunk of plain rows, the hashes of their keys and then those of their digests.
+chunk_hashes = Table(
+    "chunk_hashes",
     metadata,
-    Column("block_id", _Id, primary_key=True),
+    Column("chunk_id", _Id, primary_key=True),
     Column("window_digest", Text, key="window"),  # Of the rows that the scan read together.
     Column("hashes", LargeBinary, nullable=False),
 )
 
-# A row is one record, or a run: those records of a block that share a shard and a state.
+# A row is one record, or a run: those records of a chunk that share a shard and a state.
 records = Table(
     "records",
     metadata,
@@ -233,18 +233,18 @@ records = Table(
     Column("key", Text),
     Column("source_id", Integer, nullable=False),
     Column("position", BigInteger, nullable=False),  # A run has its lowest position here.
-    Column("band", Integer, nullable=False, key="segment"),
+    Column("chunk_number", Integer, nullable=False),
     Column("line", BigInteger),
     Column("data", Text, nullable=False),  # JSON
     Column("files", Text),  # JSON
-    Column("stamp", Text),
+    Column("signature", Text),
     Column("digest", Text, nullable=False),
     Column("outputs", Text),  # One path per line.
     Column("declared", Integer),  # How many of them, from the first, it must give.
     Column("origin", Text),  # The files that hold its result, in the mode "move".
-    Column("block_id", _Id),
+    Column("chunk_id", _Id),
     Column("shard_id", Integer),
-    Column("members", LargeBinary),  # A run's positions within its segment, in batch order.
+    Column("members", LargeBinary),  # A run's positions within its chunk_number, in batch order.
     Column("size", Integer, nullable=False, server_default="1"),
     Column("chars", Integer),  # The mean length of a run's data.
     Column("state", Text, nullable=False, server_default=State.PENDING),
@@ -264,10 +264,10 @@ records = Table(
     _one_of("mode", Mode),
     CheckConstraint("(state = 'running') = (attempt IS NOT NULL)"),
     CheckConstraint("state <> 'failed' OR error IS NOT NULL"),
-    CheckConstraint("(key IS NULL) = (block_id IS NOT NULL)"),
+    CheckConstraint("(key IS NULL) = (chunk_id IS NOT NULL)"),
     UniqueConstraint("job_id", "key"),
-    Index("records_by_state", "job_id", "state", "segment", "id"),
-    _partial_index("runs_by_block", "block_id", where="block_id IS NOT NULL"),
+    Index("records_by_state", "job_id", "state", "chunk_number", "id"),
+    _partial_index("runs_by_chunk", "chunk_id", where="chunk_id IS NOT NULL"),
     _partial_index("runs_by_shard", "shard_id", "job_id", "state", where="shard_id IS NOT NULL"),
     _partial_index("records_with_result", "job_id", "differs", where="result IS NOT NULL"),
     sqlite_autoincrement=True,
@@ -349,7 +349,7 @@ shards = Table(
     Column("keys", LargeBinary),  # The ids that belong in this shard, for good.
     _counter("extended"),  # How often ids were added to these.
     Column("writer", Text),  # The one attempt that may write it.
-    Column("stamp", Text),  # The size and times with which its file was last found right.
+    Column("signature", Text),  # The size and times with which its file was last found right.
     # The ids in the folder that a piece of one of its rows would get, such as a#0 beside a.
     Column("taken_ids", JSON(none_as_null=True)),
     Column("own_types", Text),  # The types of the columns that its task made.

@@ -28,12 +28,12 @@ class Scope:
 
         They can test a run by one position, as scans split runs at the edges.
         """
-        found = [records.c.segment >= self.start // chunk_size.ROWS]
+        found = [records.c.chunk_number >= self.start // chunk_size.ROWS]
         if self.start:
             found.append(records.c.position >= self.start)
         if self.end is not None:
             found += [
-                records.c.segment <= self.end // chunk_size.ROWS,
+                records.c.chunk_number <= self.end // chunk_size.ROWS,
                 records.c.position < self.end,
             ]
         if self.sources is not None:

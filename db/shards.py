@@ -38,7 +38,7 @@ def described() -> Select[Any]:
     of_file = artifacts.c["recipe", "checksum", "size", "job_id", "digest"]
     return (
         select(
-            *shards.c["id", "table_id", "path", "writer", "stamp", "extended", "taken_ids"],
+            *shards.c["id", "table_id", "path", "writer", "signature", "extended", "taken_ids"],
             shards.c["keys"].is_(None).label("is_whole_table"),
             tables.c.root_id,
             tables.c.name.label("table_name"),
@@ -63,7 +63,7 @@ def of_table(db: Connection, table_id: int, after: int = 0) -> Sequence[ShardRow
 
 
 class ShardCounts(NamedTuple):
-    """Sums over a table's shards, which change whenever an id gains or loses its home shard."""
+    """Sums over a table's shards, which change whenever an id gains or loses its shard."""
 
     size: int
     last_id: int
@@ -114,8 +114,8 @@ def extend(db: Connection, shard_id: int, keys: bytes) -> None:
     db.execute(change.values(keys=keys, extended=shards.c.extended + 1))
 
 
-def set_stamp(db: Connection, shard_id: int, stamp: str | None) -> None:
-    db.execute(update(shards).filter_by(id=shard_id).values(stamp=stamp))
+def set_signature(db: Connection, shard_id: int, signature: str | None) -> None:
+    db.execute(update(shards).filter_by(id=shard_id).values(signature=signature))
 
 
 def types_in(db: Connection, table_id: int, recipe: str) -> Sequence[ShardTypesRow]:

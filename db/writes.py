@@ -49,7 +49,7 @@ class Written:
     edition: str | None = None
     """The attempt that made the file that lies there now."""
     checksum: str | None = None
-    stamp: str | None = None
+    signature: str | None = None
     types: WrittenTypes | None = None
     trouble: Trouble | None = None
     message: str | None = None
@@ -222,7 +222,7 @@ def finish(db: Connection, written: Written) -> None:
     values: dict[str, Any] = {}
     if written.is_settled:
         packs.settle_edition(db, write.id, written.edition)
-        shard_rows.set_stamp(db, write.id, written.stamp)
+        shard_rows.set_signature(db, write.id, written.signature)
         runs.note_left(db, written.left_runs)
         values |= {"checksum": written.checksum}
         if write.must_rewrite or write.may_overwrite:  # A scan may since have asked for more.

@@ -6,14 +6,14 @@ from ..db import Ledger, attempts, packs, shards
 from ..db.rows import JobRow, PackRow
 from ..tasks import Task
 from . import upkeep
-from .lookup import Results
+from .lookup import StoredResults
 from .published import Published
 from .store import store_of_shard
 from .writing import copies_of, holds_large_arrays, write_pack
 
 
 def import_published(ledger: Ledger, shard_id: int, job: JobRow, task: Task, token: str) -> None:
-    """A file without a stamp is the only copy of its results. Large arrays stay that way."""
+    """A file without a signature is the only copy of its results. Large arrays stay that way."""
     published = Published(ledger, shard_id)
     shard = published.shard
     if not (published.is_intact and published.recipe == job.recipe):
@@ -25,7 +25,7 @@ def import_published(ledger: Ledger, shard_id: int, job: JobRow, task: Task, tok
 
     edition, results = (
         published.edition[0],
-        Results(ledger, list_packs, job.options, task, job.recipe),
+        StoredResults(ledger, list_packs, job.options, task, job.recipe),
     )
     numbers, new = results.only_in_editions(), []
     stays = not shard.is_whole_table and holds_large_arrays(task, results, numbers)
@@ -39,7 +39,7 @@ def import_published(ledger: Ledger, shard_id: int, job: JobRow, task: Task, tok
             db, published.edition
         ):
             packs.add(db, token, new)
-            shards.set_stamp(db, shard.id, published.stamp)
+            shards.set_signature(db, shard.id, published.signature)
             if sum(row["length"] for row in new) == len(numbers):
                 packs.note_packed(db, shard.id)
 

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..db import Ledger, packs
-from ..db.blocks import BlockReader
+from ..db.chunks import ChunkReader
 from ..db.rows import JobRow, PackRow, RunRow
-from ..storage.formats.block import order_of
+from ..storage.formats.chunk import order_of
 from ..storage.formats.entries import ERASED, Entries
 from ..storage.hashing import HashIndex, hashes_of, paired
 from ..tasks import Task
@@ -30,9 +30,9 @@ def labels_of(keys: Sequence[str], digests: Sequence[str | None]) -> np.ndarray:
     return paired(hashes_of(keys), hashes_of(digests))  # pyright: ignore[reportArgumentType]
 
 
-def labels_of_runs(blocks: BlockReader, some: Sequence[RunRow]) -> np.ndarray:
+def labels_of_runs(chunks: ChunkReader, some: Sequence[RunRow]) -> np.ndarray:
     """In the order of their records' positions."""
-    return np.concatenate([paired(*blocks.of(run).hashes(run)) for run in some])[order_of(some)]
+    return np.concatenate([paired(*chunks.of(run).hashes(run)) for run in some])[order_of(some)]
 
 
 def kept_columns(options: Mapping[str, Any]) -> list[str]:
@@ -47,7 +47,7 @@ class Source(NamedTuple):
     """For results that the ledger does not list yet."""
 
 
-class Results:
+class StoredResults:
     """Results are numbered through all packs, oldest first, and a record gets the first that fits.
 
     The numbers hold until the next `refresh` or `fetch`.
@@ -222,11 +222,11 @@ class Results:
 
 def results_in_shard(
     ledger: Ledger, shard_id: int, job: JobRow, task: Task, recipe: str
-) -> Results:
+) -> StoredResults:
     def list_packs() -> list[PackRow]:
         return [pack for pack in ledger.read(packs.of_shard, shard_id) if pack.recipe == recipe]
 
-    return Results(ledger, list_packs, job.options, task, job.recipe)
+    return StoredResults(ledger, list_packs, job.options, task, job.recipe)
 
 
 def results_in_tables(
@@ -235,8 +235,8 @@ def results_in_tables(
     options: Mapping[str, Any],
     task: Task,
     recipe: str,
-) -> Results:
+) -> StoredResults:
     def list_packs() -> list[PackRow]:
         return [pack for pack in ledger.read(packs.of_tables, table_ids) if pack.recipe == recipe]
 
-    return Results(ledger, list_packs, options, task, recipe)
+    return StoredResults(ledger, list_packs, options, task, recipe)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..db import Ledger, packs, shards
 from ..db.records import WriteConflict
 from ..db.rows import PackRow, ShardRow
-from ..storage.digests import checksum, stamp_files
+from ..storage.digests import checksum, signature_of_files
 from ..storage.formats.entries import Entries
 from ..storage.formats.label import PartInfo, unpack_rows
 from ..storage.paths import remap
@@ -48,7 +48,7 @@ class Published:
 
     def _identify(self, hashes: bool) -> None:
         self.is_there = self.file.is_file()
-        self.stamp = stamp_files([self.file]) if self.is_there else None
+        self.signature = signature_of_files([self.file]) if self.is_there else None
         # A file gets its edition before it is renamed, so the ledger is read after the file.
         self.shard = self._read_shard(self.shard.id)
         listed = self._ledger.read(packs.of_shard, self.shard.id) if self.is_there else []
@@ -56,7 +56,7 @@ class Published:
         self.checksum: str | None = None
         if self._editions:
             is_certain = {row.checksum for row in self._editions} == {self.shard.file_checksum}
-            is_as_left = is_certain and self.stamp == self.shard.stamp and not hashes
+            is_as_left = is_certain and self.signature == self.shard.signature and not hashes
             self.checksum = self.shard.file_checksum if is_as_left else checksum(self.file).digest
 
     def _read_shard(self, shard_id: int) -> ShardRow:

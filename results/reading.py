@@ -13,7 +13,7 @@ from ..common.errors import WorkerFault, blames_the_machine, describe
 from ..db import Ledger, packs
 from ..db.migrations.inventories import read_joined_parts
 from ..db.rows import PackRow
-from ..storage.digests import checksum, stamp_files
+from ..storage.digests import checksum, signature_of_files
 from ..storage.formats.entries import Entries, part_checksum
 from ..storage.formats.pack import read_parts
 from ..storage.paths import remap
@@ -103,13 +103,13 @@ class _Spool:
         self.is_intact = False
         rows = {key: row for row, key in enumerate(keys)}
         with salvaging(), _outages(edition.location):
-            stamp, offset = stamp_files([file]), 0
+            signature, offset = signature_of_files([file]), 0
             for number, (key, part) in enumerate(task.read_back(file, edition.layout)):
                 row = number if edition.is_whole_table else rows.get(key, -1)
                 self._places.setdefault(row, (offset, size := self._file.write(part or b"")))
                 offset += size
             is_as_noted = checksum(file).digest == edition.checksum
-            self.is_intact = is_as_noted and stamp_files([file]) == stamp
+            self.is_intact = is_as_noted and signature_of_files([file]) == signature
 
     def read(self, rows: np.ndarray) -> Parts:
         return [

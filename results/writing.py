@@ -13,7 +13,7 @@ from ..storage.formats.pack import SUFFIX, pack_bytes
 from ..storage.formats.sink import in_pieces
 from ..storage.outputs.output import Output
 from ..tasks import Task
-from .lookup import Results
+from .lookup import StoredResults
 
 MOST_BYTES = 64 << 20
 MOST_RESULTS = 1 << 16
@@ -39,7 +39,7 @@ def write_pack(
     return {"file": name, "size": size, **entries.columns()}
 
 
-def copies_of(results: Results, numbers: np.ndarray) -> Iterator[tuple[Entries, list[bytes]]]:
+def copies_of(results: StoredResults, numbers: np.ndarray) -> Iterator[tuple[Entries, list[bytes]]]:
     """Those of some results that can be read, as much at a time as a pack may hold."""
     entries = results.entries(numbers)
     for some in bounded(entries.fields["size"]):
@@ -50,7 +50,7 @@ def copies_of(results: Results, numbers: np.ndarray) -> Iterator[tuple[Entries, 
             yield copied, read
 
 
-def holds_large_arrays(task: Task, results: Results, numbers: np.ndarray) -> bool:
+def holds_large_arrays(task: Task, results: StoredResults, numbers: np.ndarray) -> bool:
     """A shard of such results is not stored twice."""
     size = int(results.entries(numbers).fields["size"].sum(dtype=np.int64))
     if size < max(_LARGE_SHARD_BYTES, _LARGE_ROW_BYTES * len(numbers)) or not task.ungathers():

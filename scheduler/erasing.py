@@ -8,7 +8,7 @@ import numpy as np
 
 from ..common.errors import InputError
 from ..db import Ledger, jobs, packs, records, runs, scans, shards, stored_files
-from ..db.blocks import BlockReader
+from ..db.chunks import ChunkReader
 from ..db.rows import JobRow, PackRow, StoredFileRow, TableRow
 from ..db.schema import LISTED, OPEN, State
 from ..results import upkeep
@@ -157,7 +157,7 @@ def departed_results(
 
 def _unfinished(ledger: Ledger, spec: JobSpec, job_id: int, table: TableRow) -> Iterator[Entries]:
     """The keys and contents of the job's open records, which may be about to copy a result."""
-    reader = BlockReader(ledger)
+    reader = ChunkReader(ledger)
     for source in ledger.read(scans.sources_of, job_id):
         for run in runs.of_source(ledger, source.id, OPEN) if source.table_id == table.id else ():
             keys, data, digests = (reader.of(run).column(run, n) for n in ("key", "data", "digest"))

@@ -1,6 +1,5 @@
 """Which job a command means: its models pinned, and its digests worked out."""
 
-import contextlib
 import functools
 import getpass
 import socket
@@ -11,6 +10,7 @@ from typing import Any
 
 from ..common.errors import InputError, flag
 from ..db import Ledger, artifacts, jobs
+from ..db.migrations import old_pins
 from ..db.rows import JobRow
 from ..results.outputs import output_at
 from ..storage.digests import digest_files, digest_value
@@ -22,7 +22,7 @@ from ..tasks.contract.calls import CallingTask
 from ..tasks.contract.code import code_digest, is_built_in, shallow_code_digest
 from ..tasks.contract.introspection import map_paths
 from ..tasks.contract.task import output_of, steps_before
-from ..tasks.models.pins import Pin, continuing, identity_of, local_folder, pin_model
+from ..tasks.models.pins import Pin, identity_of, local_folder, pin_model
 from ..tasks.registry import definition_of, reference_to
 from .settings import Settings
 
@@ -274,11 +274,8 @@ def _pin_models(task: Task, related: Sequence[JobRow], download: bool) -> dict[s
             if pin["commit"] and pin["name"] == name and revision in (None, pin["revision"])
         )
         if (pin := next(kept, None)) is None:
-            pin = (found := resolve(revision)) and continuing(found, earlier)
-        # An older release made this pin, and may have listed too few of the commit's files.
-        elif "known_as" not in pin:
-            with contextlib.suppress(InputError):
-                if found := resolve(pin["commit"]):
-                    pin = Pin(**{**found, "revision": pin["revision"], "known_as": pin["files"]})
+            pin = (found := resolve(revision)) and old_pins.continuing(found, earlier)
+        else:
+            pin = old_pins.completed(pin, resolve)
         pins[option] = pin
     return pins

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ..db import Ledger, records, runs, scans
-from ..db.blocks import BlockReader
+from ..db.chunks import ChunkReader
 from ..db.records import FIRST_PAGE, WriteConflict
 from ..db.rows import RecordRow, RunRow
 from ..db.schema import State
-from ..storage.formats.block import Listed
+from ..storage.formats.chunk import Listed
 
 
 def pages(
@@ -21,7 +21,7 @@ def pages(
     """Pages of single records. One that changes between the `states` is still met exactly once."""
     while rows := ledger.read(records.page, job_id, states, after, columns):
         yield rows
-        after = (rows[-1].segment, rows[-1].id)
+        after = (rows[-1].chunk_number, rows[-1].id)
 
 
 def runs_of(ledger: Ledger, job_id: int, states: Collection[State]) -> Iterator[RunRow]:
@@ -31,7 +31,7 @@ def runs_of(ledger: Ledger, job_id: int, states: Collection[State]) -> Iterator[
 
 def with_members(ledger: Ledger, some: Iterable[RunRow]) -> Iterator[tuple[RunRow, list[Listed]]]:
     """Each run with its records. A run that a scan replaces meanwhile is left out."""
-    reader = BlockReader(ledger)
+    reader = ChunkReader(ledger)
     for run in some:
         with contextlib.suppress(WriteConflict):
             yield run, sorted(reader.members(run))

@@ -18,7 +18,8 @@ from ..results.published import UNPROVEN
 from ..tasks import Record
 from ..tasks.contract.task import output_of
 from .diff.diff import Reading, Window
-from .diff.freshness import NEEDING_CONSENT, Finding, Reason, Root, needs_consent, output_paths
+from .diff.findings import NEEDING_CONSENT, Finding, Reason, needs_consent, output_paths
+from .diff.freshness import Root
 from .diff.numbering import choose_prefix
 from .diff.row_diff import RowWindow
 from .diff.table_view import TableView
@@ -133,7 +134,7 @@ class _Planner(WholeDiff):
         self._unconsented[Reason.UNKNOWN_FILE] += len(table.strays)
         self._has_unadoptable |= bool(table.strays)
         if table.is_whole and (self._thorough or table.may_conflict):
-            table.refuse_rivals(table.shards)
+            table.refuse_other_writers(table.shards)
             shard_id = table.only_shard
             rows = table.published(shard_id).length if shard_id and shard_id > 0 else 1
             conflict = table.contents_of(shard_id).conflict

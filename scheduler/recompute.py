@@ -9,14 +9,14 @@ from sqlalchemy import Connection
 
 from ..common.errors import InputError
 from ..db import Ledger, artifacts, packs, records, runs, scans, writes
-from ..db.blocks import BlockReader
+from ..db.chunks import ChunkReader
 from ..db.rows import JobRow, PackRow, RecordOrRun, WriteRow
 from ..db.schema import State
 from ..results import upkeep
-from ..results.lookup import Results, labels_of
+from ..results.lookup import StoredResults, labels_of
 from ..storage.hashing import HashIndex
 from .controls import tell_later_steps
-from .diff.freshness import output_paths
+from .diff.findings import output_paths
 from .paging import pages, with_members
 from .recovery import recover
 from .status.status_reader import status_of
@@ -40,7 +40,7 @@ def recompute(ledger: Ledger, job: JobRow, matching: str) -> int:
 
 def _reopen_matching(ledger: Ledger, job: JobRow, search: Callable[[str], object]) -> int:
     roots = {row.id: row.root_id for row in ledger.read(scans.sources_of, job.id)}
-    count, reader = 0, BlockReader(ledger)
+    count, reader = 0, ChunkReader(ledger)
     for rows in pages(ledger, job.id, [State.DONE], "key", "data", "outputs", "source_id"):
         chosen = [row for row in rows if search(row.key) or search(row.data)]
         count += ledger.write(_reopen_records, job, chosen, roots)
@@ -51,7 +51,7 @@ def _reopen_matching(ledger: Ledger, job: JobRow, search: Callable[[str], object
             data = reader.of(run).data
             for member in members:
                 if search(member.key) or search(data[member.position]):
-                    places[run.block_id].append(member.position)
+                    places[run.chunk_id].append(member.position)
                     chosen.append(member)
                     if run.outputs:
                         with_files.append(run)
@@ -93,7 +93,7 @@ def _erase(ledger: Ledger, job: JobRow, write: WriteRow, labels: np.ndarray) -> 
     def list_packs() -> list[PackRow]:
         return [pack for pack in ledger.read(packs.of_shard, write.id) if pack.recipe == job.recipe]
 
-    results = Results(ledger, list_packs, job.options, reads_copies=True)
+    results = StoredResults(ledger, list_packs, job.options, reads_copies=True)
     chosen = HashIndex([results.entries(results.find(labels)).hashes("content")])
     exact = HashIndex([labels])
     upkeep.erase(

@@ -55,21 +55,21 @@ def _known_digest(path: Path) -> str | None:
     return getattr(path, "digest", None)
 
 
-def stamp_files(paths: Iterable[Path]) -> str:
+def signature_of_files(paths: Iterable[Path]) -> str:
     """A digest of files' sizes and times, so that only files that were touched are hashed again."""
-    stamps = []
+    signatures = []
     for path in paths:
         if digest := _known_digest(path):
-            stamps.append(digest)
+            signatures.append(digest)
             continue
         status = path.stat()
         # A folder's times do not change when one of its files is edited.
         if stat.S_ISDIR(status.st_mode):
             files = _files_below(path)
-            stamps.append([list(files), stamp_files(files.values())])
+            signatures.append([list(files), signature_of_files(files.values())])
         elif isinstance(path, Path):
             # ctime catches an edited file that was copied in with its old mtime.
-            stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            signatures.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         else:
-            stamps.append(path.fs.ukey(path.path))
-    return digest_value(stamps)
+            signatures.append(path.fs.ukey(path.path))
+    return digest_value(signatures)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...storage.digests import stamp_files
+from ...storage.digests import signature_of_files
 from ...storage.hashing import hashes_of
 from ...storage.inputs.tables import cell_text
 from ...tasks import Record
@@ -58,12 +58,12 @@ def hashes_in(window: Window, *, with_times: bool) -> np.ndarray:
         return window.hashes
 
     def column(name: str) -> list[Any]:
-        return [_time_of(e) if name == "stamp" else getattr(e, name) for e in window]
+        return [_time_of(e) if name == "signature" else getattr(e, name) for e in window]
 
     return np.stack([hashes_of(column("key")), content_hashes(column, with_times=with_times)])
 
 
 def _time_of(entry: Entry) -> str | None:
     with contextlib.suppress(OSError):
-        return stamp_files(entry.paths) if entry.paths else None
+        return signature_of_files(entry.paths) if entry.paths else None
     return None

@@ -11,7 +11,7 @@ import numpy as np
 from ...common import chunk_size
 from ...common.errors import InputError
 from ...db import Ledger, scans
-from ...db.chunks import Extent
+from ...db.extents import Extent
 from ...db.rows import SourceRow
 from ...db.scope import selection_of
 from ...storage.digests import digest_bytes
@@ -19,7 +19,7 @@ from ...storage.inputs.table import Table
 from ...storage.scratch import ColumnSpool, Scratch
 from ...tasks import Source
 from ..diff.ownership import REPEATS
-from ..scan.reading import Input, digest_of, entries_in, stamp_of
+from ..scan.reading import Input, digest_of, entries_in, signature_of
 from ..settings import Settings
 from .listing import hashes_in
 from .records import Records, StepRecords, identities_of, picked
@@ -78,7 +78,9 @@ class Origins(ABC):
     def extents_in(self, section: Section, margin: int = 0) -> list[Extent]:
         first, last = section.start // chunk_size.ROWS, (section.stop - 1) // chunk_size.ROWS
         extents = self._records.extents_of(section.source)
-        return [extent for extent in extents if first - margin <= extent.segment <= last + margin]
+        return [
+            extent for extent in extents if first - margin <= extent.chunk_number <= last + margin
+        ]
 
 
 class ScannedOrigins(Origins):
@@ -109,9 +111,9 @@ class ScannedOrigins(Origins):
             source, scanned = self.step.sources.get(row.name), _as_scanned(row)
             if source and not table_of(source):
                 continue
-            stamp = source and stamp_of(source)
-            if not (source and stamp) or (
-                stamp != scanned["stamp"] and digest_of(source) != scanned["digest"]
+            signature = source and signature_of(source)
+            if not (source and signature) or (
+                signature != scanned["signature"] and digest_of(source) != scanned["digest"]
             ):
                 raise InputError(
                     f"{row.name} has changed since {self.step} read it. Give the command again."
@@ -188,4 +190,4 @@ class ListedOrigins(Origins):
 
 
 def _as_scanned(source: SourceRow) -> dict[str, Any]:
-    return source.scanned or {"stamp": source.stamp, "digest": source.digest}
+    return source.scanned or {"signature": source.signature, "digest": source.digest}

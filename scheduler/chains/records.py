@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ...db import Ledger, bad_input, chunks, jobs, scans
-from ...db.blocks import BlockReader
-from ...db.chunks import Extent
+from ...db import Ledger, bad_input, jobs, scans
+from ...db import extents as extent_rows
+from ...db.chunks import ChunkReader
+from ...db.extents import Extent
 from ...db.records import WriteConflict
 from ...db.rows import RecordOrRun, SourceRow
 from ...db.schema import State
-from ...storage.formats.block import positions_in
+from ...storage.formats.chunk import positions_in
 from ...storage.hashing import HashIndex, hashes_of, paired
 from ..scan.entries import without_contents, without_row_number
 from .rows import as_objects
@@ -30,7 +31,7 @@ def content_hashes(column: Column, *, with_times: bool) -> np.ndarray:
     digests, files = column("digest"), column("files")
     if not any(files):
         return hashes_of(digests)
-    times = column("stamp") if with_times else [None] * len(files)
+    times = column("signature") if with_times else [None] * len(files)
     each = zip(digests, files, times, strict=True)
     return hashes_of([without_contents(d) + (f or "") + (t or "") for d, f, t in each])
 
@@ -104,7 +105,7 @@ class StepRecords:
 
     def __init__(self, ledger: Ledger, job_id: int | None, *, with_times: bool) -> None:
         self._ledger, self._job_id, self._with_times = ledger, job_id, with_times
-        self._blocks = BlockReader(ledger)
+        self._chunks = ChunkReader(ledger)
         self._counters: object = None
         self._is_due, self._closely = True, True
         self._sources: dict[str, SourceRow] = {}
@@ -123,7 +124,7 @@ class StepRecords:
             counters = (job.total, job.done, job.failed, job.computed)
             if self._closely or counters != self._counters:
                 self._counters, self._extents = counters, collections.defaultdict(list)
-                for extent in self._ledger.read(chunks.extents, job.id):
+                for extent in self._ledger.read(extent_rows.of_job, job.id):
                     self._extents[extent.source_id].append(extent)
                 self._sources = {s.name: s for s in self._ledger.read(scans.sources_of, job.id)}
         self._is_due = False
@@ -153,7 +154,8 @@ class StepRecords:
     def _read(self, extent: Extent) -> Records:
         # A record that is set aside under --limit may still have the position of another.
         rows = sorted(
-            self._ledger.read(chunks.rows_in, extent), key=lambda r: r.state == State.UNSELECTED
+            self._ledger.read(extent_rows.rows_in, extent),
+            key=lambda r: r.state == State.UNSELECTED,
         )
         if rows and rows[0].key is not None:
             positions = np.array([row.position for row in rows])
@@ -165,17 +167,17 @@ class StepRecords:
         return Records.joined(found)
 
     def _of_run(self, run: RecordOrRun) -> Records:
-        block, positions = self._blocks.of(run), np.sort(positions_in(run))
+        chunk, positions = self._chunks.of(run), np.sort(positions_in(run))
 
         def column(name: str) -> Sequence[Any]:
             with contextlib.suppress(WriteConflict):  # No row has these records any more.
-                return self._blocks.of(run).column(run, name)
+                return self._chunks.of(run).column(run, name)
             return [None] * run.size
 
-        if not block.is_plain:
-            block.load("listing")
+        if not chunk.is_plain:
+            chunk.load("listing")
             return self._of([run], positions, column)
-        keys, digests = block.hashes(run)
+        keys, digests = chunk.hashes(run)
         numbers = {"keys": keys, "bare_keys": keys, "contents": digests, "positions": positions}
         owners = np.zeros(run.size, int)
         return Records([run], column, labels=paired(keys, digests), owners=owners, **numbers)

@@ -21,7 +21,7 @@ from ...storage.paths import remap
 from ...tasks.contract.task import Cells
 from ...tasks.rows.base import RowTask
 from ...tasks.rows.pieces import piece_id
-from ..diff.freshness import output_paths
+from ..diff.findings import output_paths
 from ..status.results import BLOCKED
 from .records import Records, picked
 from .rows import Endings, RowState, Shape, as_objects
@@ -89,7 +89,7 @@ class StepResults:
         self.ledger, self.step = ledger, step
         self.in_shard = functools.lru_cache(_OPEN_SHARDS)(self._open)
 
-    def _open(self, shard_id: int) -> lookup.Results:
+    def _open(self, shard_id: int) -> lookup.StoredResults:
         job = self.step.job
         assert job
         return lookup.results_in_shard(self.ledger, shard_id, job, self.step.task, job.recipe)

@@ -198,7 +198,7 @@ class StepScanner(Scanner):
             if not (reading := visit.reading):
                 continue
             if self.settings.selects_all and not reading.depends_on_more and visit.version:
-                reading.fingerprint = {"stamp": visit.version, "digest": visit.version}
+                reading.fingerprint = {"signature": visit.version, "digest": visit.version}
             if sees_all and reading.table and name in self.known:
                 first = self._deriver.origins.sections[name].first_position
                 kept = set((first + np.flatnonzero(visit.identities)).tolist())

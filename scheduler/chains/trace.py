@@ -15,7 +15,7 @@ from ...storage.inputs.tables import cell_text
 from ...storage.paths import remap
 from ...tasks.models.pins import revision_of
 from ...tasks.rows.base import drop_reason
-from ..diff.freshness import output_paths
+from ..diff.findings import output_paths
 from ..diff.ownership import REPEATS
 from .cells import RowCells
 from .derive import Deriver

@@ -50,7 +50,7 @@ def examine(task: Task, root: Path, path: str, *, is_table: bool, closely: bool)
         if text is None:
             return _unlabelled(task, file, path, found, is_table) if task.ungathers() else None
         label = Label.of(text)
-        listed = sound = unpack_rows(PartInfo, label.inventory)
+        listed = sound = unpack_rows(PartInfo, label.rows)
         is_damaged = False
         if closely:
             rows = [(key, part_checksum(part or b"")) for key, part in task.ungather(file)]
@@ -88,7 +88,7 @@ def register(db: Connection, found: Found, shard: ShardRow, job_id: int, token: 
         db, token, [piece | own for piece in edition_columns(found.entries(), digest, listing)]
     )
     packs.settle_edition(db, shard.id, token)
-    shards.set_stamp(db, shard.id, None)
+    shards.set_signature(db, shard.id, None)
     row = Reservation(
         shard.root_id, found.path, job_id, "", "", found.recipe, size, digest, token, True, None
     )

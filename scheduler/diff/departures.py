@@ -13,13 +13,14 @@ from ...db import Ledger, artifacts, records, runs, scans, stored_files, writes
 from ...db.rows import ArtifactRow, JobRow, RecordRow, RunRow
 from ...db.schema import COUNTED, LISTED, Mode, State
 from ...results.files import copy_to_store
-from ...storage.formats.block import Listed
+from ...storage.formats.chunk import Listed
 from ...storage.outputs.output import Writer
 from ..job_spec import JobSpec
 from ..paging import with_members
 from ..recovery import new_token
 from ..scan.row_changes import set_aside
-from .freshness import Root, output_paths
+from .findings import output_paths
+from .freshness import Root
 from .table_view import TableView
 
 _FILES_AT_ONCE = 256
@@ -200,7 +201,7 @@ class Departures:
 
 
 def _places(run: RunRow, members: Sequence[Listed]) -> runs.Places:
-    return {run.block_id: [member.position for member in members]} if members else {}
+    return {run.chunk_id: [member.position for member in members]} if members else {}
 
 
 def _chunks(files: Sequence[ArtifactRow]) -> Iterator[list[ArtifactRow]]:

@@ -24,9 +24,10 @@ from ...tasks import Source
 from ..job_spec import JobSpec
 from ..paging import pages
 from ..scan.entries import Entry, PlainRows, read_files
-from ..scan.reading import Input, stamp_of
+from ..scan.reading import Input, signature_of
 from ..status.status_reader import is_at_work
-from .freshness import Finding, Freshness, Reason, Root, output_paths
+from .findings import Finding, Reason, output_paths
+from .freshness import Freshness, Root
 from .numbering import prefixes_in
 from .origins import Origins
 from .other_jobs import SameInput
@@ -90,8 +91,10 @@ class Diff(ABC):
         self._expects_rows = bool(self.known)
         self.source_names = {row.id: name for name, row in self.known.items()}
         self._ownership = Ownership(self.sources, self.source_names, self.was_seen)
-        rivals = [job for job in spec.siblings if job.recipe != spec.recipe]
-        self.freshness = Freshness(ledger, spec, [job for job in rivals if is_at_work(ledger, job)])
+        other_writers = [job for job in spec.siblings if job.recipe != spec.recipe]
+        self.freshness = Freshness(
+            ledger, spec, [job for job in other_writers if is_at_work(ledger, job)]
+        )
         self.row_diff = RowDiff(ledger, self.settings, self.source_names, self._ownership)
         self.met_keys = HashIndex()
         """Of single records, and only where other jobs have written too."""
@@ -155,7 +158,11 @@ class Diff(ABC):
                 continue
             reading = self._read(name, table)
             is_mirrored = self.settings.selects_all and not reading.depends_on_more
-            if fingerprint and is_mirrored and fingerprint["stamp"] == stamp_of(reading.source):
+            if (
+                fingerprint
+                and is_mirrored
+                and fingerprint["signature"] == signature_of(reading.source)
+            ):
                 reading.fingerprint = fingerprint
         self.compare_rows_put_aside()
         if self.settings.limit:
@@ -190,7 +197,7 @@ class Diff(ABC):
         changed = [
             source
             for name, row in self.known.items()
-            if row.digest and not _has_stamp(source := self.sources.get(name), row.stamp)
+            if row.digest and not _has_signature(source := self.sources.get(name), row.signature)
         ]
         # A numbered row's file must not be replaced before the scan has seen where the row went.
         may_move = any(source and source.numbered for source in changed)
@@ -388,7 +395,7 @@ class Diff(ABC):
     def _read_files(self, entries: list[Entry], rows: dict[str, RecordRow], source: Source) -> None:
         def read(entry: Entry) -> None:
             row = rows.get(entry.key)
-            read_files(entry, (row.stamp, row.digest) if row else None, source)
+            read_files(entry, (row.signature, row.digest) if row else None, source)
 
         fan_out(read, [entry for entry in entries if not entry.problem])
 
@@ -446,7 +453,7 @@ class Diff(ABC):
                 [row for row in rows if not missing.isdisjoint(output_paths(row.outputs))],
                 reason,
             )
-            if rows and (rows[-1].segment, rows[-1].id) >= last:
+            if rows and (rows[-1].chunk_number, rows[-1].id) >= last:
                 return
 
     def pages_of(
@@ -470,8 +477,8 @@ class Diff(ABC):
             yield list(runs.of_source(self.ledger, source_id, states))
 
 
-def _has_stamp(source: Source | None, stamp: str | None) -> bool:
-    return source is not None and bool(source.deciding_files) and stamp_of(source) == stamp
+def _has_signature(source: Source | None, signature: str | None) -> bool:
+    return source is not None and bool(source.deciding_files) and signature_of(source) == signature
 
 
 def _has_files_of_its_own(entry: Entry) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...db.rows import PackRow
 from ...results.content import content_hashes
-from ...results.lookup import Results
+from ...results.lookup import StoredResults
 from ...results.upkeep import Choose
 from ...storage.formats.entries import Entries
 from ...storage.hashing import HashIndex, hashes_of, paired
@@ -27,7 +27,7 @@ from ..scan.entries import Entry
 
 class Handover:
     def __init__(
-        self, task: Task, results: Results, elsewhere: Results | None, *, is_table: bool
+        self, task: Task, results: StoredResults, elsewhere: StoredResults | None, *, is_table: bool
     ) -> None:
         """`elsewhere` are the results of the output that --reuse names."""
         self._task, self._is_table = task, is_table

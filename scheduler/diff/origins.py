@@ -18,7 +18,8 @@ from ...tasks import Record, Source
 from ..job_spec import JobSpec
 from ..paging import pages
 from ..scan.entries import entry_of, without_contents
-from .freshness import Finding, Reason, Root, output_paths
+from .findings import Finding, Reason, output_paths
+from .freshness import Root
 
 _COPY_SUFFIX = ".moved"
 

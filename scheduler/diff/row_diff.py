@@ -16,13 +16,13 @@ import numpy as np
 from ...common import chunk_size
 from ...common.parallel import fan_out
 from ...db import Ledger, runs
-from ...db.blocks import BlockReader
+from ...db.chunks import ChunkReader
 from ...db.rows import RunRow
 from ...db.schema import COUNTED, OPEN, State
 from ...results.lookup import labels_of
 from ...results.published import UNPROVEN
 from ...storage.digests import digest_value
-from ...storage.formats.block import Listed, positions_in
+from ...storage.formats.chunk import Listed, positions_in
 from ...storage.hashing import HashIndex, hashes_of, paired
 from ...storage.scratch import Scratch
 from ...tasks import Source
@@ -38,13 +38,13 @@ from ..scan.entries import (
 )
 from ..settings import Settings
 from ..status.results import has_files
-from .freshness import Finding, Reason, by_history
+from .findings import Finding, Reason, by_history
 from .ownership import KeyResolution, Ownership, as_key_conflict
 from .table_view import Filling, TableView
 from .verdicts import Listing, Stored, Verdict, are_repeats, compare
 
 Positions = dict[int, list[int]]
-"""Records, by block."""
+"""Records, by chunk."""
 
 
 class _Before(NamedTuple):
@@ -57,16 +57,16 @@ class _Before(NamedTuple):
     digest: str
     line: int | None
     files: str | None
-    stamp: str | None
+    signature: str | None
 
 
 @dataclass
 class RowWindow:
     source_id: int
     table: TableView
-    segments: tuple[int, int]
-    block_ids: set[int]
-    """The blocks in its segments. If they differ when it is applied, another scan came between."""
+    chunk_numbers: tuple[int, int]
+    chunk_ids: set[int]
+    """The chunks of those numbers. If they differ when it is applied, a scan came between."""
     kept: list[tuple[Entry, str]] = field(default_factory=list)
     """The unchanged records, each with its state."""
     done: int = 0
@@ -109,7 +109,7 @@ class RowDiff:
         self._before: Scratch | None = None
         self._seen = Scratch(5)
         self._seen_in_table = HashIndex()
-        self._blocks = BlockReader(ledger)
+        self._chunks = ChunkReader(ledger)
 
     def resolve_keys(self, entries: list[Entry], source: Source, source_id: int) -> KeyResolution:
         """Decide which record owns a key that several have: the one in the ledger, or the first."""
@@ -207,14 +207,17 @@ class RowDiff:
             ):
                 where = (source_id, run.shard_id, run.state)
                 for m in members:
-                    yield m.key, *where, m.position, m.digest, m.line, m.files, m.stamp
+                    yield m.key, *where, m.position, m.digest, m.line, m.files, m.signature
 
     def was_seen(self, keys: Sequence[str]) -> set[str]:
         return set(self._seen.get(keys))
 
     def _runs_around(self, entries: Sequence[Entry], source_id: int) -> Sequence[RunRow]:
-        segments = (entries[0].position // chunk_size.ROWS, entries[-1].position // chunk_size.ROWS)
-        return self._ledger.read(runs.in_segments, source_id, *segments)
+        chunk_numbers = (
+            entries[0].position // chunk_size.ROWS,
+            entries[-1].position // chunk_size.ROWS,
+        )
+        return self._ledger.read(runs.in_chunks, source_id, *chunk_numbers)
 
     def _by_position(self, around: Sequence[RunRow]) -> dict[int, tuple[RunRow, Listed]]:
         listed = with_members(self._ledger, (run for run in around if run.state != State.GONE))
@@ -226,7 +229,7 @@ class RowDiff:
 
         def read(entry: Entry) -> None:
             known = before.get(entry.key)
-            read_files(entry, known and (known.stamp, known.digest), source)
+            read_files(entry, known and (known.signature, known.digest), source)
 
         fan_out(read, with_files)
 
@@ -249,22 +252,22 @@ class RowDiff:
         window.new = list(rows.by_chunk(np.flatnonzero(verdicts == Verdict.NEW)))
         if shard_id and (window.found or window.new):
             window.shard_ids = {shard_id}
-            table.refuse_rivals(window.shard_ids)
+            table.refuse_other_writers(window.shard_ids)
         is_replaced = np.isin(stored.positions, rows.positions[moved])
-        positions, block_ids = stored.positions[is_replaced], stored.chunks[is_replaced]
-        for block_id in np.unique(block_ids).tolist():
-            window.replaced[block_id] = positions[block_ids == block_id].tolist()
+        positions, chunk_ids = stored.positions[is_replaced], stored.chunks[is_replaced]
+        for chunk_id in np.unique(chunk_ids).tolist():
+            window.replaced[chunk_id] = positions[chunk_ids == chunk_id].tolist()
         return window, verdicts != Verdict.UNCLEAR
 
     def _stored_in(self, some: Sequence[RunRow]) -> Stored:
         sizes = [run.size for run in some]
         is_done = [run.state == State.DONE and not run.outputs for run in some]
-        labels = (paired(*self._blocks.of(run).hashes(run)) for run in some)
+        labels = (paired(*self._chunks.of(run).hashes(run)) for run in some)
         return Stored(
             np.concatenate([np.empty(0, int), *(np.sort(positions_in(run)) for run in some)]),
             np.concatenate([np.empty(0, np.uint64), *labels]),
             np.repeat(np.array(is_done, bool), sizes),
-            np.repeat([run.block_id for run in some], sizes),
+            np.repeat([run.chunk_id for run in some], sizes),
         )
 
     def _window_at(
@@ -272,9 +275,9 @@ class RowDiff:
     ) -> tuple[RowWindow, list[RunRow]]:
         """A window with no changes yet, and the runs that reach into it."""
         first, last = int(positions[0]), int(positions[-1])
-        segments = (first // chunk_size.ROWS, last // chunk_size.ROWS)
-        around = self._ledger.read(runs.in_segments, source_id, *segments)
-        window = RowWindow(source_id, table, segments, {run.block_id for run in around})
+        chunk_numbers = (first // chunk_size.ROWS, last // chunk_size.ROWS)
+        around = self._ledger.read(runs.in_chunks, source_id, *chunk_numbers)
+        window = RowWindow(source_id, table, chunk_numbers, {run.chunk_id for run in around})
         before_end = (run for run in around if run.position <= last)
         return window, [run for run in before_end if positions_in(run).max() >= first]
 
@@ -287,10 +290,10 @@ class RowDiff:
         if table.shards_to_check or window.done != len(positions):
             return None
         for run in here:
-            block = self._blocks.of(run)
-            if run.state != State.DONE or run.outputs or block.window != digest:
+            chunk = self._chunks.of(run)
+            if run.state != State.DONE or run.outputs or chunk.window != digest:
                 return None
-            found.append(block.hashes(run))
+            found.append(chunk.hashes(run))
         hashes = np.hstack(found)
         return None if are_repeats(hashes[0], self._seen_in_table).any() else (window, hashes)
 
@@ -312,8 +315,8 @@ class RowDiff:
         """
         first, last = read[0].position, read[-1].position
         around = self._runs_around(read, source_id)
-        segments = (first // chunk_size.ROWS, last // chunk_size.ROWS)
-        window = RowWindow(source_id, table, segments, {run.block_id for run in around})
+        chunk_numbers = (first // chunk_size.ROWS, last // chunk_size.ROWS)
+        window = RowWindow(source_id, table, chunk_numbers, {run.chunk_id for run in around})
         old = self._by_position([run for run in around if run.position <= last])
         if old:
             old = {entry.position: old[entry.position] for entry in read if entry.position in old}
@@ -324,10 +327,10 @@ class RowDiff:
         keys = {entry.key for entry in fresh} if old else set()
         for position, (run, member) in old.items():
             is_replaced = table.is_whole or member.key in keys
-            (window.replaced if is_replaced else window.displaced)[run.block_id].append(position)
+            (window.replaced if is_replaced else window.displaced)[run.chunk_id].append(position)
         window.findings = [Finding(entry, None, Reason.NEW, None) for entry in fresh]
         self._compare_with_history(window, old)
-        self._find_homes(window, source)
+        self._find_shards(window, source)
         self._find_results(window, source)
         return window
 
@@ -354,7 +357,7 @@ class RowDiff:
                 fresh += [entry for entry in own if entry.position in old]
             selected = [entry.position for entry in valid if entry.selected]
             if not self._settings.selects_all and 0 < len(selected) < run.size:
-                window.straddling[run.block_id] += selected
+                window.straddling[run.chunk_id] += selected
         return sorted(fresh, key=lambda entry: entry.position)
 
     def _still_valid(self, run: RunRow, entries: list[Entry], table: TableView) -> list[Entry]:
@@ -404,29 +407,29 @@ class RowDiff:
                 finding.reason = by_history(finding.entry, known.state, known.digest)
                 finding.shard, finding.digest_before = known.shard_id, known.digest
 
-    def _find_homes(self, window: RowWindow, source: Source) -> None:
+    def _find_shards(self, window: RowWindow, source: Source) -> None:
         """Give each finding a shard.
 
         An id stays in its shard for good, whichever job put it there.
         """
         table, size = window.table, source.shard_size
-        homeless = [finding for finding in window.findings if finding.shard is None]
+        unplaced = [finding for finding in window.findings if finding.shard is None]
         if not size:
             for finding in window.findings:
                 finding.shard = table.only_shard or table.name
-        elif homeless:
-            if homes := table.homes_of([finding.entry.key for finding in homeless]):
-                for finding in homeless:
-                    finding.shard = homes.get(finding.entry.key)
-                homeless = [finding for finding in homeless if finding.shard is None]
-            if table.filling and homeless:
+        elif unplaced:
+            if placed := table.shards_of([finding.entry.key for finding in unplaced]):
+                for finding in unplaced:
+                    finding.shard = placed.get(finding.entry.key)
+                unplaced = [finding for finding in unplaced if finding.shard is None]
+            if table.filling and unplaced:
                 shard_id, held = table.filling
-                joining, homeless = homeless[: size - len(held)], homeless[size - len(held) :]
+                joining, unplaced = unplaced[: size - len(held)], unplaced[size - len(held) :]
                 window.extended = Filling(shard_id, held + [f.entry.key for f in joining])
                 for finding in joining:
                     finding.shard = shard_id
-            for first in range(0, len(homeless), size):
-                members = homeless[first : first + size]
+            for first in range(0, len(unplaced), size):
+                members = unplaced[first : first + size]
                 keys = [finding.entry.key for finding in members]
                 path = table.name.format(
                     f"{members[0].entry.position:08d}-{digest_value(keys)[:8]}"
@@ -439,7 +442,7 @@ class RowDiff:
     def _find_results(self, window: RowWindow, source: Source) -> None:
         table = window.table
         window.unwritten |= {f.shard or "" for f in window.findings if f.entry.problem}
-        table.refuse_rivals(window.shard_ids)
+        table.refuse_other_writers(window.shard_ids)
         table.touched |= window.shard_ids
         by_shard = collections.defaultdict(list)
         for finding in window.findings if window.shard_ids else ():
@@ -494,14 +497,14 @@ class RowDiff:
         digest = theirs.get(entry.key)
         if digest in (None, finding.digest_before) or entry.digest == NOT_YET_KNOWN:
             return
-        if entry.paths and not (entry.stamp or entry.problem):
+        if entry.paths and not (entry.signature or entry.problem):
             read_files(entry, None, source)
         if entry.digest != digest:
             finding.conflict = finding.conflict or Reason.OTHER_INPUT
 
 
 def _describes(listed: Listed, entry: Entry) -> bool:
-    now = (entry.key, entry.digest, entry.line, entry.outputs, entry.files, entry.stamp)
+    now = (entry.key, entry.digest, entry.line, entry.outputs, entry.files, entry.signature)
     return listed == (entry.position, *now)
 
 

@@ -1,4 +1,4 @@
-"""A table or a folder of shards as a scan finds it: its schema, its files and the homes of ids."""
+"""A table or a folder of shards as a scan finds it: its schema, files and ids."""
 
 import contextlib
 import fnmatch
@@ -13,12 +13,12 @@ from ...common.parallel import fan_out
 from ...db import Ledger, artifacts, jobs, packs, runs, scans, shards, writes
 from ...db.rows import PackRow, ShardRow, WriteProgressRow
 from ...db.schema import State
-from ...results.lookup import Results, results_in_tables
+from ...results.lookup import StoredResults, results_in_tables
 from ...results.outputs import output_at
 from ...results.published import UNPROVEN, Published
 from ...results.reading import file_of
 from ...results.writing import has_other_text_columns
-from ...storage.digests import digest_value, stamp_files
+from ...storage.digests import digest_value, signature_of_files
 from ...storage.hashing import HashIndex, paired
 from ...storage.outputs import open_output
 from ...storage.paths import STAGING_FOLDER, path_problem, remap
@@ -31,7 +31,8 @@ from ..scan.reading import is_whole_table
 from ..status.status_reader import is_at_work
 from . import adoption
 from .adoption import Found
-from .freshness import Reason, Root, how_recipes_differ, still_writing
+from .findings import Reason, how_recipes_differ
+from .freshness import Root, still_writing
 from .handover import Handover
 from .other_jobs import SameInput
 from .verdicts import Standing
@@ -83,7 +84,7 @@ class TableView:
         self.row = ledger.read(shards.tables_in, root.id or 0).get(self.name)
         self.id = self.row.id if self.row else 0
         self.shards: dict[int, ShardRow] = {}
-        self._homes, self._unindexed = Scratch(1), []
+        self._shard_ids, self._unindexed = Scratch(1), []
         self._extensions: dict[int, int] = {}
         self.filling: Filling | None = None
         """A new shard with room left, of a scan that gets its records a few at a time."""
@@ -112,7 +113,7 @@ class TableView:
             for job_id in sorted(ledger.read(scans.jobs_on_table, self.id) - {job_id})
             if (job := ledger.read(jobs.get, job_id))
         ]
-        self._rivals = [
+        self._other_writers = [
             j.id for j in self._others if j.recipe != spec.recipe and is_at_work(ledger, j)
         ]
         """The jobs that are writing here with another recipe."""
@@ -154,7 +155,7 @@ class TableView:
 
     def _sort_unknown(self, files: set[str], closely: bool) -> None:
         known = {shard.path for shard in self.shards.values() if shard.file_recipe is not None}
-        homes = {shard.path for shard in self.shards.values()}
+        placed = {shard.path for shard in self.shards.values()}
         unknown, task = sorted(files - known), self._spec.task
         # Old releases dropped a forgotten job's shards from the ledger, but not their artifacts.
         # Those are taken over unasked, by their labels.
@@ -166,7 +167,7 @@ class TableView:
                 found = adoption.examine(task, root, path, is_table=self.is_whole, closely=closely)
             if found and (found.recipe != UNPROVEN or self._spec.settings.adopt):
                 self.found.append(found)
-            elif path not in homes and not self.is_whole:
+            elif path not in placed and not self.is_whole:
                 self.strays.append(path)
         self._forgotten_recipes = {path: row.recipe for path, row in forgotten.items()}
 
@@ -179,7 +180,7 @@ class TableView:
         if (
             self.row
             and self.row.schema
-            and (is_in_use or self._has_work() or self._rivals or self.own)
+            and (is_in_use or self._has_work() or self._other_writers or self.own)
         ):
             held.insert(0, self.row.schema)
         ours = {"task": self._spec.task.name, "model": self._spec.models}
@@ -188,8 +189,8 @@ class TableView:
         if any(write.schema is None for write in self.own.values()):
             return None  # The job is older than schemas.
         theirs = next((each for each in held if each != schema), None)
-        if theirs and self._rivals:
-            raise still_writing(self._rivals[0])
+        if theirs and self._other_writers:
+            raise still_writing(self._other_writers[0])
         if theirs and (is_in_use or self.found):
             names = [name for name in theirs | schema if theirs.get(name) != schema.get(name)]
             self.differences = [
@@ -242,15 +243,17 @@ class TableView:
 
     def _find_shards_to_check(self, own: Iterable[WriteProgressRow]) -> set[int]:
         own, found = list(own), set()
-        stamps = fan_out(self._stamp_of, [write.path for write in own])
+        signatures = fan_out(self._signature_of, [write.path for write in own])
         lacking = {pack.shard_id for pack in self._packs if pack.file and not self._is_usable(pack)}
         editions = {pack.shard_id: pack for pack in self._packs if not pack.file}
-        for write, stamp in zip(own, stamps, strict=True):
-            is_as_left = stamp and write.checksum and write.checksum == write.file_checksum
+        for write, signature in zip(own, signatures, strict=True):
+            is_as_left = signature and write.checksum and write.checksum == write.file_checksum
             awaits_first = write.checksum is None and write.changes > write.written
             may_lack = write.has_done and not (is_as_left or awaits_first)
-            is_taken = stamp and write.file_recipe != self._spec.recipe and not write.may_overwrite
-            is_changed = is_as_left and stamp != write.stamp
+            is_taken = (
+                signature and write.file_recipe != self._spec.recipe and not write.may_overwrite
+            )
+            is_changed = is_as_left and signature != write.signature
             is_short = write.id in lacking and not is_as_left
             if may_lack or is_taken or is_changed or is_short:
                 found.add(write.id)
@@ -259,9 +262,13 @@ class TableView:
                 self.with_other_columns.add(write.id)
         return found | self.with_other_columns
 
-    def _stamp_of(self, path: str) -> str | None:
+    def _signature_of(self, path: str) -> str | None:
         with contextlib.suppress(FileNotFoundError):
-            return stamp_files([self.root.output.root / path]) if path in self._present else None
+            return (
+                signature_of_files([self.root.output.root / path])
+                if path in self._present
+                else None
+            )
         return None
 
     def _is_unlike(self, edition: PackRow | None) -> bool:
@@ -287,7 +294,7 @@ class TableView:
         return pack.checksum == shard.file_checksum or self.published(shard.id).has(pack)
 
     @functools.cached_property
-    def results(self) -> Results:
+    def results(self) -> StoredResults:
         """The results of the job's recipe, as the scan first finds them."""
         unusable = {pack.id for pack in self._packs if not self._is_usable(pack)}
         lacking = {pack.shard_id for pack in self._packs if pack.file and pack.id in unusable}
@@ -301,7 +308,7 @@ class TableView:
             ]
 
         options = self._spec.fields["options"]
-        return Results(self._ledger, list_packs, options, reads_copies=True)
+        return StoredResults(self._ledger, list_packs, options, reads_copies=True)
 
     @functools.cached_property
     def handover(self) -> Handover:
@@ -370,23 +377,23 @@ class TableView:
         recipes |= {found.recipe for found in self.found}
         is_unknown = self.is_whole and self._present and not self.shards
         is_shared = not self.is_whole and self._other_inputs
-        return bool(self._rivals or is_unknown or is_shared or recipes - {self._spec.recipe})
+        return bool(self._other_writers or is_unknown or is_shared or recipes - {self._spec.recipe})
 
-    def refuse_rivals(self, shard_ids: Collection[int]) -> None:
-        for job_id in self._rivals:
+    def refuse_other_writers(self, shard_ids: Collection[int]) -> None:
+        for job_id in self._other_writers:
             if any(write.id in shard_ids for write in self._ledger.read(writes.of_job, job_id)):
                 raise still_writing(job_id)
 
-    def homes_of(self, keys: Collection[str]) -> dict[str, int]:
-        """The home shard of each id that has one."""
+    def shards_of(self, keys: Collection[str]) -> dict[str, int]:
+        """The shard of each id that has one."""
         while self._unindexed:
             shard_id = self._unindexed.pop(0)
             if shard_id > 0:
                 held = self._ledger.read(shards.keys_of, shard_id)
             else:
                 held = [info.key for info in self._found_as(shard_id).rows]
-            self._homes.add((key, shard_id) for key in held)
-        return {key: shard_id for key, (shard_id,) in self._homes.get(keys).items()}
+            self._shard_ids.add((key, shard_id) for key in held)
+        return {key: shard_id for key, (shard_id,) in self._shard_ids.get(keys).items()}
 
     def assume_taken_over(self) -> None:
         """Treat the found files as shards, under negative ids. A plan cannot register them."""
@@ -419,7 +426,7 @@ class TableView:
             return self._contents_with(None, self._found_as(shard_id).recipe, is_there=True)
         file = self.published(shard_id)
         contents = self._contents_with(file.checksum, file.recipe, is_there=file.is_there)
-        is_as_left = file.is_intact and file.stamp == file.shard.stamp
+        is_as_left = file.is_intact and file.signature == file.shard.signature
         return contents._replace(needs_write=not is_as_left or self._is_unlike(file.edition[0]))
 
     def _contents_with(self, digest: str | None, recipe: str | None, *, is_there: bool) -> Contents:

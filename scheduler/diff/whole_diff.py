@@ -7,11 +7,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from ...db import artifacts, records, runs, scans
-from ...db.blocks import BlockReader
+from ...db.chunks import ChunkReader
 from ...db.rows import JobRow, RecordRow, RunRow, ShardRow, SourceRow
 from ...db.schema import LISTED, State
 from ...results.lookup import labels_of
-from ...storage.formats.block import Listed
+from ...storage.formats.chunk import Listed
 from ...storage.formats.label import PartInfo
 from ...storage.hashing import HashIndex, hashes_of
 from ...storage.paths import to_path
@@ -193,9 +193,9 @@ class WholeDiff(Diff):
 
     def keys_that_stay(self, table: TableView) -> HashIndex:
         if table.is_whole:
-            blocks, unread = BlockReader(self.ledger), self._unread_sources
+            chunks, unread = ChunkReader(self.ledger), self._unread_sources
             listed = (run for id_ in unread for run in runs.of_source(self.ledger, id_, LISTED))
-            return HashIndex(blocks.of(run).hashes(run)[0] for run in listed)
+            return HashIndex(chunks.of(run).hashes(run)[0] for run in listed)
         departures = Departures(self.ledger, self.spec, self.job_id)
         if self.settings.selects_all and not self.settings.append:
             self._add_departed_rows(departures, table)

@@ -13,7 +13,7 @@ import orjson
 from ...common import chunk_size
 from ...db import bad_input
 from ...db.sql import storable, storable_message
-from ...storage.digests import digest_bytes, digest_files, stamp_files
+from ...storage.digests import digest_bytes, digest_files, signature_of_files
 from ...storage.hashing import hashes_of
 from ...storage.inputs.embedded import pack_files, unpack_files
 from ...storage.paths import path_problem
@@ -42,7 +42,7 @@ class Entry:
     """Why its input is bad, if it is. Such a record fails without being tried."""
     files: str | None = None
     paths: Sequence[Path] = ()
-    stamp: str | None = None
+    signature: str | None = None
     selected: bool = True
     is_numbered: bool = False
 
@@ -183,10 +183,10 @@ def with_contents(digest: str, paths: Sequence[Path]) -> str:
 
 
 def read_files(entry: Entry, known: tuple[str | None, str] | None, source: Source) -> None:
-    """Bring an entry's files into its digest, unless their known (stamp, digest) still holds."""
+    """Bring an entry's files into its digest, unless a known (signature, digest) holds."""
     try:
-        entry.stamp = stamp_files(entry.paths)
-        if known and known[0] == entry.stamp and known[1].startswith(entry.digest):
+        entry.signature = signature_of_files(entry.paths)
+        if known and known[0] == entry.signature and known[1].startswith(entry.digest):
             entry.digest = known[1]
         else:
             entry.digest = with_contents(entry.digest, entry.paths)

@@ -19,7 +19,7 @@ from ...common.errors import BatchmillError, InputError, describe
 from ...db.rows import SourceRow
 from ...db.sql import storable
 from ...storage.cells import compact_json
-from ...storage.digests import checksum, digest_files, digest_value, stamp_files
+from ...storage.digests import checksum, digest_files, digest_value, signature_of_files
 from ...storage.inputs.columns import Unread
 from ...storage.inputs.remarks import collecting
 from ...tasks import Record, Skipped, Source, Task
@@ -48,13 +48,13 @@ def sources_by_name(sources: Iterable[Source]) -> dict[str, Source]:
     return found
 
 
-def stamp_of(source: Source) -> str:
-    """The stamp of the files that decide a source's records. Empty if one is missing."""
+def signature_of(source: Source) -> str:
+    """The signature of the files that decide a source's records. Empty if one is missing."""
     try:
-        stamp = stamp_files(source.deciding_files)
+        signature = signature_of_files(source.deciding_files)
     except FileNotFoundError:
         return ""
-    return stamp if source.file else digest_value([stamp, _names_of(source)])
+    return signature if source.file else digest_value([signature, _names_of(source)])
 
 
 def digest_of(source: Source) -> str:
@@ -101,7 +101,7 @@ class Input:
         return self._allowance == 0 and not is_needed
 
     def fingerprint(self, name: str, known: SourceRow | None) -> dict[str, str]:
-        """The stamp and digest of a source's file, from before it was first read."""
+        """The signature and digest of a source's file, from before it was first read."""
         if name not in self._fingerprints:
             self._fingerprints[name] = self._take_fingerprint(self.sources[name], known)
         return self._fingerprints[name]
@@ -111,11 +111,11 @@ class Input:
             return {}
         if source.file and not source.file.is_file():
             raise InputError(f"{source.file} is not a file. Check the path.")
-        stamp = stamp_of(source)
-        if known and known.digest and known.stamp == stamp:
-            return {"stamp": stamp, "digest": known.digest}
+        signature = signature_of(source)
+        if known and known.digest and known.signature == signature:
+            return {"signature": signature, "digest": known.digest}
         is_of_use = self._settings.selects_all or is_whole_table(source) or (known and known.digest)
-        return {"stamp": stamp, "digest": digest_of(source) if is_of_use else ""}
+        return {"signature": signature, "digest": digest_of(source) if is_of_use else ""}
 
     def windows(self, name: str, skip: Skip | None = None) -> Iterator[Window]:
         self._skip = None if self.is_reading_ahead else skip

@@ -13,23 +13,22 @@ from ...db import Ledger, runs, shards, writes
 from ...db.records import WriteConflict
 from ...db.runs import NewRun, RunState
 from ...db.schema import LISTED, Mode, State
-from ...storage.formats.block import NewBlock
+from ...storage.formats.chunk import NewChunk
 from ...storage.scratch import Scratch
 from ..diff import adoption
-from ..diff.freshness import Finding
+from ..diff.findings import Finding, state_for
 from ..diff.row_diff import RowWindow
 from ..diff.table_view import Filling, TableView
 from ..settings import Settings
 from ..status.results import differs
 from .entries import PlainRows, in_batch_order
 
-_BLOCK_CHARS = 16 << 20
+_CHUNK_CHARS = 16 << 20
 _DONE = (State.DONE, Mode.COMPUTE)
-Decide = Callable[[Finding], tuple[State, Mode]]
 
 
-class _PlannedBlock(NamedTuple):
-    block: NewBlock
+class _PlannedChunk(NamedTuple):
+    chunk: NewChunk
     runs: list[tuple[int | str, RunState, list[int]]]
     """Each run's shard, its state and its positions. A shard that is yet to be added is a path."""
 
@@ -53,8 +52,8 @@ class RowChanges:
         arrivals, taken = [], Scratch(0)
         for found in table.found:
             held = [] if table.is_whole else [info.key for info in found.rows]
-            homed = table.homes_of(held).keys() | taken.get(held).keys()
-            keys = [key for key in dict.fromkeys(held) if key not in homed]
+            placed = table.shards_of(held).keys() | taken.get(held).keys()
+            keys = [key for key in dict.fromkeys(held) if key not in placed]
             taken.add(zip(keys))
             is_flawed = found.is_damaged or len(keys) < len(held)
             arrivals.append((found, shards.pack_keys(keys), is_flawed))
@@ -66,7 +65,7 @@ class RowChanges:
             as_found = (table.row.schema if table.row else None, table.shard_counts)
             if (row.schema, shards.counts(db, row.id)) != as_found:
                 raise WriteConflict
-            register_source(db, row.id)  # From here on, other jobs take this one for a rival.
+            register_source(db, row.id)  # From here on, other jobs see that this one is writing.
             if table.is_whole and not ids:
                 ids[table.name] = shards.add(db, row.id, table.name, None)
             for found, keys, is_flawed in arrivals:
@@ -100,13 +99,13 @@ class RowChanges:
         writes.register(db, self._job_id, dict.fromkeys(registered), **values)
         writes.request(db, self._job_id, due)
 
-    def apply(self, window: RowWindow, decide: Decide) -> None:
-        blocks = [_block_of(some, decide) for some in _by_block(window.findings)]
+    def apply(self, window: RowWindow) -> None:
+        chunks = [_chunk_of(some, self._settings) for some in _by_chunk(window.findings)]
         mode = Mode.OVERWRITE if self._settings.overwrite else Mode.COMPUTE
         for some, state in [(window.new, (State.PENDING, mode)), (window.found, _DONE)]:
-            blocks += (_block_of_plain_rows(rows, min(window.shard_ids), *state) for rows in some)
+            chunks += (_chunk_of_plain_rows(rows, min(window.shard_ids), *state) for rows in some)
         Failpoint.BEFORE_ROWS_APPLIED.reach()
-        grown = self._ledger.write(self._apply, window, blocks)
+        grown = self._ledger.write(self._apply, window, chunks)
         window.table.note_added([shard.shard_id for shard in grown])
         for shard in grown:
             window.table.filling = shard if self._has_room(shard) else None
@@ -115,7 +114,7 @@ class RowChanges:
         return len(shard.keys) < self.fills_to
 
     def _apply(
-        self, db: Connection, window: RowWindow, blocks: list[_PlannedBlock]
+        self, db: Connection, window: RowWindow, chunks: list[_PlannedChunk]
     ) -> list[Filling]:
         """Gives the shards that are new or have gained ids."""
         table, job_id = window.table, self._job_id
@@ -124,12 +123,12 @@ class RowChanges:
         counts = shards.counts(db, table.id)
         if (window.new_shards or window.extended) and counts != table.shard_counts:
             raise WriteConflict
-        if runs.block_ids(db, window.source_id, *window.segments) != window.block_ids:
+        if runs.chunk_ids(db, window.source_id, *window.chunk_numbers) != window.chunk_ids:
             raise WriteConflict
         # A row that was found current may be on its way out of a shard that is being written.
         checksums = {id_: table.contents_of(id_).checksum for id_ in window.shard_ids}
         unwritten = window.unwritten | shards.lock_changed(db, checksums)
-        if table.is_whole and (blocks or window.replaced):
+        if table.is_whole and (chunks or window.replaced):
             unwritten = set(table.shards)
             writes.revoke_writers(db, job_id, table.shards)
         runs.isolate(db, window.straddling, LISTED)
@@ -143,9 +142,9 @@ class RowChanges:
         def id_of(shard: Any) -> int:
             return ids.get(shard) or shard
 
-        for block, planned in blocks:
+        for chunk, planned in chunks:
             placed = [NewRun(id_of(shard), state, order) for shard, state, order in planned]
-            runs.add(db, job_id, window.source_id, block, placed)
+            runs.add(db, job_id, window.source_id, chunk, placed)
         values = self._write_values(table)
         writes.register(db, job_id, checksums, **values)
         grown = [Filling(ids[path], keys) for path, keys in window.new_shards.items()]
@@ -181,26 +180,26 @@ def set_aside(db: Connection, places: runs.Places) -> None:
     runs.set_state(db, ids, state=State.GONE, mode=Mode.COMPUTE, **nothing)
 
 
-def _by_block(findings: list[Finding]) -> list[list[Finding]]:
+def _by_chunk(findings: list[Finding]) -> list[list[Finding]]:
     found = []
     for _, grouped in itertools.groupby(findings, lambda f: f.entry.position // chunk_size.ROWS):
-        segment = list(grouped)
-        step = max(1, len(segment) * _BLOCK_CHARS // sum([len(f.entry.data) for f in segment]))
-        found += [segment[first : first + step] for first in range(0, len(segment), step)]
+        some = list(grouped)
+        step = max(1, len(some) * _CHUNK_CHARS // sum([len(f.entry.data) for f in some]))
+        found += [some[first : first + step] for first in range(0, len(some), step)]
     return found
 
 
-def _block_of(findings: list[Finding], decide: Decide) -> _PlannedBlock:
-    # Findings that are alike are decided once, since a block has thousands.
+def _chunk_of(findings: list[Finding], settings: Settings) -> _PlannedChunk:
+    # Findings that are alike are decided once, since a chunk has thousands.
     listed, groups = [], collections.defaultdict(list)
     for f in findings:
         e = f.entry
-        listed.append((e.position, e.key, e.digest, e.line, e.outputs, e.files, e.stamp))
+        listed.append((e.position, e.key, e.digest, e.line, e.outputs, e.files, e.signature))
         groups[f.shard, f.reason, f.is_copy, f.has_files, f.result, e.selected, e.problem].append(f)
     by_run = collections.defaultdict(list)
     for alike in groups.values():
         first = alike[0]
-        state, mode = decide(first)
+        state, mode = state_for(first, settings)
         error = first.entry.problem if state == State.FAILED else None
         common = RunState(state.value, mode.value, error, first.result, int(differs(first.result)))
         # Selected records get runs of their own, since a claim takes or leaves a run as a whole.
@@ -210,13 +209,13 @@ def _block_of(findings: list[Finding], decide: Decide) -> _PlannedBlock:
         for (shard, common, _), entries in by_run.items()
     ]
     data = "\n".join([finding.entry.data for finding in findings])  # JSON has no line breaks.
-    return _PlannedBlock(NewBlock.of(list(zip(*listed, strict=True)), data.encode()), planned)
+    return _PlannedChunk(NewChunk.of(list(zip(*listed, strict=True)), data.encode()), planned)
 
 
-def _block_of_plain_rows(rows: PlainRows, shard_id: int, state: State, mode: Mode) -> _PlannedBlock:
+def _chunk_of_plain_rows(rows: PlainRows, shard_id: int, state: State, mode: Mode) -> _PlannedChunk:
     positions, nothing = rows.positions.tolist(), [None] * len(rows)
     columns = [positions, rows.keys, rows.digests, rows.lines, nothing, nothing, nothing]
-    block = NewBlock.of(columns, b"\n".join(rows.data))
-    block = block._replace(hashes=rows.hashes.tobytes(), window=rows.window)
+    chunk = NewChunk.of(columns, b"\n".join(rows.data))
+    chunk = chunk._replace(hashes=rows.hashes.tobytes(), window=rows.window)
     common = RunState(state.value, mode.value, None, None, 0)
-    return _PlannedBlock(block, [(shard_id, common, positions)])
+    return _PlannedChunk(chunk, [(shard_id, common, positions)])

@@ -17,10 +17,10 @@ from ...db.schema import LISTED, OPEN, Mode, State
 from ...results import upkeep
 from ...results.importing import import_published
 from ...results.upkeep import Choose
-from ...storage.formats.block import positions_of
+from ...storage.formats.chunk import positions_of
 from ...storage.outputs.output import Writer
 from ..diff.diff import Reading, Window
-from ..diff.freshness import Finding, Reason
+from ..diff.findings import Finding, Reason, state_for
 from ..diff.numbering import take_prefix
 from ..diff.ownership import REPEATS
 from ..diff.row_diff import RowWindow
@@ -41,14 +41,14 @@ _BASIC_COLUMNS = (
     "source_id",
     "key",
     "position",
-    "segment",
+    "chunk_number",
     "line",
     "data",
     "digest",
     "outputs",
     "declared",
 )
-_FILE_COLUMNS = ("files", "stamp")
+_FILE_COLUMNS = ("files", "signature")
 _STATE_COLUMNS = ("state", "mode", "error", "result", "differs", "origin")
 
 
@@ -184,8 +184,10 @@ class Scanner(WholeDiff):
         """Give a table its store, with the results that only its files have. True if new."""
         assert table.row
         has_moved = place_packs(self.ledger, self.spec, table.root, table.row)
-        unstamped = (shard for shard in table.shards.values() if not (shard.stamp or shard.writer))
-        to_import = [shard.id for shard in unstamped if shard.file_recipe == self.spec.recipe]
+        unchecked = (
+            shard for shard in table.shards.values() if not (shard.signature or shard.writer)
+        )
+        to_import = [shard.id for shard in unchecked if shard.file_recipe == self.spec.recipe]
         if to_import and (job := self.ledger.read(jobs.get, self.job_id)):
             with upkeep_token(self.ledger, table.row.root_id) as token:
                 for shard_id in to_import:
@@ -208,16 +210,8 @@ class Scanner(WholeDiff):
 
     def act_on_rows(self, window: RowWindow) -> None:
         if window.has_changes:
-            self._row_changes.apply(window, self._state_of_row)
+            self._row_changes.apply(window)
             self._on_work()
-
-    def _state_of_row(self, finding: Finding) -> tuple[State, Mode]:
-        if finding.entry.problem and finding.entry.selected:  # The shard's write drops its old row.
-            return State.FAILED, Mode.COMPUTE
-        state, mode = self._state_of(finding)
-        if mode == Mode.ADOPT and not finding.has_files:
-            mode = Mode.COMPUTE
-        return state, mode
 
     def _set_departed_rows_aside(self) -> None:
         """Set aside the rows beyond their source's end. Moved rows do not count as gone."""
@@ -234,7 +228,7 @@ class Scanner(WholeDiff):
             for run, _, met in self.unmet_rows(source.id, [State.GONE]):
                 if met:
                     self.ledger.write(
-                        _drop_gone, {run.block_id: [member.position for member in met]}
+                        _drop_gone, {run.chunk_id: [member.position for member in met]}
                     )
 
     def remove_rows(
@@ -242,12 +236,12 @@ class Scanner(WholeDiff):
         source_id: int,
         kept: Container[int],
         whole_tables: Container[int],
-        first_segment: int = 0,
+        first_chunk: int = 0,
     ) -> None:
         """Take the rows of a source out of the job, but for those at the `kept` positions."""
-        for run in runs.of_source(self.ledger, source_id, LISTED, first_segment):
+        for run in runs.of_source(self.ledger, source_id, LISTED, first_chunk):
             if leaving := [place for place in positions_of(run) if place not in kept]:
-                places = {run.block_id: leaving}
+                places = {run.chunk_id: leaving}
                 if run.shard_id in whole_tables:
                     self.ledger.write(self._row_changes.cut_off, [run.shard_id], places)
                 else:
@@ -291,7 +285,7 @@ class Scanner(WholeDiff):
 
     def _decide(self, finding: Finding, source_id: int, changes: _Changes) -> None:
         entry, row = finding.entry, finding.row
-        state, mode = self._state_of(finding)
+        state, mode = state_for(finding, self.settings)
         result = finding.result
         outcome = (
             state.value,
@@ -305,7 +299,7 @@ class Scanner(WholeDiff):
             changes.added.append(
                 (self.job_id, source_id, entry.key, entry.position,
                  entry.position // chunk_size.ROWS, entry.line, entry.data, entry.digest,
-                 finding.outputs, entry.declared, entry.files, entry.stamp, *outcome)
+                 finding.outputs, entry.declared, entry.files, entry.signature, *outcome)
             )  # fmt: skip
         elif not _is_up_to_date(row, entry, state, mode):
             content = {"data": entry.data, "digest": entry.digest, "outputs": finding.outputs}
@@ -316,22 +310,6 @@ class Scanner(WholeDiff):
             )
         elif _has_moved(row, entry, source_id):
             changes.moved.append({"record_id": row.id, **_place(entry, source_id)})
-
-    def _state_of(self, finding: Finding) -> tuple[State, Mode]:
-        entry, settings = finding.entry, self.settings
-        if not finding.reason:
-            return State.DONE, Mode.COMPUTE
-        if not entry.selected:
-            return State.UNSELECTED, Mode.COMPUTE
-        if entry.problem and finding.has_files:  # A worker must first move its old files away.
-            return State.PENDING, Mode.REJECT
-        if entry.problem:
-            return State.FAILED, Mode.COMPUTE
-        if finding.is_copy:
-            return State.PENDING, Mode.MOVE
-        if settings.adopt and finding.reason == Reason.UNKNOWN_FILE:
-            return State.PENDING, Mode.ADOPT
-        return State.PENDING, Mode.OVERWRITE if settings.overwrite else Mode.COMPUTE
 
     def redo(self, rows: Sequence[RecordOrRun], reason: Reason) -> None:
         if rows:
@@ -350,16 +328,16 @@ def _place(entry: Entry, source_id: int) -> dict[str, Any]:
     return {
         "source_id": source_id,
         "position": entry.position,
-        "segment": entry.position // chunk_size.ROWS,
+        "chunk_number": entry.position // chunk_size.ROWS,
         "line": entry.line,
         "files": entry.files,
-        "stamp": entry.stamp,
+        "signature": entry.signature,
     }
 
 
 def _has_moved(row: RecordRow, entry: Entry, source_id: int) -> bool:
-    now = (source_id, entry.position, entry.line, entry.files, entry.stamp)
-    return (row.source_id, row.position, row.line, row.files, row.stamp) != now
+    now = (source_id, entry.position, entry.line, entry.files, entry.signature)
+    return (row.source_id, row.position, row.line, row.files, row.signature) != now
 
 
 def _is_up_to_date(row: RecordRow, entry: Entry, state: State, mode: Mode) -> bool:

@@ -18,7 +18,7 @@ from ...storage.outputs import open_output
 from ...storage.paths import remap
 from ...tasks import Task
 from ...tasks.models.pins import revision_of
-from ..diff.freshness import output_paths
+from ..diff.findings import output_paths
 from ..paging import pages, runs_of, with_members
 from .row_audit import REPLACED, Damage, TableAudit
 

@@ -53,7 +53,7 @@ class Situation:
             return Diagnosis("scanning", self._obstacle() if self.has_work else None)
         cause = self.scans[0].error or "Its process has ended."
         broken = f"The scan of the input was interrupted. {cause} The same command completes it."
-        if self.before:  # A follower's errors name their own way out.
+        if self.before:  # A later step's errors name their own way out.
             broken = cause
         if self._is_idle():
             return Diagnosis("incomplete", broken)

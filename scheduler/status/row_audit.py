@@ -11,7 +11,7 @@ from ...common import processes
 from ...db import Ledger, artifacts, packs, runs, shards, writes
 from ...db.rows import JobRow, PackRow, ShardRow, WriteRow
 from ...db.schema import State
-from ...results.lookup import Results, labels_of
+from ...results.lookup import StoredResults, labels_of
 from ...results.published import Published
 from ...results.reading import salvaging
 from ...storage.formats.entries import part_checksum
@@ -43,7 +43,7 @@ class TableAudit:
         self._own = {write.id: write for write in own}
         self._task = task if task and task.ungathers() else None
         self._output = open_output(remap(self._table.location))
-        self._homes: Scratch | None = None
+        self._shard_ids: Scratch | None = None
         self.mended = 0
         """Records that were reopened, and files that are to be written again or were moved away."""
 
@@ -115,12 +115,12 @@ class TableAudit:
             held = _rows_in(published, self._task)
         else:
             held = [(info.key, info) for info in published.rows.values() if published.is_intact]
-        at_home = set(self._ledger.read(shards.keys_of, published.shard.id))
+        in_own_shard = set(self._ledger.read(shards.keys_of, published.shard.id))
         sound, problems = {}, {}
         for key, info in held:
-            if key in sound or (key not in at_home and self._has_home(key)):
+            if key in sound or (key not in in_own_shard and self._has_shard(key)):
                 problems[key] = "doubled"
-            elif key not in at_home:
+            elif key not in in_own_shard:
                 problems[key] = "foreign"
             elif info is None:
                 problems[key] = "stale"
@@ -131,17 +131,17 @@ class TableAudit:
             self._flaw(k, path, f'the row "{k}" is {why}') for k, why in problems.items()
         ]
 
-    def _has_home(self, key: str) -> bool:
-        if self._homes is None:
-            self._homes = Scratch(0)
+    def _has_shard(self, key: str) -> bool:
+        if self._shard_ids is None:
+            self._shard_ids = Scratch(0)
             for shard in self._ledger.read(shards.of_table, self._table.table_id):
-                self._homes.add(zip(self._ledger.read(shards.keys_of, shard.id)))
-        return bool(self._homes.get([key]))
+                self._shard_ids.add(zip(self._ledger.read(shards.keys_of, shard.id)))
+        return bool(self._shard_ids.get([key]))
 
     def _find_lost(
         self, published: Published, sound: dict[str, PartInfo], flaws: list[Damage]
     ) -> dict[int, list[int]]:
-        """The job's done records that have no row, by block.
+        """The job's done records that have no row, by chunk.
 
         Their flaws are appended to `flaws`.
         """
@@ -150,7 +150,7 @@ class TableAudit:
             listed = self._ledger.read(packs.of_shard, published.shard.id)
             return [pack for pack in listed if pack.file and pack.recipe == self._job.recipe]
 
-        in_packs = Results(self._ledger, list_packs, self._job.options)
+        in_packs = StoredResults(self._ledger, list_packs, self._job.options)
         own = self._ledger.read(runs.of_shard, self._job.id, published.shard.id)
         lost, flawed = collections.defaultdict(list), {flaw.key for flaw in flaws}
         write, theirs = self._own[published.shard.id], None
@@ -166,7 +166,7 @@ class TableAudit:
                     flaws.append(self._flaw(key, published.shard.path, REPLACED))
                     continue
                 if not is_packed:
-                    lost[run.block_id].append(member.position)
+                    lost[run.chunk_id].append(member.position)
                 if key not in flawed:
                     problem = f'the row "{key}" is {"stale" if row else "missing"}'
                     flaws.append(self._flaw(key, published.shard.path, problem))

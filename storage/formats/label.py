@@ -8,6 +8,7 @@ import orjson
 from isal import isal_zlib
 
 Fields = TypeVar("Fields", bound=tuple)
+_ROWS = "inventory"  # As published shards have it.
 
 
 class PartInfo(NamedTuple):
@@ -25,16 +26,16 @@ class Label(NamedTuple):
 
     recipe: str
     schema: dict[str, Any] | None
-    inventory: bytes
+    rows: bytes
 
     def text(self) -> str:
-        inventory = base64.b64encode(self.inventory).decode()
-        return orjson.dumps(self._asdict() | {"inventory": inventory}).decode()
+        rows = base64.b64encode(self.rows).decode()
+        return orjson.dumps({"recipe": self.recipe, "schema": self.schema, _ROWS: rows}).decode()
 
     @classmethod
     def of(cls, text: str) -> "Label":
         found = orjson.loads(text)
-        return cls(found["recipe"], found["schema"], base64.b64decode(found["inventory"]))
+        return cls(found["recipe"], found["schema"], base64.b64decode(found[_ROWS]))
 
 
 def pack_rows(rows: Sequence[Sequence[Any]]) -> bytes:

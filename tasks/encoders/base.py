@@ -33,7 +33,7 @@ from .. import (
 from ..models import Deferred
 from ..reading import ReadsTables, image_in
 from . import cells, parquet_shards, safetensors_shards, webdataset_shards
-from .parts import Layout, SaveDtype, narrowed, widened
+from .parts import PartFormat, SaveDtype, narrowed, widened
 from .shard_columns import ShardColumns
 
 _PRECISION_SAMPLE = 16
@@ -93,8 +93,8 @@ class EncoderTask(ReadsTables):
         raise NotImplementedError
 
     @functools.cached_property
-    def _layout(self) -> Layout:
-        return Layout(self.column, self.save_dtype, bool(self.keep_columns))
+    def _part_format(self) -> PartFormat:
+        return PartFormat(self.column, self.save_dtype, bool(self.keep_columns))
 
     @functools.cached_property
     def _columns(self) -> ShardColumns:
@@ -183,9 +183,9 @@ class EncoderTask(ReadsTables):
 
     def _part(self, record: Record, array: np.ndarray) -> bytes:
         if not self.keep_columns:
-            return self._layout.pack(array, b"")
+            return self._part_format.pack(array, b"")
         kept = [cells.resolve(cell, record.files) for cell in record.data[1:]]
-        return self._layout.pack(array, orjson.dumps(kept))
+        return self._part_format.pack(array, orjson.dumps(kept))
 
     def without_kept_cells(self, data: Sequence[str], /) -> Sequence[str]:
         if not self.keep_columns:
@@ -193,7 +193,7 @@ class EncoderTask(ReadsTables):
         return [orjson.dumps((orjson.loads(each) or [None])[0]).decode() for each in data]
 
     def reused_part(self, record: Record, part: bytes, kept: Sequence[str] | None, /) -> bytes:
-        return self._part(record, self._layout._replace(has_cells=bool(kept)).array(part))
+        return self._part(record, self._part_format._replace(has_cells=bool(kept)).array(part))
 
     def holds_array(self, part: bytes, /) -> bool:
         return True
@@ -235,10 +235,10 @@ class EncoderTask(ReadsTables):
     def gather(self, path: str, members: Iterator[Member], /) -> Iterator[bytes]:
         if not isinstance(members, Members):  # A subclass has put members of its own in between.
             members = Members(list(members).__iter__)
-        return _FORMATS[self.format].write(members, self._layout)
+        return _FORMATS[self.format].write(members, self._part_format)
 
     def ungather(self, shard: Path, /) -> Iterable[Member]:
-        return _FORMATS[self.format].read(shard, self._layout)
+        return _FORMATS[self.format].read(shard, self._part_format)
 
     def shard_label(self, shard: Path, /) -> str | None:
         return _FORMATS[self.format].label(shard)
@@ -250,14 +250,14 @@ class EncoderTask(ReadsTables):
         """The path of its file, or else its array."""
         if part is None:
             return {self.column: files[0]}
-        array = self._layout.array(part)
+        array = self._part_format.array(part)
         return {self.column: widened(array) if self.save_dtype == "bfloat16" else array}
 
     def agrees(self, theirs: bytes, ours: bytes, /) -> bool:
         if self.format == "files":
             arrays = [array_in(content) for content in (theirs, ours)]
-        elif self._layout.split(theirs)[1] == self._layout.split(ours)[1]:
-            arrays = [widened(self._layout.array(part)) for part in (theirs, ours)]
+        elif self._part_format.split(theirs)[1] == self._part_format.split(ours)[1]:
+            arrays = [widened(self._part_format.array(part)) for part in (theirs, ours)]
         else:
             return False
         bounds = _ROUNDING[self.save_dtype], _AGREEMENT[self.precision]

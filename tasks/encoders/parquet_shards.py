@@ -10,7 +10,7 @@ import orjson
 
 from .. import Member, Members
 from . import cells
-from .parts import STORED_AS, Layout
+from .parts import STORED_AS, PartFormat
 
 SUFFIX = ".parquet"
 
@@ -18,7 +18,7 @@ _LABEL = "batchmill"
 _ROW_GROUP_BYTES = 8 << 20
 
 
-def write(members: Members, layout: Layout) -> Iterator[bytes]:
+def write(members: Members, layout: PartFormat) -> Iterator[bytes]:
     from ...storage.formats.parquet import parquet_bytes
 
     tables = (_table(group, layout, members.schema or {}) for group in _row_groups(members))
@@ -37,7 +37,7 @@ def label(shard: Path) -> str | None:
     return text.decode() if text else None
 
 
-def read(shard: Path, layout: Layout) -> Iterator[Member]:
+def read(shard: Path, layout: PartFormat) -> Iterator[Member]:
     import pyarrow.parquet
 
     schema = orjson.loads(label(shard) or "")["schema"] if layout.has_cells else {}
@@ -72,7 +72,7 @@ def _row_groups(members: Iterator[Member]) -> Iterator[list[tuple[str, bytes]]]:
         yield group
 
 
-def _table(group: list[tuple[str, bytes]], layout: Layout, schema: Mapping[str, Any]) -> Any:
+def _table(group: list[tuple[str, bytes]], layout: PartFormat, schema: Mapping[str, Any]) -> Any:
     import pyarrow
 
     first, dtype = layout.array(group[0][1]), STORED_AS[layout.dtype]

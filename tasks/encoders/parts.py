@@ -15,7 +15,7 @@ _HEADER = struct.Struct("<II")  # Dimensions and width.
 _LENGTH = struct.Struct("<I")
 
 
-class Layout(NamedTuple):
+class PartFormat(NamedTuple):
     column: str
     dtype: SaveDtype
     has_cells: bool

@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from .. import Member, Members
-from .parts import STORED_AS, Layout
+from .parts import STORED_AS, PartFormat
 
 SUFFIX = ".safetensors"
 METADATA = "__metadata__"
@@ -21,7 +21,7 @@ _LENGTH = struct.Struct("<Q")
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
-def write(members: Members, layout: Layout) -> Iterator[Any]:
+def write(members: Members, layout: PartFormat) -> Iterator[Any]:
     names = list((members.schema or {}).get("--keep-columns", ()))
     tensors, kept, end = {}, {}, 0
     for key, part in members:
@@ -54,7 +54,7 @@ def label(shard: Path) -> str | None:
         return _header(file).get(METADATA, {}).get("batchmill")
 
 
-def read(shard: Path, layout: Layout) -> Iterator[Member]:
+def read(shard: Path, layout: PartFormat) -> Iterator[Member]:
     with shard.open("rb") as file:
         tensors = _header(file)
         kept = orjson.loads(tensors.pop(METADATA, {}).get("columns", "{}"))

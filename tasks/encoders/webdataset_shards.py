@@ -10,12 +10,12 @@ import numpy as np
 import orjson
 
 from .. import Member, Members
-from .parts import Layout
+from .parts import PartFormat
 
 SUFFIX = ".tar"
 
 
-def write(members: Members, layout: Layout) -> Iterator[bytes]:
+def write(members: Members, layout: PartFormat) -> Iterator[bytes]:
     schema = members.schema or {}
     names, has_number = list(schema.get("--keep-columns", ())), schema.get("id type") != "string"
     # tar passes over a comment in silence, and warns of any other header that it does not know.
@@ -44,7 +44,7 @@ def label(shard: Path) -> str | None:
         return (archive.pax_headers or {}).get("comment")
 
 
-def read(shard: Path, layout: Layout) -> Iterator[Member]:
+def read(shard: Path, layout: PartFormat) -> Iterator[Member]:
     with shard.open("rb") as file, tarfile.open(fileobj=file, mode="r|") as archive:
         contents = (own.read() for own in map(archive.extractfile, archive) if own)
         for fields, array in zip(contents, contents, strict=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...common.errors import InputError, describe
-from ...storage.digests import stamp_files
+from ...storage.digests import signature_of_files
 from .checkpoints import watching_weights
 
 Loaded = TypeVar("Loaded")
@@ -87,13 +87,13 @@ def kept_while_unchanged(load: Callable[..., Loaded]) -> Callable[..., Loaded]:
     """Cache what is loaded from a folder, the first argument, until a file in it changes."""
 
     @functools.lru_cache(maxsize=_KEPT)
-    def cached(stamp: str, *arguments: Any) -> Loaded:
+    def cached(signature: str, *arguments: Any) -> Loaded:
         return load(*arguments)
 
     def load_or_reuse(folder: Path, *arguments: Any) -> Loaded:
         files = sorted(
             file for file in [*folder.glob("*"), *folder.glob("[0-9]*/*")] if file.is_file()
         )
-        return cached(stamp_files(files), folder, *arguments)
+        return cached(signature_of_files(files), folder, *arguments)
 
     return load_or_reuse

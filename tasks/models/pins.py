@@ -12,10 +12,10 @@ from typing import Any, NotRequired, TypedDict
 import platformdirs
 
 from ...common.errors import InputError, WorkerFault
-from ...storage.digests import checksum, digest_value, stamp_files
+from ...storage.digests import checksum, digest_value, signature_of_files
 from ...storage.paths import is_clutter, remap, walk
 from . import hub
-from .model_files import Read, has_weights, loaded_files, matching, other_files, was_always_pinned
+from .model_files import Read, has_weights, loaded_files, matching, other_files
 
 _PREPROCESSORS = ("*token*", "*vocab*", "*processor*", "*.model")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -88,21 +88,6 @@ def pin_model(
 def identity_of(pin: Pin) -> dict[str, str]:
     """What a job's recipe knows the model by."""
     return pin.get("known_as") or pin["files"]
-
-
-def continuing(pin: Pin, earlier: Sequence[Pin]) -> Pin:
-    """Keep the identity that this model had before pins named all of its files."""
-    for other in earlier:
-        if other.get("known_as") and other["files"] == pin["files"]:
-            return {**pin, "known_as": identity_of(other)}
-    taken = [other.get("known_as") for other in earlier]  # Since then, a change would have shown.
-    for other in earlier:
-        added = pin["files"].keys() - other["files"].keys()
-        is_same = other["files"].items() <= pin["files"].items()
-        is_old = "known_as" not in other and other["files"] not in taken
-        if is_old and is_same and added and not any(map(was_always_pinned, added)):
-            return {**pin, "known_as": other["files"]}
-    return pin
 
 
 def revision_of(pin: Pin) -> str:
@@ -192,7 +177,7 @@ def _digest(file: Path) -> str:
     """Weights are large and rarely change, so their digests are kept by size and time."""
     if file.stat().st_size < _WORTH_REMEMBERING_BYTES:
         return checksum(file).digest
-    entry = digest_value([str(file.resolve()), stamp_files([file])])
+    entry = digest_value([str(file.resolve()), signature_of_files([file])])
     memo = platformdirs.user_cache_path("batchmill") / "digests" / entry
     with contextlib.suppress(OSError):
         return os.readlink(memo)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import NonNegativeFloat
 
-from ...storage.digests import digest_files, stamp_files
+from ...storage.digests import digest_files, signature_of_files
 from ...storage.paths import require_file
 from .. import Artifact, Input, InputError, Outcome, Record, Rejection, Table, Task, Verdict
 from .cases import case_files
@@ -71,7 +71,7 @@ class OnnxParity(Task):
         """Raises OSError, a fault of the worker, where the models are not mounted."""
         self.onnx_model.stat()
         files = [*self._paddle_files(), self.onnx_model]
-        return [list(map(str, files)), stamp_files(files)]
+        return [list(map(str, files)), signature_of_files(files)]
 
     def load(self) -> Models:
         digest = self._digest()

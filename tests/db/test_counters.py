@@ -12,7 +12,7 @@ def test_a_record_counts_the_same_whether_it_is_inserted_in_a_state_or_comes_to_
     job = api.run(Shout(input=any_mill.input, output=any_mill.output), workers=0)
 
     def counts_after(db, inserted, updated):
-        row = {"job_id": job.id, "key": "new", "source_id": 1, "position": 1, "segment": 0}
+        row = {"job_id": job.id, "key": "new", "source_id": 1, "position": 1, "chunk_number": 0}
         row |= {"data": "", "digest": "", "error": "", **inserted}
         records.add(db, job.id, list(row), [list(row.values())])
         ids = [records.last_id(db)]

@@ -20,7 +20,7 @@ KINDS = {
 # Columns that may be NULL in their table, but not in the rows of these queries.
 NEVER_NULL = {
     rows.RecordRow: {"key"},
-    rows.RunRow: {"block_id", "shard_id", "members"},
+    rows.RunRow: {"chunk_id", "shard_id", "members"},
     rows.ResultRow: {"result"},
     rows.AttemptRow: {"record_ids"},
     rows.ClosedAttemptRow: {"closed_at"},

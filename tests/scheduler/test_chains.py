@@ -65,7 +65,7 @@ def test_workers_alone_carry_rows_on_while_the_first_step_works_and_through_kill
     redis.restart()
     os.kill(child, signal.SIGKILL)
     mill.await_event("at-clean", 2)
-    mill.freeze(first)  # Its followers wake to find others in their place.
+    mill.freeze(first)  # Its scans wake to find others in their place.
     mill.sign("open-clean")
     mill.worker("cpu,other")
     mill.await_event("loud", 40)
@@ -181,7 +181,7 @@ def test_two_chains_share_a_step_and_a_changed_step_needs_consent(mill):
     assert [row["length"] for row in rows_in(Path("lengths.jsonl"))] == [7, 2] * 4
 
 
-def test_a_finished_step_is_no_rival_while_the_step_before_it_works(sqlite_cluster):
+def test_a_finished_step_is_not_in_the_way_while_the_step_before_it_works(sqlite_cluster):
     write(1)
     cleaned = clean(input="rows.jsonl", output="clean")
     run(loud(input=cleaned, output="said", piece_column="clean"))

@@ -262,7 +262,7 @@ def test_after_a_lost_ledger_a_sample_is_enough(mill, kind):
 
 def test_forget_frees_the_ledger_and_the_shards_stay_current(any_mill):
     def stored(db):
-        names = ("records", "blocks", "writes")
+        names = ("records", "chunks", "writes")
         return sum(db.exec_driver_sql(f"SELECT count(*) FROM {name}").scalar() for name in names)
 
     run(task := shards(any_mill, range(10))).forget()
@@ -401,12 +401,12 @@ def test_a_scan_replaces_the_rows_that_a_claim_is_just_splitting_off(
     assert task.output.read_text() == "FOUR\nFIVE\nSIX\n"
 
 
-def test_two_transactions_that_remove_the_last_runs_of_a_block_remove_it_too(mill, postgres):
+def test_two_transactions_that_remove_the_last_runs_of_a_chunk_remove_it_too(mill, postgres):
     mill.use_ledger(postgres.new_database())
     mill.input.write_text("one\ntwo\n")
     run(ShoutLines(input=mill.input, output=mill.output / "all.txt"), ledger=mill.ledger)
-    (block,) = mill.ledger.read(block_ids)
-    ours, theirs = (mill.ledger.write(runs.isolate, {block: [position]}) for position in (0, 1))
+    (chunk,) = mill.ledger.read(chunk_ids)
+    ours, theirs = (mill.ledger.write(runs.isolate, {chunk: [position]}) for position in (0, 1))
     # Records that are gone count for nothing, so the job's counters do not order the two.
     mill.ledger.write(runs.set_state, ours + theirs, state="gone")
     other = threading.Thread(target=mill.ledger.write, args=[runs.remove, theirs])
@@ -418,16 +418,16 @@ def test_two_transactions_that_remove_the_last_runs_of_a_block_remove_it_too(mil
 
     mill.ledger.write(remove_beside_the_other)
     other.join()
-    assert not mill.ledger.read(block_ids)
+    assert not mill.ledger.read(chunk_ids)
 
 
 @pytest.mark.timeout(60)
-def test_a_scan_passes_over_a_block_that_an_earlier_release_left_without_runs(mill):
+def test_a_scan_passes_over_a_chunk_that_an_earlier_release_left_without_runs(mill):
     task = ShoutLines(input=mill.input, output=mill.output / "all.txt")
     mill.input.write_text("one\n")
     run(task)
-    copy = "INSERT INTO blocks (source_id, band, listing, data) "
-    copy += "SELECT source_id, band, listing, data FROM blocks"
+    copy = "INSERT INTO chunks (source_id, chunk_number, listing, data) "
+    copy += "SELECT source_id, chunk_number, listing, data FROM chunks"
     mill.ledger.write(lambda db: db.exec_driver_sql(copy))
     mill.input.write_text("two\n")
     run(task)
@@ -439,5 +439,5 @@ def is_a_session_blocked(postgres):
         return db.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall()
 
 
-def block_ids(db):
-    return db.exec_driver_sql("SELECT id FROM blocks").scalars().all()
+def chunk_ids(db):
+    return db.exec_driver_sql("SELECT id FROM chunks").scalars().all()

@@ -1,4 +1,4 @@
-"""Changes that no file's own stamp shows, and computing again on request."""
+"""Changes that no file's own signature shows, and computing again on request."""
 
 import functools
 import sys

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...db.claims import Claimed
-from ...storage.formats.block import Block, positions_in
+from ...storage.formats.chunk import Chunk, positions_in
 
 LOOK_SECONDS = 0.25
 """How often calls look whether they are to stop."""
@@ -19,10 +19,10 @@ LOOK_SECONDS = 0.25
 class BulkRun:
     """The records of a claimed run, by column, in the order of their positions."""
 
-    def __init__(self, run: Claimed, block: Block) -> None:
-        block.load()  # A scan may remove it while the calls are under way.
-        self.run, self._block = run, block
-        self.positions, self.hashes = np.sort(positions_in(run)), block.hashes(run)
+    def __init__(self, run: Claimed, chunk: Chunk) -> None:
+        chunk.load()  # A scan may remove it while the calls are under way.
+        self.run, self._chunk = run, chunk
+        self.positions, self.hashes = np.sort(positions_in(run)), chunk.hashes(run)
         self.parts: list[bytes] = []
         self._columns: dict[str, list[Any]] = {}
         self._kept: list[int] | None = None
@@ -32,11 +32,11 @@ class BulkRun:
         return len(self.positions)
 
     def cells(self) -> list[list[Any]]:
-        return self._block.cells(self.run)
+        return self._chunk.cells(self.run)
 
     def column(self, name: str) -> list[Any]:
         if name not in self._columns:
-            self._columns[name] = self._block.column(self.run, name)
+            self._columns[name] = self._chunk.column(self.run, name)
         whole = self._columns[name]
         return whole if self._kept is None else [whole[index] for index in self._kept]
 

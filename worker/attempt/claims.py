@@ -76,8 +76,8 @@ def _open(job: JobContext, claim: Claim) -> Batch | None:
             and claim.rows[:1]
             and claim.rows[0].mode in (Mode.COMPUTE, Mode.OVERWRITE)
         )
-        in_bulk = ((row, job.blocks.of(row)) for row in claim.rows if is_plain and row.block_id)
-        bulk = [BulkRun(row, block) for row, block in in_bulk if not block.has_files]
+        in_bulk = ((row, job.chunks.of(row)) for row in claim.rows if is_plain and row.chunk_id)
+        bulk = [BulkRun(row, chunk) for row, chunk in in_bulk if not chunk.has_files]
         taken = {run.run.id for run in bulk}
         rows = _records_of(job, [row for row in claim.rows if row.id not in taken])
         return Batch(claim, rows, bulk, output, output.stage(claim.token, job.writer))
@@ -88,14 +88,16 @@ def _records_of(job: JobContext, claimed: list[Claimed]) -> list[Claimed]:
     """Expand each run into its records, which share the run's fields from `id` on."""
     rows, new = [], tuple.__new__  # Quicker than the named tuple's own constructor.
     for row in claimed:
-        if row.block_id is None:
+        if row.chunk_id is None:
             rows.append(row)
             continue
-        data, of_run = job.blocks.of(row).data, row[Claimed._fields.index("id") :]
-        members = job.blocks.members(row)
+        data, of_run = job.chunks.of(row).data, row[Claimed._fields.index("id") :]
+        members = job.chunks.members(row)
         rows += [
-            new(Claimed, (key, data[at], outputs, line, files, at, digest, stamp, None, *of_run))
-            for at, key, digest, line, outputs, files, stamp in members
+            new(
+                Claimed, (key, data[at], outputs, line, files, at, digest, signature, None, *of_run)
+            )
+            for at, key, digest, line, outputs, files, signature in members
         ]
     return rows
 

@@ -14,10 +14,10 @@ from typing import Any
 
 from ...common.errors import InputError, JobError, WorkerFault, describe
 from ...db import Ledger, Scope, links, progress
-from ...db.blocks import BlockReader
+from ...db.chunks import ChunkReader
 from ...db.claims import Claimant
 from ...db.rows import JobRow, ShardRow
-from ...results.lookup import Results, results_in_tables
+from ...results.lookup import StoredResults, results_in_tables
 from ...results.outputs import output_at
 from ...scheduler.status.model_use import Stage
 from ...scheduler.status.status import live_workers, own_queue
@@ -112,9 +112,9 @@ class JobContext:
         """The children that share the job's records, this one among them."""
         self.load_seconds = 0.0
         """What loading the model has taken in this turn."""
-        self.blocks = BlockReader(child.ledger)
-        self._results: dict[int, list[Results]] = {}
-        self.adopting: tuple[int, Results] | None = None
+        self.chunks = ChunkReader(child.ledger)
+        self._results: dict[int, list[StoredResults]] = {}
+        self.adopting: tuple[int, StoredResults] | None = None
         """The shard whose rows are being adopted, and those rows."""
         self.has_adopted, self.unadoptable = False, 0
         self._has_model_files = False
@@ -173,7 +173,7 @@ class JobContext:
         counts = self.ledger.read(progress.counts, self.id, self.scope)
         return (counts.total - counts.done - counts.failed) // self.peers
 
-    def results_to_reuse(self, shard: ShardRow) -> list[Results]:
+    def results_to_reuse(self, shard: ShardRow) -> list[StoredResults]:
         """Those of the shard's own output, and then those of the one that --reuse names."""
         if shard.table_id not in self._results:
             row, outputs = self.row, [[shard.table_id]]

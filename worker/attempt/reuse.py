@@ -11,7 +11,7 @@ from ...db import artifacts, progress, records, shards
 from ...db.schema import OPEN, Mode, State
 from ...results.content import content_hashes
 from ...results.files import Copy, Origin
-from ...results.lookup import By, Results
+from ...results.lookup import By, StoredResults
 from ...storage.digests import chunks_of
 from ...storage.hashing import hashes_of, paired
 from ...storage.outputs.output import Staged
@@ -40,7 +40,7 @@ def _copy_parts(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None
     contents = content_hashes(job.task, data, digests, is_table=shard.is_whole_table)
     under_key = paired(hashes_of([row.key for row in rows]), contents)
     stores = job.results_to_reuse(shard)
-    ways: list[tuple[Results, By]] = [(results, "content") for results in stores]
+    ways: list[tuple[StoredResults, By]] = [(results, "content") for results in stores]
     if job.task.is_pure:
         ways.extend((results, "content alone") for results in stores)
     left, room = np.arange(len(items)), job.sizer.max_bytes
@@ -75,8 +75,10 @@ def _take(
     item.outcome = Done(part=part, carried=notes, is_reused=True)
 
 
-def _is_too_early(job: JobContext, batch: Batch, results: Results, contents: np.ndarray) -> bool:
-    last = max(item.row.block_id or 0 for item in batch.items)
+def _is_too_early(
+    job: JobContext, batch: Batch, results: StoredResults, contents: np.ndarray
+) -> bool:
+    last = max(item.row.chunk_id or 0 for item in batch.items)
     if job.ledger.read(progress.is_computing_up_to, job.id, last, job.scope):
         return True
     results.refresh()

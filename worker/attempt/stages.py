@@ -12,7 +12,7 @@ from ...db import jobs
 from ...db.schema import Mode
 from ...scheduler.scan.entries import with_contents
 from ...scheduler.status.model_use import Stage
-from ...storage.digests import stamp_files
+from ...storage.digests import signature_of_files
 from ...tasks import Note, Part
 from ...tasks.contract.calls import CallingTask
 from ...tasks.models.devices import allotted_cores
@@ -243,13 +243,13 @@ def _check_files(job: JobContext, batch: Batch) -> None:
     def check(item: ClaimedItem) -> None:
         files, row = item.record.files, item.row
         try:
-            stamp = stamp_files(files)
-            digest = row.digest if stamp == row.stamp else with_contents(row.digest, files)
+            signature = signature_of_files(files)
+            digest = row.digest if signature == row.signature else with_contents(row.digest, files)
         except (FileNotFoundError, PermissionError) as error:
             job.check_mounted(files[0])
             item.outcome = Rejected(f"{files[0]} can no longer be read ({error.strerror})")
             return
         if digest != row.digest:
-            item.outcome = Postponed({"stamp": stamp, "digest": digest})
+            item.outcome = Postponed({"signature": signature, "digest": digest})
 
     fan_out(check, [item for item in batch.items if item.record.files])

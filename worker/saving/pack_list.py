@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...db.rows import PackRow, ShardRow
-from ...results.lookup import Results, Source
+from ...results.lookup import Source, StoredResults
 from ...results.store import store_of_shard
 from ...results.writing import bounded, copies_of, reading_options, write_pack
 from ...storage.formats.entries import Entries
@@ -41,7 +41,7 @@ class PackList:
         for some in bounded(entries.fields["size"]):
             self._add(entries.only(some), parts[some])
 
-    def add_copies(self, results: Results, numbers: np.ndarray, like: PackRow | None) -> bool:
+    def add_copies(self, results: StoredResults, numbers: np.ndarray, like: PackRow | None) -> bool:
         """Copy some results out of a published file. False if some could not be read."""
         copied = 0
         for entries, parts in copies_of(results, numbers):

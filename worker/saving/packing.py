@@ -127,7 +127,7 @@ def _write(
     new_packs: PackList,
 ) -> None:
     batch.shard_files.written.append(written := Written(write))
-    failed = {(item.row.block_id or 0, item.row.position) for item in items if not item.is_done}
+    failed = {(item.row.chunk_id or 0, item.row.position) for item in items if not item.is_done}
     try:
         Writer(job, batch, written, failed, fresh, new_packs).write()
     except WriteConflict:  # A scan has replaced the records, and so the attempt ends.

@@ -15,11 +15,11 @@ from ...db.attempts import Ending, Report
 from ...db.rows import ArtifactRow
 from ...db.schema import COUNTED, State
 from ...results.files import copy_to_store
-from ...scheduler.diff.freshness import output_paths
+from ...scheduler.diff.findings import output_paths
 from ...scheduler.status.model_use import Stage
 from ...scheduler.status.results import differs
 from ...scheduler.status.status import is_live_scan
-from ...storage.digests import stamp_files
+from ...storage.digests import signature_of_files
 from ...storage.outputs import open_output
 from ...storage.outputs.output import Staged
 from ...storage.paths import is_url, remap
@@ -107,7 +107,7 @@ def _publish_shards(job: JobContext, batch: Batch) -> None:
         raise JobError(f'{batch.output.root} cannot hold "{path}": {why}. Choose another output.')
     for each in files.shards:
         with contextlib.suppress(FileNotFoundError):  # The next scan then finds it missing.
-            written[each.path].stamp = stamp_files([batch.output.root / each.path])
+            written[each.path].signature = signature_of_files([batch.output.root / each.path])
     batch.vacated += files.vacated
 
 

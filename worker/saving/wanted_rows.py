@@ -14,11 +14,11 @@ from ...results.lookup import kept_columns, labels_of, labels_of_runs
 from ...results.published import Published
 from ...scheduler.diff.other_jobs import keys_listed_by_others
 from ...scheduler.paging import with_members
-from ...storage.formats.block import positions_in
+from ...storage.formats.chunk import positions_in
 from ..attempt.job_context import JobContext
 
 Place = tuple[int, int]
-"""A record's block and position."""
+"""A record's chunk and position."""
 
 GAP = 0
 """The label of a table's row that has no result."""
@@ -30,7 +30,7 @@ class Wanted(NamedTuple):
     keys: Callable[[], Sequence[str]]
     """They are read again when needed, since a large table's would fill the memory."""
     labels: np.ndarray
-    blocks: np.ndarray
+    chunks: np.ndarray
     """0 for a gap, and for a row that only stays. The others are done records of the job."""
     positions: np.ndarray
 
@@ -82,21 +82,21 @@ class TableRows(WantedRows):
 
     def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[Place]) -> None:
         super().__init__(job, write, token, failed)
-        by_segment = itertools.groupby(self._runs, lambda run: (run.source_id, run.segment))
-        self.chunks = [self._chunk_of(list(some)) for _, some in by_segment]
+        by_number = itertools.groupby(self._runs, lambda run: (run.source_id, run.chunk_number))
+        self.chunks = [self._chunk_of(list(some)) for _, some in by_number]
         self._judge()
 
     def _chunk_of(self, some: list[RunRow]) -> Wanted:
         positions = np.concatenate([positions_in(run) for run in some])
         sizes, order = [run.size for run in some], positions.argsort()
-        done_in = [run.block_id * (self._state_of(run) == State.DONE) for run in some]
-        blocks, positions = np.repeat(done_in, sizes)[order], positions[order]
+        done_in = [run.chunk_id * (self._state_of(run) == State.DONE) for run in some]
+        chunks, positions = np.repeat(done_in, sizes)[order], positions[order]
         if self._failed:
-            places = zip(blocks.tolist(), positions.tolist(), strict=True)
-            blocks *= [place not in self._failed for place in places]
-        keys = functools.partial(self._job.blocks.keys, some)
-        labels = labels_of_runs(self._job.blocks, some)
-        return Wanted(keys, labels * (blocks != 0), blocks, positions)
+            places = zip(chunks.tolist(), positions.tolist(), strict=True)
+            chunks *= [place not in self._failed for place in places]
+        keys = functools.partial(self._job.chunks.keys, some)
+        labels = labels_of_runs(self._job.chunks, some)
+        return Wanted(keys, labels * (chunks != 0), chunks, positions)
 
     def _judge(self) -> None:
         words = {State.FAILED: "failed", State.UNSELECTED: "not selected"}
@@ -141,8 +141,8 @@ class ShardRows(WantedRows):
     ) -> None:
         super().__init__(job, write, token, failed)
         # If two records have one id, the one listed later wins.
-        listed = sorted((r for r in self._runs if r.state != State.GONE), key=lambda r: r.block_id)
-        own = {member.key: (member, run) for run in listed for member in job.blocks.members(run)}
+        listed = sorted((r for r in self._runs if r.state != State.GONE), key=lambda r: r.chunk_id)
+        own = {member.key: (member, run) for run in listed for member in job.chunks.members(run)}
         leaving = job.ledger.read(runs.leaving, write.id)
         self.left_runs = [run.id for run in leaving]
         self.dropped = self._keys_in(leaving)
@@ -152,9 +152,9 @@ class ShardRows(WantedRows):
         for key in job.ledger.read(shards.keys_of, write.id):
             member, run = own.get(key, (None, None))
             if member and run:
-                state = State.FAILED if (run.block_id, member.position) in failed else None
+                state = State.FAILED if (run.chunk_id, member.position) in failed else None
                 if (state := state or self._state_of(run)) == State.DONE:
-                    rows.append((key, member.digest, run.block_id, member.position))
+                    rows.append((key, member.digest, run.chunk_id, member.position))
                     continue
                 self.dropped.discard(key)
                 if state == State.FAILED and not (key in old and old[key].digest == member.digest):
@@ -162,10 +162,10 @@ class ShardRows(WantedRows):
             if key in old and key not in self.dropped:
                 rows.append((key, old[key].digest, 0, 0))
         self.own_keys = own.keys()
-        self.keys, self.digests, blocks, positions = list(zip(*rows, strict=True)) or [()] * 4
+        self.keys, self.digests, chunks, positions = list(zip(*rows, strict=True)) or [()] * 4
         if rows:
             labels = labels_of(self.keys, self.digests)
-            self.chunks = [Wanted(lambda: self.keys, labels, np.array(blocks), np.array(positions))]
+            self.chunks = [Wanted(lambda: self.keys, labels, np.array(chunks), np.array(positions))]
 
     def _keys_in(self, leaving: Sequence[RunRow]) -> set[str]:
         if not leaving:

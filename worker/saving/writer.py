@@ -14,7 +14,7 @@ from ...db.rows import PackRow
 from ...db.schema import COUNTED, Trouble
 from ...db.writes import Written, WrittenTypes
 from ...results import upkeep
-from ...results.lookup import Results, Source
+from ...results.lookup import Source, StoredResults
 from ...results.published import UNPROVEN, Published
 from ...results.writing import (
     bounded,
@@ -133,7 +133,7 @@ class Writer:
     def _keep_file(self) -> None:
         written, old = self._written, self._old
         written.edition, written.checksum = old.edition[0].attempt, old.checksum
-        written.stamp = old.stamp
+        written.signature = old.signature
         # The two differ if the file's writer was killed before its commit.
         if old.shard.file_checksum != old.checksum:
             self._reserve(old.file.stat().st_size, old.checksum)
@@ -158,14 +158,14 @@ class Writer:
                 self._erase_unreadable()
         return False
 
-    def _open_results(self, *recipes: str) -> Results:
+    def _open_results(self, *recipes: str) -> StoredResults:
         job, old = self._job, self._old
 
         def list_packs() -> list[PackRow]:
             listed = job.ledger.read(packs.of_shard, self._write.id)
             return [pack for pack in listed if pack.recipe in recipes and old.has(pack)]
 
-        return Results(job.ledger, list_packs, job.row.options, self._task, self._recipe)
+        return StoredResults(job.ledger, list_packs, job.row.options, self._task, self._recipe)
 
     def _find_results(self) -> bool:
         results, rows = self._results, self._rows
@@ -176,11 +176,11 @@ class Writer:
             results.refresh()
             return self._find_results()
         if is_lost.any():
-            blocks = np.concatenate([chunk.blocks for chunk in rows.chunks])[is_lost]
+            chunks = np.concatenate([chunk.chunks for chunk in rows.chunks])[is_lost]
             positions = np.concatenate([chunk.positions for chunk in rows.chunks])[is_lost]
-            for block, position in zip(blocks.tolist(), positions.tolist(), strict=True):
-                if block:
-                    self._written.lost.setdefault(block, []).append(position)
+            for chunk, position in zip(chunks.tolist(), positions.tolist(), strict=True):
+                if chunk:
+                    self._written.lost.setdefault(chunk, []).append(position)
             if not self._written.lost and isinstance(rows, ShardRows):
                 rows.leave_out(is_lost)
                 self._labels, self._numbers = self._labels[~is_lost], self._numbers[~is_lost]
@@ -230,7 +230,9 @@ class Writer:
         if members.types:
             self._written.types = WrittenTypes(self._recipe, *members.types, members.types_beside)
         if write.is_whole_table and self._old.checksum == staged.checksum.digest:
-            self._written.stamp = self._old.stamp  # It comes out the same, so it keeps its time.
+            self._written.signature = (
+                self._old.signature
+            )  # It comes out the same, so it keeps its time.
         else:
             self._files.shards.append(staged)
         self._reserve(*staged.checksum)

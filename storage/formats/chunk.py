@@ -15,7 +15,7 @@ _PARTS = ("listing", "data", "hashes", "window")
 
 
 class Listed(NamedTuple):
-    """A record in its block."""
+    """A record in its chunk."""
 
     position: int
     key: str
@@ -23,11 +23,11 @@ class Listed(NamedTuple):
     line: int | None
     outputs: str | None
     files: str | None
-    stamp: str | None
+    signature: str | None
 
 
-class NewBlock(NamedTuple):
-    segment: int
+class NewChunk(NamedTuple):
+    chunk_number: int
     listing: bytes
     data: bytes
     chars: int
@@ -35,14 +35,14 @@ class NewBlock(NamedTuple):
     window: str | None = None
 
     @classmethod
-    def of(cls, columns: Sequence[Sequence[Any]], data: bytes) -> "NewBlock":
+    def of(cls, columns: Sequence[Sequence[Any]], data: bytes) -> "NewChunk":
         """Of a list for each field of `Listed`, by ascending position, and a line of data each."""
         listing, lines = (isal_zlib.compress(each, 1) for each in (orjson.dumps(columns), data))
         positions = columns[0]
         return cls(positions[0] // chunk_size.ROWS, listing, lines, len(data) // len(positions))
 
 
-class Block:
+class Chunk:
     """It is read and unpacked only as far as it is used."""
 
     def __init__(self, fetch: Callable[[Sequence[str]], Sequence[Any]]) -> None:
@@ -95,13 +95,15 @@ class Block:
     def members(self, run: Any) -> list[Listed]:
         listed = list(map(self._listed.__getitem__, positions_of(run)))
         # The run's input files changed during an attempt, which noted the new digest in the run.
-        if run.stamp:
-            return [member._replace(stamp=run.stamp, digest=run.digest) for member in listed]
+        if run.signature:
+            return [
+                member._replace(signature=run.signature, digest=run.digest) for member in listed
+            ]
         return listed
 
     def column(self, run: Any, name: str) -> list[Any]:
         """A field of `Listed`, or the "data", of a run's records, by ascending position."""
-        if run.stamp and name in ("stamp", "digest"):
+        if run.signature and name in ("signature", "digest"):
             return [getattr(run, name)] * run.size
         whole = self._lines if name == "data" else self._columns[name]
         return whole if len(whole) == run.size else [whole[n] for n in self._rows_of(run).tolist()]
@@ -118,7 +120,7 @@ class Block:
 
     def cells(self, run: Any) -> list[Any]:
         """The data of a run's records, parsed."""
-        if len(self._read("hashes") or b"") == 16 * run.size:  # All of the block.
+        if len(self._read("hashes") or b"") == 16 * run.size:  # All of the chunk.
             lines = isal_zlib.decompress(self._read("data"))
             return orjson.loads(b"[%b]" % lines.replace(b"\n", b","))
         return orjson.loads(f"[{','.join(self.column(run, 'data'))}]")
@@ -130,7 +132,7 @@ def order_of(some: Sequence[Any]) -> np.ndarray:
 
 
 def positions_in(run: Any) -> np.ndarray:
-    return np.frombuffer(run.members, np.uint16).astype(int) + run.segment * chunk_size.ROWS
+    return np.frombuffer(run.members, np.uint16).astype(int) + run.chunk_number * chunk_size.ROWS
 
 
 def positions_of(run: Any) -> list[int]:
