@@ -117,7 +117,7 @@ class Job:
                 raise TimeoutError(f"Job {self.id} is still {status.state}. {status.why or ''}")
             shortest, longest = _POLL_SECONDS
             near_the_end = (status.seconds_left or 0) < 1 and status.state == "running"
-            time.sleep(max(shortest if near_the_end else longest, 10 * cost))
+            time.sleep(max(shortest if near_the_end else longest, 25 * cost))
 
     def count_anew(self) -> None:
         """Have `computed` count only what was done after this handle was made."""

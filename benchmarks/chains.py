@@ -60,7 +60,7 @@ def cheap_chain(work, inputs, scale):
 
     def check(file, rows):
         found = pyarrow.parquet.read_table(file).sort_by("id")
-        assert found["id"].equals(rows["id"])
+        assert found["id"].to_pylist() == rows["id"].to_pylist()
         wanted = (t[:4] if len(t.split()) <= 20 else "long" for t in rows["text"].to_pylist())
         assert found["label"].to_pylist() == list(wanted)
 

@@ -1,9 +1,10 @@
 """Questions about a job's progress. Those that `status` asks never walk its records."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Select, func, select
+from sqlalchemy import Connection, Select, bindparam, func, select
 
 from . import writes
 from .jobs import seconds_deferred
@@ -44,14 +45,19 @@ def departed(db: Connection, job_id: int) -> int:
 
 def claimable(db: Connection, job_id: int, scope: Scope, limit: int) -> int:
     """How many records and writes of shards are there to take, counting no further than a limit."""
-    if seconds_deferred(db, job_id):
-        return 0
-    some = select(records.c.size).filter_by(job_id=job_id, state=State.PENDING)
-    some = some.where(*scope.conditions(db)).limit(limit).subquery()
-    found = db.scalar(select(func.sum(some.c.size))) or 0
+    query = _pending_in_whole_job() if scope.is_whole else _pending(*scope.conditions(db))
+    found = db.scalar(query, {"job": job_id, "most": limit}) or 0
     if found < limit:
         found += len(writes.due(db, job_id, scope, limit - found))
-    return min(found, limit)
+    return 0 if not found or seconds_deferred(db, job_id) else min(found, limit)
+
+
+def _pending(*conditions: Any) -> Select[Any]:
+    some = select(records.c.size).filter_by(job_id=bindparam("job"), state=State.PENDING)
+    return select(func.sum(some.where(*conditions).limit(bindparam("most")).subquery().c.size))
+
+
+_pending_in_whole_job = functools.cache(_pending)  # Idle children ask often.
 
 
 def has(db: Connection, job_id: int, *states: State, scope: Scope = WHOLE) -> bool:

@@ -325,6 +325,7 @@ class PackRow(TypedRow):
     attempt: str
     recipe: str
     options: dict[str, Any] | None
+    file_digest: str | None
     file: str | None
     checksum: str | None
     length: int

@@ -370,6 +370,7 @@ packs = Table(
     Column("recipe", Text, nullable=False),  # Empty for a file that is yet to be adopted.
     Column("options", JSON(none_as_null=True)),  # Those with which the task can read the parts.
     Column("file", Text),
+    Column("file_digest", Text),
     Column("checksum", Text),
     *map(_counter, ["length", "live"]),  # Its results, and those of them that are not erased.
     _counter("size"),

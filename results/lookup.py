@@ -11,6 +11,7 @@ from ..db.chunks import ChunkReader
 from ..db.rows import JobRow, PackRow, RunRow
 from ..storage.formats.chunk import order_of
 from ..storage.formats.entries import ERASED, Entries
+from ..storage.formats.pack import ArrowParts
 from ..storage.hashing import HashIndex, hashes_of, paired
 from ..tasks import Task
 from .reading import PartReader, Parts
@@ -19,7 +20,8 @@ By = Literal["digest", "content", "content alone"]
 """A record's own result is found by its key and digest. By its key and content, it finds one that
 has other kept columns or was made under another key. The last finds that of any equal record."""
 
-_FEW = 8
+_FEW, _MANY = 8, 1024
+_SMALL_PACK_BYTES = 8 << 20
 
 
 def labels_of(keys: Sequence[str], digests: Sequence[str | None]) -> np.ndarray:
@@ -170,6 +172,8 @@ class StoredResults:
 
     def read(self, numbers: np.ndarray) -> Parts:
         """A result that fails to be read is not found again, and copies are looked at instead."""
+        if len(numbers) >= _MANY and (at_once := self._read_at_once(numbers)):
+            return at_once
         found = np.empty(len(numbers), object)
         for source, rows, places in self.by_source(numbers):
             if source.pack is None:
@@ -178,6 +182,24 @@ class StoredResults:
                 self._give_up(source.pack, source.entries, rows[[p is None for p in parts]])
             found[places] = np.fromiter(parts, object, len(parts))
         return found.tolist()
+
+    def _read_at_once(self, numbers: np.ndarray) -> ArrowParts | None:
+        """For many small parts, each of which would cost more as an object than its bytes do."""
+        import pyarrow
+
+        arrays, order = [], []
+        for (entries, pack, parts), rows, places in self.by_source(numbers):
+            sizes = entries.fields["size"][rows]
+            if not sizes.all() or (pack and pack.size > _SMALL_PACK_BYTES):
+                return None
+            if pack is None:
+                arrays.append(pyarrow.array([parts[row] for row in rows.tolist()], "large_binary"))
+            elif (whole := self._reader.read_whole(pack)) is None:
+                return None
+            else:
+                arrays.append(whole.take(rows))
+            order.append(places)
+        return ArrowParts(arrays, np.concatenate(order)) if numbers.min() >= 0 else None
 
     def unreadable_rows(self, pack: PackRow) -> np.ndarray:
         return self._unreadable.get((pack.id, pack.file), np.empty(0, int))

@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +14,17 @@ from ..common.errors import WorkerFault, blames_the_machine, describe
 from ..db import Ledger, packs
 from ..db.migrations.inventories import read_joined_parts
 from ..db.rows import PackRow
-from ..storage.digests import checksum, signature_of_files
+from ..storage.digests import checksum, digest_bytes, signature_of_files
 from ..storage.formats.entries import Entries, part_checksum
-from ..storage.formats.pack import read_parts
+from ..storage.formats.pack import all_parts, read_parts
 from ..storage.paths import remap
 from ..tasks import Task
 from .published import UNPROVEN, listing_of, was_replaced
 
 _SPOOLED_FILES = 4
+_WHOLE_PACKS = 3
 
-Parts = list[bytes | None]
+Parts = Sequence[bytes | None]
 """None stands for a part that is missing or damaged."""
 
 
@@ -47,6 +49,7 @@ class PartReader:
         """It takes the `task` to read a published file. The `recipe` is that task's."""
         self._ledger, self._task, self._recipe = ledger, task, recipe
         self._spools: dict[tuple[int, str], _Spool] = {}
+        self._whole: dict[str, Any] = {}
 
     def read(self, pack: PackRow, entries: Entries, rows: np.ndarray) -> Parts:
         """The parts in these rows, which are in ascending order."""
@@ -68,6 +71,16 @@ class PartReader:
             part if part is not None and part_checksum(part) == crc else None
             for part, crc in zip(parts, expected, strict=True)
         ]
+
+    def read_whole(self, pack: PackRow) -> Any:
+        """All parts as an Arrow array, checked by one digest. None if they must be read singly."""
+        if pack.file and pack.file_digest and pack.file not in self._whole:
+            folder, name = file_of(pack)
+            with salvaging(), _outages(folder):
+                if digest_bytes(content := (remap(folder) / name).read_bytes()) == pack.file_digest:
+                    self._whole = dict([*self._whole.items()][-_WHOLE_PACKS:])
+                    self._whole[name] = all_parts(content)
+        return self._whole.get(pack.file or "")
 
     def _from_pack(self, pack: PackRow, entries: Entries, rows: np.ndarray) -> Sequence[bytes]:
         folder, name = file_of(pack)

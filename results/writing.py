@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ..db.rows import PackRow
 from ..storage.digests import digest_bytes
@@ -35,8 +36,14 @@ def write_pack(
 ) -> dict[str, Any]:
     """Write and sync a pack for the attempt with this token. Gives its columns for the ledger."""
     name = f"{token}-{secrets.token_hex(4)}{SUFFIX}"
-    size = store.put(name, in_pieces(pack_bytes(entries, parts)))
-    return {"file": name, "size": size, **entries.columns()}
+    hasher = xxhash.xxh3_64()
+
+    def hashed(piece: bytes) -> bytes:
+        hasher.update(piece)
+        return piece
+
+    size = store.put(name, map(hashed, in_pieces(pack_bytes(entries, parts))))
+    return {"file": name, "size": size, "file_digest": hasher.hexdigest(), **entries.columns()}
 
 
 def copies_of(results: StoredResults, numbers: np.ndarray) -> Iterator[tuple[Entries, list[bytes]]]:

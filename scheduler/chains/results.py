@@ -94,7 +94,7 @@ class StepResults:
         assert job
         return lookup.results_in_shard(self.ledger, shard_id, job, self.step.task, job.recipe)
 
-    def parts(self, shard_id: int, labels: np.ndarray) -> list[bytes | None]:
+    def parts(self, shard_id: int, labels: np.ndarray) -> Sequence[bytes | None]:
         if None in (parts := self.in_shard(shard_id).fetch(labels)[1]):
             # A shard that fails to be read may have been on its way.
             self.in_shard.cache_clear()
@@ -168,13 +168,13 @@ class StepOutcomes(Outcomes):
             if len(own := places[shard_ids == shard_id]):
                 yield shard_id, own
 
-    def _parts(self, places: np.ndarray) -> list[Any]:
+    def _parts(self, places: np.ndarray) -> Sequence[Any]:
         parts = np.empty(len(self), object)
         for shard_id, own in self._by_shard(places):
             found = self._results.parts(shard_id, self._labels[own])
             if len(own) == len(places):
                 return found
-            parts[own] = as_objects(found)
+            parts[own] = as_objects([*found])
         return parts[places].tolist()
 
     def flat_columns(self, places: np.ndarray) -> Frame | None:

@@ -1,12 +1,13 @@
 """JSON objects as Arrow columns, with no Python object for any cell."""
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
 import orjson
 import pyarrow
 import pyarrow.json
+
+from .pack import ArrowParts
 
 _TYPES = {
     str: pyarrow.string(),
@@ -19,14 +20,16 @@ FEWEST_PARTS = 64
 
 def flat_columns(parts: Sequence[bytes]) -> dict[str, Any] | None:
     """None unless all have just the fields of the first, with its types, and those are plain."""
-    first = orjson.loads(parts[0]) if len(parts) >= FEWEST_PARTS else None
+    if len(parts) < FEWEST_PARTS:
+        return None
+    first = orjson.loads(parts.first() if isinstance(parts, ArrowParts) else parts[0])
     if type(first) is not dict or not (first and _TYPES.keys() >= set(map(type, first.values()))):
         return None
     schema = pyarrow.schema([(name, _TYPES[type(cell)]) for name, cell in first.items()])
-    content = b"\n".join(parts)
+    content = parts.joined() if isinstance(parts, ArrowParts) else b"".join(parts)
     try:
         table = pyarrow.json.read_json(
-            io.BytesIO(content),
+            pyarrow.BufferReader(content),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
         )

@@ -1,5 +1,6 @@
 """A pack is an Arrow file with a row for each result. It never changes."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -52,3 +53,48 @@ def read_parts(file: IO[bytes], entries: Entries, rows: np.ndarray) -> list[byte
         wanted = column.slice(first, count) if is_stretch else column.take(places)
         parts += wanted.to_numpy(zero_copy_only=False).tolist()
     return parts
+
+
+def all_parts(content: bytes) -> Any:
+    """As an Arrow array. The file's content must be known to be undamaged."""
+    import pyarrow
+
+    return pyarrow.ipc.open_file(pyarrow.py_buffer(content)).read_all()["part"].combine_chunks()
+
+
+class ArrowParts(Sequence[bytes]):
+    """Parts, none of them missing or empty, that become Python objects only if they must."""
+
+    def __init__(self, arrays: Sequence[Any], order: np.ndarray) -> None:
+        """`order` has the place of each of the arrays' parts."""
+        import pyarrow
+
+        array = pyarrow.concat_arrays(arrays)  # It has no offset.
+        is_in_order = (np.diff(order) > 0).all()
+        self._array = array if is_in_order else array.take(order.argsort())
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._list[index]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._list)
+
+    def __contains__(self, part: object) -> bool:
+        return bool(part) and part in self._list
+
+    def count(self, value: Any) -> int:
+        return self._list.count(value) if value else 0
+
+    @functools.cached_property
+    def _list(self) -> list[bytes]:
+        return self._array.to_numpy(zero_copy_only=False).tolist()
+
+    def first(self) -> bytes:
+        return self._array[0].as_py()
+
+    def joined(self) -> Any:
+        _, offsets, content = self._array.buffers()
+        return content[: int(np.frombuffer(offsets, np.int64)[len(self)])]

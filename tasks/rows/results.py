@@ -95,7 +95,7 @@ class MadeRows:
             refuse_taken_ids(keys, _each_count(self.counts), members.taken_ids)
 
     def _observe(self, keys: Sequence[str], parts: Sequence[bytes | None]) -> _Made:
-        has_gaps = not all(parts)
+        has_gaps = None in parts or b"" in parts
         if not (has_gaps or self._text_columns) and (flat := flat_columns(parts)):  # pyright: ignore
             self._count(None, len(parts))
             self._shapes.add(tuple(flat))

@@ -15,6 +15,7 @@ from test_state_machine import BATCH_SIZES, KILL_POINTS, PICK, run_until_killed
 from batchmill import api
 from batchmill.common import chunk_size
 from batchmill.db import Ledger
+from batchmill.results import lookup
 from batchmill.scheduler.chains import sections
 from batchmill.storage.formats import flat_parts
 
@@ -244,6 +245,7 @@ def test_the_files_end_equal_to_those_of_a_fresh_run(
     monkeypatch.setattr(chunk_size, "ROWS", 2)
     monkeypatch.setattr(sections, "CHUNKS_PER_SECTION", 2)
     monkeypatch.setattr(flat_parts, "FEWEST_PARTS", 1)
+    monkeypatch.setattr(lookup, "_MANY", 3)
     examples = itertools.count()
     count = int(os.environ.get("STATE_MACHINE_EXAMPLES", count))
     chosen = settings(max_examples=count, stateful_step_count=3, phases=[Phase.generate])

@@ -91,12 +91,13 @@ class JobContext:
         self.calls_in_bulk = (
             is_alone and isinstance(self.task, CallingTask) and self.task.calls_in_bulk()
         )
+        self.has_later_steps = bool(child.ledger.read(links.after, row.id))
         self.sizer = BatchSizer(
             row.batch_size or max(kind.batch_size, calling.call_size or 1),
             row.timeout,
             fixed=bool(row.batch_size),
             least=self.concurrency * (calling.call_size or 1),
-            is_followed=bool(child.ledger.read(links.after, row.id)),
+            is_followed=self.has_later_steps,
             one_by_one=self.calls_in_bulk,
         )
         self.hooks = HookRunner(

@@ -68,6 +68,10 @@ def _acquire_shards(
     ]
     if batch.claim.isolated or not ended:
         return []
+    # A later step would wait for these rows until the whole table is written.
+    shard = job.ledger.read(shards.get, ended[0]) if job.has_later_steps else None
+    if shard and shard.is_whole_table:
+        return []
     return job.ledger.write(attempts.acquire_shards, job.id, batch.claim.token, ended, job.scope)
 
 

@@ -61,10 +61,10 @@ def main() -> None:
     turns = Turns(child)
 
     def take_a_turn(job_id: int) -> bool:
-        job, scope = child.ledger.read(jobs.get, job_id), config.scopes[job_id]
+        scope = config.scopes[job_id]
         has_work = child.ledger.read(progress.claimable, job_id, scope, 1)
-        is_active = job and job.state == JobState.ACTIVE
-        return bool(job and is_active and has_work and turns.take(job, scope).records)
+        job = child.ledger.read(jobs.get, job_id) if has_work else None
+        return bool(job and job.state == JobState.ACTIVE and turns.take(job, scope).records)
 
     while not child.heartbeat.must_stop():
         if not sum(map(take_a_turn, config.scopes)):
