@@ -15,9 +15,11 @@ from ...db.extents import Extent
 from ...db.rows import SourceRow
 from ...db.scope import selection_of
 from ...storage.digests import digest_bytes
+from ...storage.hashing import hashes_of
 from ...storage.inputs.table import Table
 from ...storage.scratch import ColumnSpool, Scratch
 from ...tasks import Source
+from ...tasks.rows.pieces import parent_of
 from ..diff.ownership import REPEATS
 from ..scan.reading import Input, digest_of, entries_in, signature_of
 from ..settings import Settings
@@ -70,6 +72,26 @@ class Origins(ABC):
         # An empty input still gives an empty table.
         empty = [Section(name, 0, 0, 0, self._path_of(name)) for name in list(by_source)[:1]]
         return {section.name: section for section in found or empty}
+
+    def has_origin_of(self, key: str) -> bool:
+        """Whether the input has the row with this key, or the row that it is a piece of."""
+        while key not in self._departed_keys:
+            if int(hashes_of([key])[0]) in self._key_hashes:
+                return True
+            if (parent := parent_of(key)) is None:
+                break
+            key = parent
+        return False
+
+    @functools.cached_property
+    def _key_hashes(self) -> set[int]:
+        return {key for keys in self._keys_by_source().values() for key in keys.tolist()}
+
+    @functools.cached_property
+    def _departed_keys(self) -> set[str]:
+        """Those of the input that only look like a piece's."""
+        keys = (key for key in self._records.departed_keys() if "#" in key)
+        return {key for key in keys if int(hashes_of([key])[0]) not in self._key_hashes}
 
     def _path_of(self, name: str) -> Path:
         table = self.step.sources[name].table

@@ -3,12 +3,12 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...db import Ledger, bad_input, jobs, scans
+from ...db import Ledger, bad_input, jobs, runs, scans
 from ...db import extents as extent_rows
 from ...db.chunks import ChunkReader
 from ...db.extents import Extent
@@ -17,6 +17,7 @@ from ...db.rows import RecordOrRun, SourceRow
 from ...db.schema import State
 from ...storage.formats.chunk import positions_in
 from ...storage.hashing import HashIndex, hashes_of, paired
+from ..paging import pages, with_members
 from ..scan.entries import without_contents, without_row_number
 from .rows import as_objects
 
@@ -150,6 +151,13 @@ class StepRecords:
         if not (self._elsewhere and self._elsewhere[0] == extents):
             self._elsewhere = extents, self.within(extents)
         return self._elsewhere[1]
+
+    def departed_keys(self) -> Iterator[str]:
+        for rows in pages(self._ledger, self._job_id or 0, [State.GONE], "key"):
+            yield from (row.key for row in rows)
+        for source in self.sources.values():
+            gone = runs.of_source(self._ledger, source.id, [State.GONE])
+            yield from (m.key for _, members in with_members(self._ledger, gone) for m in members)
 
     def _read(self, extent: Extent) -> Records:
         # A record that is set aside under --limit may still have the position of another.

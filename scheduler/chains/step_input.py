@@ -38,6 +38,9 @@ class StepInput(Input):
         for places in deriver.in_portions(rows, rows.places_of(RowState.READY)):
             yield from records_of(step, deriver.cells(step, section, rows.take(places)))
 
+    def outdated(self, departed: Iterable[str]) -> set[str]:
+        return set(filter(self._deriver.origins.has_origin_of, departed))
+
     def fingerprint(self, name: str, known: SourceRow | None) -> dict[str, str]:
         return {}
 
@@ -48,7 +51,7 @@ class StepInput(Input):
         for places, window in deriver.windows(step, section, rows, rows.places_of(RowState.READY)):
             is_unknown[places] = False
             yield window
-        # A record that has failed is tried again, so what it chunks may yet come.
+        # A record that has failed is tried again, so what it blocks may yet come.
         unknown = dataclasses.replace(rows.stopped(is_unknown, RowState.WAITING, None), links={})
         for _, window in deriver.windows(step, section, unknown, np.flatnonzero(is_unknown)):
             self.has_unknown_rows, entries = True, entries_in(window)

@@ -116,7 +116,7 @@ class StepTable(Table):
         return [ABSENT if cell is None else cell for cell in cells]
 
     def _lack(self, made: Cells, column: Column) -> str:
-        names = ", ".join(dict.fromkeys([*self._header, *made]))
+        names = ", ".join(dict.fromkeys(["id", *self.given, *made]))
         return (
             f'the steps before gave it no column "{column.name}" (it has: {names}). '
             f"Name one with {column.flag}"

@@ -4,6 +4,7 @@ import collections
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from sqlalchemy import Connection
 
@@ -18,10 +19,13 @@ from ...storage.outputs.output import Writer
 from ..job_spec import JobSpec
 from ..paging import with_members
 from ..recovery import new_token
+from ..scan.reading import Input
 from ..scan.row_changes import set_aside
 from .findings import output_paths
 from .freshness import Root
 from .table_view import TableView
+
+Keyed = TypeVar("Keyed", RecordRow, Listed)
 
 _FILES_AT_ONCE = 256
 
@@ -30,6 +34,7 @@ _FILES_AT_ONCE = 256
 class DepartedFiles:
     root: Root
     records: list[RecordRow]
+    is_kept: bool
     artifacts: list[ArtifactRow] = field(default_factory=list)
     """Those that are still in the output, and that no other job counts on."""
 
@@ -39,6 +44,7 @@ class DepartedRows:
     table: TableView
     run: RunRow
     members: list[Listed]
+    is_kept: bool
     published: list[Listed] = field(default_factory=list)
     """Those that are still in their shard, and that no other job counts on."""
 
@@ -46,8 +52,8 @@ class DepartedRows:
 class Departures:
     """A diff adds what it has found, of its own job and of others that have read its input."""
 
-    def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int) -> None:
-        self._ledger, self._spec, self._job_id = ledger, spec, job_id
+    def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int, input_: Input) -> None:
+        self._ledger, self._spec, self._job_id, self._input = ledger, spec, job_id, input_
         self.files: list[DepartedFiles] = []
         self.rows: list[DepartedRows] = []
         self._gone: set[tuple[int, str]] = set()
@@ -59,17 +65,26 @@ class Departures:
         }
 
     def add_records(self, root: Root, rows: Sequence[RecordRow]) -> None:
-        if rows := [row for row in rows if self._counts(row)]:
-            self._gone.update((row.job_id, row.key) for row in rows)
-            self.files.append(DepartedFiles(root, rows))
+        for was_kept in (False, True):
+            alike = [row for row in rows if _was_kept(row) == was_kept]
+            for some, is_kept in self._by_fate(alike, was_kept):
+                self._gone.update((row.job_id, row.key) for row in some)
+                self.files.append(DepartedFiles(root, some, is_kept))
 
     def add_rows(self, table: TableView, run: RunRow, members: list[Listed]) -> None:
-        if members and self._counts(run):
-            self._gone.update((run.job_id, member.key) for member in members)
-            self.rows.append(DepartedRows(table, run, members))
+        for some, is_kept in self._by_fate(members, _was_kept(run)):
+            self._gone.update((run.job_id, member.key) for member in some)
+            self.rows.append(DepartedRows(table, run, some, is_kept))
 
-    def _counts(self, row: RecordRow | RunRow) -> bool:
-        return self._spec.settings.prune or not (row.state == State.GONE and row.is_kept)
+    def _by_fate(self, departed: list[Keyed], was_kept: bool) -> Iterator[tuple[list[Keyed], bool]]:
+        """Those that are to leave the output, and those that --append is to keep from now on."""
+        settings, keys = self._spec.settings, [each.key for each in departed]
+        may_stay = bool(keys) and (settings.append or was_kept) and not settings.prune
+        staying = set(keys) - self._input.outdated(keys) if may_stay else set()
+        if leaving := [each for each in departed if each.key not in staying]:
+            yield leaving, False
+        if staying and not was_kept:
+            yield [each for each in departed if each.key in staying], True
 
     def find_in_output(self) -> None:
         for each in self.files:
@@ -133,7 +148,7 @@ class Departures:
         """Take them out of the output, unless --append keeps them."""
         self._set_aside_in_other_jobs()
         for files in self.files:
-            if self._spec.settings.append:
+            if files.is_kept:
                 self._ledger.write(records.keep_gone, [row.id for row in files.records])
             else:
                 self._remove_files(files.root, files.artifacts)
@@ -168,7 +183,7 @@ class Departures:
             unpublished = [*{*rows.members} - {*rows.published}]
             runs.remove(db, runs.isolate(db, _places(rows.run, unpublished), [State.GONE]))
         ids = runs.isolate(db, _places(rows.run, rows.published), [State.GONE])
-        if settings.append:
+        if rows.is_kept:
             runs.set_state(db, ids, is_kept=True, mode=Mode.COMPUTE)
         elif ids:
             runs.set_state(db, ids, is_kept=False, mode=Mode.PRUNE if settings.prune else Mode.MOVE)
@@ -198,6 +213,10 @@ class Departures:
         paths = [file.path for file in self._unclaimed(db, root, files) if not file.in_flight]
         root.output.delete(paths)
         artifacts.remove(db, root.id, paths)
+
+
+def _was_kept(row: RecordRow | RunRow) -> bool:
+    return row.state == State.GONE and bool(row.is_kept)
 
 
 def _places(run: RunRow, members: Sequence[Listed]) -> runs.Places:

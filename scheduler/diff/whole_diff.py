@@ -37,7 +37,7 @@ _DEPARTED_COLUMNS = (
 class WholeDiff(Diff):
     @functools.cached_property
     def departures(self) -> Departures:
-        return Departures(self.ledger, self.spec, self.job_id)
+        return Departures(self.ledger, self.spec, self.job_id, self.input)
 
     @property
     def _unread_sources(self) -> set[int]:
@@ -196,7 +196,7 @@ class WholeDiff(Diff):
             chunks, unread = ChunkReader(self.ledger), self._unread_sources
             listed = (run for id_ in unread for run in runs.of_source(self.ledger, id_, LISTED))
             return HashIndex(chunks.of(run).hashes(run)[0] for run in listed)
-        departures = Departures(self.ledger, self.spec, self.job_id)
+        departures = Departures(self.ledger, self.spec, self.job_id, self.input)
         if self.settings.selects_all and not self.settings.append:
             self._add_departed_rows(departures, table)
             departures.find_in_output()

@@ -100,6 +100,10 @@ class Input:
         is_needed = name in self._unread or is_whole_table(self.sources[name])
         return self._allowance == 0 and not is_needed
 
+    def outdated(self, departed: Iterable[str]) -> set[str]:
+        """Of some keys that are gone, those whose rows an earlier step has dropped or replaced."""
+        return set()
+
     def fingerprint(self, name: str, known: SourceRow | None) -> dict[str, str]:
         """The signature and digest of a source's file, from before it was first read."""
         if name not in self._fingerprints:

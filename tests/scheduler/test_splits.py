@@ -150,3 +150,27 @@ def test_the_pairs_of_a_join_are_those_that_comparing_all_would_find():
         )
         expected = [(a, b) for a in range(6) for b in range(6) if are_related(ours[a], theirs[b])]
         assert related_pairs(ours, theirs) == expected
+
+
+@pytest.mark.parametrize("output", ["b", "b/{id}.json"])
+def test_append_keeps_what_has_left_the_input_and_not_what_a_step_has_replaced(output):
+    @task
+    def pieces(text):
+        return [{"word": word} for word in text.split()] if text != "one" else {"word": text}
+
+    @task
+    def upper(word):
+        return {"upper": word.upper()}
+
+    def ids_after(texts):
+        write(texts)
+        last = upper(input=pieces(input="rows.jsonl", output="a"), output=output)
+        assert api.run(last, workers=0, append=True).outcome.exit_code == 0
+        files = [file.stem for file in Path("b").glob("*.json")]
+        found = sorted(files) or [id_ for (id_,) in columns("b", "id")]
+        assert found == [id_ for (id_,) in columns("a", "id")]
+        return found
+
+    ids_after({"x": "p q r", "y": "s t", "z": "k l", "w": "one", "w#5": "one"})
+    assert ids_after({"x": "new", "y": "", "w": "one"}) == ["w", "w#5", "x#0", "z#0", "z#1"]
+    assert ids_after({"z": "one"}) == ["w", "w#5", "x#0", "z"]
