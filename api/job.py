@@ -182,7 +182,7 @@ class Job:
     def _reader(self, row: JobRow) -> Task | None:
         """The job's task, to read its shards with, if it is to be had here."""
         with contextlib.suppress(BatchmillError):
-            return TaskSpec.of(row).make_task(self._kind_of(row))
+            return TaskSpec.of(row).make_task(self._kind_of(row), computes=False)
         return None
 
     def trace(self, id_: object) -> list[Stop]:

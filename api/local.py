@@ -17,6 +17,7 @@ from ..scheduler.recovery import end_back_off
 from ..scheduler.status.status import own_queue
 from ..tasks import Task
 from ..tasks.registry import find_task, load_task
+from ..tasks.watching.dependencies import allowing_for_caches
 from ..worker.attempt.turn import Turns
 from ..worker.service.devices import default_concurrency, new_child
 from ..worker.service.pool import LocalPool
@@ -53,6 +54,7 @@ class LocalWorker:
             calls_at_once = job.concurrency or getattr(kind, "default_concurrency", 1) > 1
             groups[job.id if calls_at_once else kind.queue].append(job)
         self._ledger, self._is_chain = ledger, len(kinds) > 1
+        self._kinds = kinds
         self._workers: list[_QueueWorker] = []
         self._on_all_cores: list[_QueueWorker] = []
         for queue, own in groups.items():
@@ -67,6 +69,7 @@ class LocalWorker:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as duties:
+            duties.enter_context(allowing_for_caches(set(self._kinds.values())))
             for worker in self._workers:
                 duties.enter_context(worker.running())
             yield

@@ -20,7 +20,9 @@ from ..scheduler.recovery import recover
 from ..scheduler.scan.scan import Scan
 from ..scheduler.settings import Settings
 from ..tasks import Task
+from ..tasks.contract.overriding import in_order
 from ..tasks.registry import resolve_task
+from ..tasks.watching.dependencies import allowing_for_caches
 from .job import Job, LedgerLike, OnProgress, open_ledger
 from .local import LocalWorker
 
@@ -52,9 +54,9 @@ def plan(task: TaskLike, *, ledger: LedgerLike = None, **arguments: Any) -> Plan
     """What would run, and why. Changes nothing, and neither loads nor downloads a model."""
     task, settings = _task_and_settings(task, arguments)
     opened = open_ledger(ledger, create=False)
-    return plan_steps(
-        opened, make_step_specs(opened, task, settings, lambda _: None, download=False)
-    )
+    with _sparing_caches(task):
+        specs = make_step_specs(opened, task, settings, lambda _: None, download=False)
+        return plan_steps(opened, specs)
 
 
 def run(
@@ -73,7 +75,8 @@ def run(
     `helpers` is the number of processes that decode and encode for each worker child.
     """
     task, settings = _task_and_settings(task, arguments)
-    submission = _Submission(task, ledger, settings, lambda _: None)
+    with _sparing_caches(task):
+        submission = _Submission(task, ledger, settings, lambda _: None)
     job = submission.job
     worker = LocalWorker(job.ledger, job.kinds, workers, helpers, debug=debug)
     # Which records a limit selects is known only once they are read.
@@ -98,7 +101,7 @@ def enqueue(
     from ..scheduler.broker import Broker
 
     task, settings = _task_and_settings(task, arguments)
-    with contextlib.closing(Broker(broker)) as redis:
+    with contextlib.closing(Broker(broker)) as redis, _sparing_caches(task):
         redis.check()
         submission = _Submission(task, ledger, settings, lambda step: queue or step.queue)
         job = submission.job
@@ -112,6 +115,10 @@ def enqueue(
         with contextlib.suppress(InputError):  # Workers top up too, once the broker is back.
             top_up()
     return job
+
+
+def _sparing_caches(last: Task) -> contextlib.AbstractContextManager[None]:
+    return allowing_for_caches({type(task) for task in in_order(last)})
 
 
 def _task_and_settings(task: TaskLike, arguments: dict[str, Any]) -> tuple[Task, Settings]:
@@ -157,6 +164,7 @@ class _Submission:
     def _record(self, db: Connection) -> list[JobRow]:
         rows: dict[Step, JobRow] = {}
         for step, spec in self._specs.items():
+            spec.chosen.record(db)
             rows[step] = row = jobs.submit(db, spec.fields, step.number)
             if step.before:
                 before = [rows[each].id for each in step.before]

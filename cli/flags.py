@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, Union, get_a
 import click
 
 from ..common.errors import InputError, flag
+from ..common.secrets import masked
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -58,7 +59,8 @@ def flags_of(model: "type[BaseModel]") -> list[click.Option]:
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         note = "  [required]" if field.is_required() else ""
         if default not in (None, False, "", [], ()):
-            note = f"  [default: {default.value if isinstance(default, Enum) else default}]"
+            shown = default.value if isinstance(default, Enum) else masked(name, default)
+            note = f"  [default: {shown}]"
         settings: dict[str, Any] = {"default": None, "help": (field.description or "") + note}
         declared = flag(name)
         if kind is bool:
@@ -157,4 +159,5 @@ def _explain(problem: Any) -> str:
     name = flag(str(problem["loc"][0]))
     if problem["type"] == "missing":
         return f"{name} is required."
-    return f"{name} {problem['input']}: {message[0].lower()}{message[1:]}."
+    given = masked(str(problem["loc"][0]), problem["input"])
+    return f"{name} {given}: {message[0].lower()}{message[1:]}."

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from ..api import Job
-from ..common.secrets import names_a_secret
+from ..common.secrets import masked
 from ..db import progress
 from ..db.rows import ClosedAttemptRow, JobRow
 from ..scheduler.status.results import by_cause
@@ -84,9 +84,8 @@ def _moments(job: JobRow, history: Sequence[ClosedAttemptRow]) -> dict[str, floa
 
 
 def _shown(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False)
-    return "***" if value and names_a_secret(name) else value
+    value = masked(name, value)  # An earlier release has stored it as it was.
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _throughput(history: Sequence[ClosedAttemptRow]) -> Throughput | None:

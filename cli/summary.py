@@ -9,9 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from rich.filesize import decimal
 
 from ..api import Job, Plan, Results, Status
+from ..common.errors import flag
 from ..common.wording import counted
 from ..scheduler.status.results import Cause, by_cause
 from ..scheduler.status.status import WorkerStatus
+from ..scheduler.task_secrets import needs_of, variable_for
+from ..tasks import Task
+from ..tasks.contract.overriding import in_order
 from .chains import graph_lines, places_of
 from .terminal import duration, rate, say, say_json, table
 
@@ -231,7 +235,22 @@ def _lines_of_plan(plan: Plan) -> Iterator[str]:
         yield f"--prune erases the results of {records}, such as {examples}."
     for output in plan.reusable:
         yield f"{output} has results of this recipe. To take them: --reuse {shlex.quote(output)}"
+    if plan.new_libraries:
+        yield f"New libraries, which make nothing stale: {'; '.join(plan.new_libraries)}."
     yield from filter(None, [plan.refusal])
+
+
+def secrets_lines(last: Task) -> Iterator[str]:
+    for task in in_order(last):
+        for name, is_default in needs_of(task).items():
+            otherwise = ", or else use their own default" * is_default
+            yield f"{flag(name)} is not stored. Workers read {variable_for(name)}{otherwise}."
+
+
+def watched_lines(plan: Plan) -> Iterator[str]:
+    for step in plan.steps or [plan]:
+        yield f"The results of {step.task} depend on:"
+        yield from (f"  {each}" for each in step.watched or ["its options and its model"])
 
 
 def _state_and_caveat(status: Status) -> str:

@@ -113,11 +113,13 @@ def enqueue(task: "Task", settings: Any, as_json: bool, wait: bool, **where: Any
     """Record a job for Celery workers, and print its id."""
     from .. import api
     from .progress import showing_progress
-    from .summary import conclude
+    from .summary import conclude, secrets_lines
 
     started = time.monotonic()
     with showing_progress() as show:
         job = api.enqueue(task, on_progress=show, **where, **settings)
+        for line in secrets_lines(task):
+            warn(line)
         status = job.wait(on_progress=show) if wait else job.status()
     if wait:
         return conclude(job, status, as_json, since=started, tracebacks=bool(settings["limit"]))
@@ -138,18 +140,19 @@ def enqueue(task: "Task", settings: Any, as_json: bool, wait: bool, **where: Any
 
 
 @_ByTask
+@click.option("--explain", is_flag=True, help="List all that the results depend on.")
 @ledger_flag
 @json_flag
-def plan(task: "Task", settings: Any, as_json: bool, ledger: str | None) -> int:
+def plan(task: "Task", settings: Any, as_json: bool, explain: bool, ledger: str | None) -> int:
     """Show what would run, and why. Changes nothing."""
     from .. import api
-    from .summary import plan_lines
+    from .summary import plan_lines, watched_lines
 
     found = api.plan(task, ledger=ledger, **settings)
     if as_json:
         say_json(dataclasses.asdict(found))
     else:
-        say(*plan_lines(found))
+        say(*plan_lines(found), *(watched_lines(found) if explain else ()))
     return 0
 
 

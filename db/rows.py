@@ -64,6 +64,7 @@ class JobRow(JobProgressRow):
     timeout: float | None
     allow_partial: bool
     defined_in: str | None
+    worker_needs: dict[str, Any] | None
     concurrency: int | None
     rate: float | None
     next_call: float | None

@@ -131,6 +131,7 @@ jobs = Table(
     Column("timeout", Double),
     Column("allow_partial", Boolean, nullable=False),
     Column("defined_in", Text),  # What BATCHMILL_TASKS needs for a user's own task.
+    Column("worker_needs", JSON(none_as_null=True)),  # What its copy must have; which secrets.
     Column("concurrency", Integer),
     Column("rate", Double),
     Column("next_call", Double),  # When its rate allows the next call.
@@ -150,6 +151,27 @@ jobs = Table(
     _one_of("state", JobState),
     UniqueConstraint("command", "recipe"),
     sqlite_autoincrement=True,
+)
+
+# See versions.py for these two.
+versions = Table(
+    "versions",
+    metadata,
+    Column("target", Text, primary_key=True),
+    Column("recipe", Text, primary_key=True),
+    Column("facts", JSON, nullable=False),
+    Column("libraries", JSON, nullable=False),
+)
+
+observations = Table(
+    "observations",
+    metadata,
+    Column("target", Text, primary_key=True),
+    Column("recipe", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    Column("digest", Text, nullable=False),
+    Column("signature", Text, nullable=False),
 )
 
 # A row stands for a scan that is not sealed.

@@ -39,6 +39,8 @@ def open_engine(url: URL, create: bool) -> Engine:
         )
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # It holds the input's cells.
+            file.touch(0o600, exist_ok=False)
     except OSError as error:
         raise InputError(
             f"Cannot make the ledger {file}: {error.strerror}. Choose another with --ledger."

@@ -7,11 +7,12 @@ It needs `pip install openai`. The key comes from OPENAI_API_KEY, so that no job
 """
 
 import os
+from typing import Annotated
 
-from batchmill.tasks import task
+from batchmill.tasks import Tuning, task
 
 
-def connect(base_url: str):
+def connect(base_url: Annotated[str, Tuning]):
     from openai import AsyncOpenAI
 
     key = os.environ.get("OPENAI_API_KEY", "unused")

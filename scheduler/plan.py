@@ -26,6 +26,7 @@ from .diff.table_view import TableView
 from .diff.whole_diff import WholeDiff
 from .job_spec import JobSpec
 from .paging import with_members
+from .recipes import NEVER_KEPT
 from .scan.entries import Entry, PlainRows
 from .scan.reading import Input, is_whole_table
 
@@ -62,6 +63,10 @@ class Plan:
     """The tables and shards that are missing or changed, and that the store would write again."""
     reusable: list[str] = field(default_factory=list)
     """Other outputs that have results of the same recipe, for --reuse."""
+    watched: list[str] = field(default_factory=list)
+    """All that the results of a user's task are known to depend on."""
+    new_libraries: list[str] = field(default_factory=list)
+    """Those with another version than the results were begun with. They make nothing stale."""
     task: str = ""
     is_upper_bound: bool = False
     """Whether `to_run` counts rows that an earlier step may yet drop, split or leave unchanged."""
@@ -75,7 +80,7 @@ class Plan:
 
 
 def make_plan(ledger: Ledger, spec: JobSpec, input_: Input | None = None) -> Plan:
-    input_ = input_ or Input.of(spec.task, spec.settings)
+    input_ = input_ or Input.of(spec)
     planner = _Planner(ledger, spec, input_, thorough=True)
     unchanged = planner.read_sources()
     planner.check_unchanged(unchanged)
@@ -335,6 +340,8 @@ class _Planner(WholeDiff):
         if plan.to_run and not self.settings.reuse:
             plan.reusable = self._outputs_to_reuse()
         plan.files += len(self._written)
+        chosen = self.spec.chosen
+        plan.watched, plan.new_libraries = list(chosen.watched), list(chosen.new_libraries)
         roots = list(self.roots.values())
         sizes = self._sizes or self._finished_sizes(roots)
         if sizes or not plan.to_run:
@@ -354,7 +361,21 @@ class _Planner(WholeDiff):
         """
         makers = [job for job in self.spec.siblings if job.recipe in self.freshness.other_recipes]
         names = dict.fromkeys(name for job in makers for name in self.spec.differences_from(job))
-        return "another " + (" and ".join(names) or "task, model or option")
+        return "another " + (" and ".join(names or self._changes()) or "task, model or option")
+
+    def _changes(self) -> list[str]:
+        recipes = sorted(self.freshness.other_recipes)
+        return list(dict.fromkeys(c for r in recipes for c in self.spec.chosen.changes.get(r, ())))
+
+    def _what_has_changed(self) -> str:
+        changes = self._changes() or ["The task's code, or a value that it uses,"]
+        more = f" and {len(changes) - _EXAMPLES} more" * (len(changes) > _EXAMPLES)
+        verb = "has" if len(changes) == 1 else "have"
+        return f"{', '.join(changes[:_EXAMPLES])}{more} {verb} changed"
+
+    def _keep_or(self) -> str:
+        changes = self._changes()
+        return "--keep to keep them, " * bool(changes and {*changes}.isdisjoint(NEVER_KEPT))
 
     def refusal(self) -> str | None:
         to_replace = None if self.settings.overwrite else self._refusal_to_replace()
@@ -409,14 +430,12 @@ class _Planner(WholeDiff):
             return (
                 f"The results of {counted(count, 'record')} in {where} were made with "
                 f"{self._other_recipe()}. "
-                "Pass --overwrite to replace them, or choose another output."
+                f"Pass --overwrite to replace them, {self._keep_or()}or choose another output."
             )
         if count := counts[Reason.CODE_CHANGED]:
             return (
-                f"The task's code, or a value that it uses, was edited since the results of "
-                f"{counted(count, 'record')} in {where} were made. "
-                "Pass --overwrite to replace them, or "
-                "--keep to keep them."
+                f"{self._what_has_changed()} since the results of {counted(count, 'record')} in "
+                f"{where} were made. Pass --overwrite to replace them, or --keep to keep them."
             )
         if (count := counts[Reason.UNKNOWN_FILE]) and (self._has_unadoptable or not settings.adopt):
             can_adopt = not settings.adopt and (not self.tables or self.spec.task.ungathers())

@@ -40,7 +40,7 @@ class Settings(BaseModel):
     store: Path | None = None
     """The folder or bucket for the store of results. By default, .batchmill/ beside the output."""
     keep: bool = False
-    """Keep the finished artifacts although the task's code was edited."""
+    """Keep the results of your own task although its code, files or options have changed."""
     allow_partial: bool = False
     """Write a line-for-line file even with gaps, and exit 1."""
     batch_size: PositiveInt | None = None

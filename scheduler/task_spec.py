@@ -9,13 +9,22 @@ from ..common.errors import BatchmillError, InputError, WorkerFault, describe
 from ..db.rows import JobRow
 from ..storage.paths import remap
 from ..tasks import Task
-from ..tasks.contract.code import is_code_of
 from ..tasks.contract.introspection import map_paths
 from ..tasks.models.pins import Pin, folder_of, make_available
 from ..tasks.registry import find_task, load_task, reference_to
+from ..tasks.watching.dependencies import as_imported, differences, in_words
+from ..tasks.watching.old.code import is_code_of
+from ..tasks.watching.sending import SentValue, take_values, values_to_send
+from . import task_secrets
 
-PackedClass = str | bytes
-"""A reference to a task's class, or the class itself, pickled."""
+submitted_here: set[tuple[type[Task], str]] = set()
+"""Each with the digest of its code. These need no check."""
+
+
+class PackedClass(NamedTuple):
+    definition: str | bytes
+    """A reference to a task's class, or the class itself, pickled."""
+    values: list[SentValue]
 
 
 class TaskSpec(NamedTuple):
@@ -24,24 +33,28 @@ class TaskSpec(NamedTuple):
     code: str
     options: dict[str, Any]
     pins: dict[str, Pin]
+    needs: dict[str, Any] | None
+    secrets: dict[str, Any]
 
     @classmethod
     def of(cls, job: JobRow) -> "TaskSpec":
-        return cls(job.task, job.version, job.code, job.options, job.pins)
+        secrets = task_secrets.given.get(job.command, {})
+        return cls(
+            job.task, job.version, job.code, job.options, job.pins, job.worker_needs, secrets
+        )
 
-    def make_task(self, kind: type[Task]) -> Task:
+    def make_task(self, kind: type[Task], *, computes: bool = True) -> Task:
+        """One that only lists records or reads results needs no secrets and no variables."""
         if kind.version != self.version:
             raise WorkerFault(
                 f"The job needs version {self.version} of {self.task}, and this worker has version "
                 f"{kind.version}. Install the same release on both."
             )
         # A class without a reference came by value, from the very process that recorded the job.
-        if reference_to(kind) and not is_code_of(kind, self.code):
-            raise WorkerFault(
-                f"The code of {self.task} here differs from the job's. Restart the worker with the "
-                "same file, or give the job's command again."
-            )
-        options = dict(self.options)
+        if reference_to(kind) and (kind, self.code) not in submitted_here:
+            self._check_copy(kind, computes)
+        needs = (self.needs or {}).get("secrets", {}) if computes else {}
+        options = task_secrets.with_secrets(kind, self.options, needs, self.secrets)
         for name in kind.path_options():
             if name in options:
                 options[name] = map_paths(remap, options[name])
@@ -51,7 +64,19 @@ class TaskSpec(NamedTuple):
             raise WorkerFault(
                 f"The job's options do not fit {self.task} here: {describe(error)}"
             ) from error
+        task.options()  # From here on, its secrets are hidden in messages.
         return task.with_models({name: folder_of(pin) for name, pin in self.pins.items()})
+
+    def _check_copy(self, kind: type[Task], computes: bool) -> None:
+        if self.needs is None:  # The job is of an earlier release.
+            names = [] if is_code_of(kind, self.code) else [f"The code of {self.task}"]
+        else:
+            names = differences(self.needs["copy"], as_imported(kind).copy)
+        if names := [in_words(name, kind) for name in names if computes or name[0] != "$"]:
+            raise WorkerFault(
+                f"{', '.join(list(dict.fromkeys(names))[:3])} here differs from the job's. Restart "
+                "the worker with the same, or give the job's command again."
+            )
 
     def check_model_files(self) -> None:
         for pin in self.pins.values():
@@ -69,14 +94,17 @@ def configured_task(job: JobRow) -> type[Task]:
 def pack_class(kind: type[Task]) -> PackedClass:
     """A task from a script or a notebook goes to our own processes alone, never through Redis."""
     if reference := reference_to(kind):
-        return reference
+        return PackedClass(reference, values_to_send(kind))
     import cloudpickle
 
     # For forward references, pydantic keeps all locals of the function that defines a class, which
     # need not pickle. The class has been instantiated, so its references are resolved.
     kind.__pydantic_parent_namespace__ = None
-    return cloudpickle.dumps(kind)
+    return PackedClass(cloudpickle.dumps(kind), values_to_send(kind))
 
 
 def unpack_class(packed: PackedClass) -> type[Task]:
-    return load_task(packed) if isinstance(packed, str) else pickle.loads(packed)
+    definition = packed.definition
+    kind = load_task(definition) if isinstance(definition, str) else pickle.loads(definition)
+    take_values(kind, packed.values)
+    return kind

@@ -34,6 +34,7 @@ from .contract.outcomes import (
 from .contract.records import Member, Members, Record, Source
 from .contract.task import Task
 from .models.devices import thread_count, torch_device
+from .watching import observing as observing  # It watches from its import on.
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Image  # Not in __all__, since Pillow is optional.

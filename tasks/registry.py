@@ -12,8 +12,8 @@ from types import ModuleType
 
 from ..common.errors import InputError, describe
 from ..storage.digests import digest_bytes
-from .contract.code import code_digest
 from .contract.task import Task, steps_before
+from .watching.dependencies import as_imported
 
 _ENTRY_POINTS = "batchmill.tasks"
 _FILE_MODULE_PREFIX = "batchmill_task_"
@@ -86,7 +86,7 @@ def load_named(reference: str) -> type[Task] | Task:
             "Mark a function with @task, or write a subclass of batchmill.tasks.Task."
         )
     for kind in _classes_in(named):
-        code_digest(kind)  # Of the file as it was imported, whatever is saved over it later.
+        as_imported(kind)
     return named
 
 

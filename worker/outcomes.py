@@ -1,6 +1,7 @@
 """What has come of a record in an attempt. Each record has one such value."""
 
 import collections
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 import orjson
 
 from ..common.errors import JobError
+from ..common.secrets import redact
 from ..storage.outputs.output import Staged, Staging
 from ..storage.paths import path_problem
 from ..tasks import Artifact, Folder, Note, Omission, Part, Record, Rejection, Result, Verdict
@@ -142,10 +144,13 @@ class Item:
             self.outcome = encoded
 
 
+_redacted = functools.lru_cache(1024)(redact)
+
+
 def _as_json(verdict: Verdict | None, notes: Sequence[Note], has_files: bool) -> str:
     counts: collections.Counter[str] = collections.Counter()
     for note in notes:
-        counts[note.text] += int(note.count)
+        counts[_redacted(note.text)] += int(note.count)
     result: dict[str, object] = {"notes": counts}
     if has_files:  # The part alone is then not the whole result.
         result["has_files"] = True

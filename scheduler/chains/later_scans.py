@@ -133,7 +133,9 @@ class _LaterScan:
         *earlier, step = steps = recorded_steps(self._ledger, self._job_id, self._owner.kind_of)
         self._submitted = {each.job.id: each.job.submitted_at for each in steps if each.job}
         assert step.job and step.job.follow is not None
-        spec = spec_of(self._ledger, step.job, step.task, Settings(**step.job.follow))
+        spec = spec_of(
+            self._ledger, step.job, step.task, Settings(**step.job.follow), step.row_files
+        )
         # Steps that share our first step pass rows on as they make them. Others must finish first.
         streaming = [each for each in step.earlier if each.first is step.first]
         while not self._may_begin(step, [each for each in earlier if each not in streaming]):
@@ -201,7 +203,7 @@ class _LaterScan:
                     f"{step.task.name} reads the whole output of {earlier}, and job {gap.job} has "
                     f"gaps. See `batchmill failures {gap.job}`, and then `batchmill retry`."
                 )
-        input_ = Input.of(step.task, spec.settings)
+        input_ = Input.of(spec)
         check_consent(self._ledger, spec, input_)
         prepare_outputs(self._ledger, spec, input_.sources.values())
         scanner = Scanner(

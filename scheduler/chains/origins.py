@@ -185,7 +185,7 @@ class ListedOrigins(Origins):
 
     def __init__(self, step: Step, records: StepRecords, settings: Settings) -> None:
         super().__init__(step, records)
-        input_ = Input(settings, step.sources.values())
+        input_ = Input(settings, map(step.row_files.added_to, step.sources.values()))
         self._spool = ColumnSpool()
         self._hashes: dict[str, np.ndarray] = {}
         for name in input_.sources:

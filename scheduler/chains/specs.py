@@ -50,7 +50,7 @@ def make_step_specs(
         spec = dataclasses.replace(spec, is_in_chain=len(tasks) > 1)
         before = [steps[id(each)] for each in steps_before(task)]
         same = (s for s, d in specs.items() if _is_same_job(d, spec) and [*s.before] == before)
-        step = next(same, None) or Step(len(specs), spec.task, spec.job, before)
+        step = next(same, None) or Step(len(specs), spec.task, spec.job, before, spec.row_files)
         steps[id(task)] = step
         specs.setdefault(step, spec)
     if len(specs) > 1:

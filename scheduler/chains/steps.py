@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...db import Ledger, jobs, links
 from ...db.rows import JobRow
+from ...db.versions import VersionKey
 from ...storage.digests import digest_value
 from ...storage.inputs.columns import Column, fold
 from ...storage.inputs.datasets import standing_in
@@ -17,6 +18,7 @@ from ...tasks import Source, Task
 from ...tasks.contract.task import output_of
 from ...tasks.models.pins import local_folder
 from ..scan.reading import is_whole_table, sources_by_name
+from ..scan.row_files import RowFiles
 from ..task_spec import TaskSpec
 from .step_table import StepTable
 
@@ -29,10 +31,16 @@ class Step:
     and so is the first step for those after it."""
 
     def __init__(
-        self, number: int, task: Task, job: JobRow | None, before: Sequence["Step"]
+        self,
+        number: int,
+        task: Task,
+        job: JobRow | None,
+        before: Sequence["Step"],
+        row_files: RowFiles,
     ) -> None:
         """`number` is the id of its job, once the chain is recorded."""
         self.number, self.task, self.job, self.before = number, task, job, tuple(before)
+        self.row_files = row_files
         self.streams = bool(before) and task.reads_rows
         self.first: Step = before[0].first if self.streams else self
         self.earlier: list[Step] = with_earlier(before) if self.streams else []
@@ -74,6 +82,7 @@ class Step:
         """Lists the records of the rows that its table shows."""
         with self.reading(self.table):
             (source,) = self.task.sources()
+        source = self.row_files.added_to(source)
         on_clash = None if is_whole_table(source) else source.on_clash
         return dataclasses.replace(source, file=None, table=None, numbered=False, on_clash=on_clash)
 
@@ -134,12 +143,14 @@ def recorded_steps(ledger: Ledger, job_id: int, kind_of: KindOf) -> list[Step]:
     for id_, before in ledger.read(links.chain_of, job_id).items():
         job = ledger.read(jobs.get, id_)
         assert job
-        steps[id_] = Step(id_, _task_of(job, kind_of(job)), job, [steps[each] for each in before])
+        task = _task_of(job, kind_of(job))
+        row_files = RowFiles(ledger, task, [VersionKey(job.target, job.recipe)])
+        steps[id_] = Step(id_, task, job, [steps[each] for each in before], row_files)
     return list(steps.values())
 
 
 def _task_of(job: JobRow, kind: type[Task]) -> Task:
     """A worker of one step has no need to fetch the models of the others."""
-    task = TaskSpec.of(job)._replace(pins={}).make_task(kind)
+    task = TaskSpec.of(job)._replace(pins={}).make_task(kind, computes=False)
     folders = {name: local_folder(pin) for name, pin in job.pins.items()}
     return task.with_models({name: folder for name, folder in folders.items() if folder})

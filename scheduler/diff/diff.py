@@ -209,7 +209,7 @@ class Diff(ABC):
         settings = self.settings
         looks_closely = settings.limit or settings.overwrite or settings.adopt or settings.reuse
         known = self.known.get(name)
-        if looks_closely or not known:
+        if looks_closely or not known or self.spec.row_files.changed:
             return False
         # Under a selection the source must be read, since only that splits the runs at its edges.
         if table and (

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...db.rows import ArtifactRow, RecordRow
 from ...db.schema import OPEN, Mode, State
 from ...results.files import Origin
-from ..job_spec import differs_only_in_code
+from ..recipes import differs_only_in_code
 from ..scan.entries import Entry
 from ..settings import Settings
 

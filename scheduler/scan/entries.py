@@ -15,7 +15,7 @@ from ...db import bad_input
 from ...db.sql import storable, storable_message
 from ...storage.digests import digest_bytes, digest_files, signature_of_files
 from ...storage.hashing import hashes_of
-from ...storage.inputs.embedded import pack_files, unpack_files
+from ...storage.inputs.embedded import listed_files, pack_files
 from ...storage.paths import path_problem
 from ...tasks import Record, Source
 from ...tasks.contract.records import PlainRecords
@@ -117,8 +117,8 @@ class PlainRows:
 
 
 def place(source_name: str, position: int, line: int | None, files: str | None) -> str:
-    if files:
-        return str(unpack_files(files, str)[0])
+    if listed := listed_files(files, str):
+        return str(listed[0])
     if line == NO_LINE:
         return source_name
     # A JSON array may lie on a single line.

@@ -22,8 +22,9 @@ from ...storage.cells import compact_json
 from ...storage.digests import checksum, digest_files, digest_value, signature_of_files
 from ...storage.inputs.columns import Unread
 from ...storage.inputs.remarks import collecting
-from ...tasks import Record, Skipped, Source, Task
+from ...tasks import Record, Skipped, Source
 from ...tasks.contract.records import PlainRecords
+from ..job_spec import JobSpec
 from ..settings import Settings
 from .entries import Entry, PlainRows, entry_of
 
@@ -92,9 +93,9 @@ class Input:
         weakref.finalize(self, self._spool.close)
 
     @classmethod
-    def of(cls, task: Task, settings: Settings) -> "Input":
+    def of(cls, spec: JobSpec) -> "Input":
         with _naming_the_line():
-            return cls(settings, task.sources())
+            return cls(spec.settings, map(spec.row_files.added_to, spec.task.sources()))
 
     def is_beyond_limit(self, name: str) -> bool:
         is_needed = name in self._unread or is_whole_table(self.sources[name])

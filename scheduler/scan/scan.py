@@ -27,7 +27,7 @@ class Scan:
         """Check that the job may start."""
         self._ledger, self._spec, self.token = ledger, spec, new_token(ledger)
         self._selection = str([spec.settings.start, spec.settings.end, spec.settings.limit])
-        self._input = Input.of(spec.task, spec.settings)
+        self._input = Input.of(spec)
         check_consent(ledger, spec, self._input)
         prepare_outputs(ledger, spec, self._input.sources.values())
         self.pruned = 0

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import io
+import itertools
+import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +20,9 @@ from ..paths import remap
 from .arrow_files import batches_of
 from .columns import ABSENT, part_of
 from .compression import open_bytes
+
+NAMED_FILES = Path(os.devnull)
+"""Among a record's files, it stands before those that the task has opened without listing them."""
 
 _OPEN_CURSORS = 4
 _SKIPPED_AT_ONCE = 1 << 20
@@ -83,6 +88,12 @@ def _address_of(file: Any) -> Any:
     if type(file) is not Embedded:
         return str(file)
     return [str(file.container), file.name, file.start, file.size, file.steps, file.digest]
+
+
+def listed_files(packed: str | None, locate: Any = remap) -> list[Any]:
+    """Those that the task's own record has."""
+    files = unpack_files(packed, locate) if packed else ()
+    return list(itertools.takewhile(lambda file: str(file) != os.devnull, files))
 
 
 def unpack_files(packed: str, locate: Any = remap) -> list[Any]:

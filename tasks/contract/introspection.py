@@ -1,13 +1,16 @@
 """What the engine asks about any task. A task defines none of this."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
+from ...common.secrets import MASK, hide, is_secret, masked
 from .options import ModelFiles
+
+_HIDDEN = (Secret, SecretStr, SecretBytes)
 
 
 class Introspection(BaseModel):
@@ -29,7 +32,9 @@ class Introspection(BaseModel):
 
     @classmethod
     def path_options(cls) -> list[str]:
-        return [name for name, field in cls.model_fields.items() if _holds_path(field.annotation)]
+        return [
+            name for name, field in cls.model_fields.items() if _holds(field.annotation, [Path])
+        ]
 
     @classmethod
     def options_marked(cls, mark: type) -> list[str]:
@@ -50,10 +55,31 @@ class Introspection(BaseModel):
         return [path for value in values for path in as_list(value)]
 
     def options(self) -> dict[str, Any]:
-        """The options as JSON."""
+        """The options as JSON, with their secrets masked."""
         paths = self.path_options()
         options = self.model_dump(mode="json", exclude=set(paths))
+        for name, value in options.items():
+            if isinstance(hidden := getattr(self, name, None), _HIDDEN):
+                hide(_text_of(hidden))
+                options[name] = MASK
+            else:
+                options[name] = masked(name, value)
         return options | {name: map_paths(str, getattr(self, name)) for name in paths}
+
+    def is_secret(self, option: str) -> bool:
+        """Whether all of it is. A URL with a password is not."""
+        value, field = getattr(self, option, None), type(self).model_fields.get(option)
+        return is_secret(option, value) or (field is not None and _holds(field.annotation, _HIDDEN))
+
+    def secrets(self) -> dict[str, Any]:
+        """The true values of the options that `options` has masked."""
+        shown, paths = self.options(), set(self.path_options())
+        dumped = self.model_dump(mode="json", exclude=paths)
+        return {
+            name: _revealed(getattr(self, name, None), value)
+            for name, value in dumped.items()
+            if shown[name] != _revealed(getattr(self, name, None), value)
+        }
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """The task as another job had it, to read that job's files. Paths and models stay ours."""
@@ -85,5 +111,27 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _holds_path(annotation: Any) -> bool:
-    return annotation is Path or any(map(_holds_path, get_args(annotation)))
+def _holds(annotation: Any, kinds: Sequence[type]) -> bool:
+    return annotation in kinds or any(_holds(each, kinds) for each in get_args(annotation))
+
+
+def _text_of(hidden: Any) -> str:
+    value = hidden.get_secret_value()
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _revealed(value: Any, dumped: Any) -> Any:
+    """As Pydantic has dumped a value, but with the text of each SecretStr in it."""
+    if isinstance(value, _HIDDEN):
+        hide(text := _text_of(value))
+        return text
+    if isinstance(value, list | tuple) and isinstance(dumped, list):
+        return list(map(_revealed, value, dumped))
+    if isinstance(value, BaseModel | dict) and isinstance(dumped, dict):
+        parts = dict(value)
+        return {name: _revealed(parts.get(name), each) for name, each in dumped.items()}
+    return dumped
+
+
+def is_built_in(definition: Any) -> bool:
+    return definition.__module__.startswith("batchmill.tasks.")

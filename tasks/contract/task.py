@@ -8,7 +8,7 @@ from typing import Any, ClassVar, get_origin
 
 from pydantic import ConfigDict, ValidationInfo, field_validator, model_validator
 
-from ...common.errors import InputError, JobError
+from ...common.errors import InputError, JobError, flag
 from ...storage.inputs import Skipped
 from ...storage.inputs.in_memory import is_in_memory, save_copy
 from ...storage.paths import absolute, to_path
@@ -18,6 +18,8 @@ from .outcomes import Outcome
 from .records import Member, Members, Record, Source
 
 Cells = dict[str, Any]
+
+_WITH_PASSWORD = re.compile(r"\w+://[^/:@]*:[^/]*@")
 
 
 class Task(Introspection):
@@ -39,6 +41,8 @@ class Task(Introspection):
     """The name in commands. By default, MyTask is my-task."""
     version: ClassVar[int] = 1
     """Raise it when the same input would now give another result."""
+    depends_on: ClassVar[Sequence[str | Path]] = ()
+    """What batchmill cannot see it use: files that native code opens, or a text such as "v2"."""
     queue: ClassVar[str] = "gpu"
     """`gpu` gets a child per GPU, or one with all cores. `cpu` gets a child per core."""
     batch_size: ClassVar[int] = 256
@@ -203,8 +207,8 @@ class Task(Introspection):
             is_one = isinstance(value, str | os.PathLike | Task) or is_in_memory(value)
             given[name] = map_paths(_location_of, [value] if takes_several and is_one else value)
         task = validate(options | given)
-        # A Pydantic private attribute would add a method to each subclass, and so change the code
-        # digest of tasks in notebooks.
+        # A Pydantic private attribute would add a method to each subclass, and so change the digest
+        # that earlier releases gave tasks in notebooks.
         vars(task)["_steps_before"] = steps
         return task
 
@@ -215,6 +219,11 @@ class Task(Introspection):
         if info.field_name in cls.path_options():
             # Path would collapse the // of a URL, so Pydantic only checks the value's shape.
             shaped = validate(map_paths(str, value))
+            if any(_WITH_PASSWORD.match(str(each)) for each in as_list(value)):
+                raise InputError(
+                    f"{flag(info.field_name or '')} has a password in its URL, and paths are "
+                    "stored. Leave it out, and give the credentials in the environment."
+                )
             located = map_paths(absolute, value)
             return tuple(located) if isinstance(shaped, tuple) else located
         value = validate(os.fspath(value) if isinstance(value, Path) else value)

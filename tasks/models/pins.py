@@ -79,7 +79,7 @@ def pin_model(
         name=name,
         commit=None if is_local else folder.name,
         revision=revision,
-        files={file: _digest(folder / file) for file in files},
+        files={file: remembered_digest(folder / file) for file in files},
         size=sum((folder / file).stat().st_size for file in files),
         known_as=None,
     )
@@ -110,7 +110,7 @@ def make_available(pin: Pin) -> None:
     """Fetch a pinned model if need be, and check it."""
     folder = _fetch(pin, list(pin["files"])) if pin["commit"] else folder_of(pin)
     for file, digest in pin["files"].items():
-        if not (folder / file).is_file() or _digest(folder / file) != digest:
+        if not (folder / file).is_file() or remembered_digest(folder / file) != digest:
             raise WorkerFault(
                 f"{folder / file} is missing or differs from the model that the job began with. "
                 "Restore it, or give the job's command again to take the model as it is now."
@@ -173,7 +173,7 @@ def _download_marker(snapshot: Path, *wanted: bool) -> Path:
     return platformdirs.user_cache_path("batchmill") / "fetched" / entry
 
 
-def _digest(file: Path) -> str:
+def remembered_digest(file: Path) -> str:
     """Weights are large and rarely change, so their digests are kept by size and time."""
     if file.stat().st_size < _WORTH_REMEMBERING_BYTES:
         return checksum(file).digest

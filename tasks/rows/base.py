@@ -36,10 +36,11 @@ from .. import (
     Source,
     Tuning,
 )
-from ..contract.code import code_digest
 from ..contract.records import PlainRecords
 from ..contract.task import Cells
 from ..reading import ReadsTables, media_column
+from ..watching.dependencies import dependencies_of
+from ..watching.old.code import code_digest
 from .files import file_content, path_for
 from .parameters import REQUIRED, Parameter
 from .pieces import SOURCE_ID
@@ -94,8 +95,10 @@ class RowTask(ReadsTables):
     def _default_output(self) -> Path:
         first = self.input[0]
         if is_saved_copy(first):  # Named by all that shapes it, so that no other job replaces it.
-            name = digest_value([code_digest(type(self)), self.options()])
-            return platformdirs.user_cache_path("batchmill") / "results" / f"{name}.parquet"
+            folder, kind = platformdirs.user_cache_path("batchmill") / "results", type(self)
+            codes = (code_digest(kind), dependencies_of(kind).digest)
+            old, new = (folder / f"{digest_value([c, self.options()])}.parquet" for c in codes)
+            return old if old.exists() else new
         if is_url(first) or re.search(r"[*?{]", str(first)):
             raise InputError("Name an --output: a table such as out.parquet, or a folder.")
         return first.with_name(f"{first.name.partition('.')[0]}-{self.name}.parquet")

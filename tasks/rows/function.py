@@ -258,6 +258,7 @@ def task(
     name: str | None = None,
     version: int = 1,
     pure: bool = False,
+    depends_on: Sequence[str | Path] = (),
 ) -> Callable[[Callable[..., Any]], type[FunctionTask]]: ...
 
 
@@ -267,7 +268,7 @@ def task(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     It returns a dict of new columns, a list of such dicts to make several rows, or a `Drop`.
     Its keyword-only parameters are options, and so are all those of `load`, which gives the
     function's first argument. With `batch_size`, it takes lists and returns one. With `pure`, rows
-    with equal arguments are computed once.
+    with equal arguments are computed once. `depends_on` names files that native code opens.
     """
     return _make_task(function, **settings) if function else functools.partial(task, **settings)
 
@@ -283,6 +284,7 @@ def _make_task(
     name: str | None = None,
     version: int = 1,
     pure: bool = False,
+    depends_on: Sequence[str | Path] = (),
 ) -> type[FunctionTask]:
     title = getattr(function, "__name__", "function").strip("<>")
     for setting, value in {
@@ -327,6 +329,7 @@ def _make_task(
     )
     kind.function, kind.source_functions = staticmethod(function), (function, *filter(None, [load]))
     kind._parameters, kind._options, kind._load_options = parameters, [*options], [*load_options]
+    kind.depends_on = depends_on
     kind.call_size, kind.default_rate, kind.is_pure = batch_size, rate, pure
     kind.default_concurrency = concurrency or (_ASYNC_CONCURRENCY if kind.is_async else 1)
     return kind

@@ -149,7 +149,8 @@ def test_functions_and_chains_of_the_second_release_go_on(mill, second_release, 
     *single, first, last = done
     left = [12 - count for count in single] + [12 - first + 11 - last + count_misread() - misread]
     assert list(script("halved").values()) == left and all(0 < count < 12 for count in single)
-    assert files.items() <= published(mill.folder).items()
+    changed = {path.name for path, _ in files.items() - published(mill.folder).items()}
+    assert changed <= ({"chain.jsonl"} if misread else set())
 
     texts[7], lines = "edited", ["A new first line.", *lines]
     write_input()

@@ -22,24 +22,8 @@ def attempt(job: JobContext, slot: Slot) -> Batch | None:
         if batch is None:
             return None
         slot.fill(batch)
-        if batch.needs_model and not job.lend_resident_model(batch):
-            slot.run(Stage.LOAD, stages.load)
-        if batch.mode == Mode.REJECT or not batch.size:
-            pass  # What is left is to retire the artifacts of failed records, or to write a shard.
-        elif batch.mode == Mode.MOVE:
-            slot.run(Stage.WRITE, reuse)
-        elif batch.mode == Mode.ADOPT:
-            slot.run(Stage.PROCESS, adopt)
-        else:
-            slot.run(Stage.DECODE, stages.decode)
-            slot.run(Stage.PREPARE, stages.prepare)
-            slot.run(Stage.PROCESS, stages.process)
-            slot.run(Stage.FETCH, stages.fetch)
-        job.observe_computed(batch)
-        slot.run(Stage.ENCODE, stages.encode)
-        slot.run(Stage.WRITE, stages.stage)
-        job.observe_staged(batch)
-        slot.run(Stage.WRITE, stages.check_outputs)
+        with job.reads.during(batch):
+            _compute(job, slot, batch)
         slot.run(Stage.WRITE, packing.pack)
         slot.run(Stage.WRITE, publish.sync)
         slot.run(Stage.LEDGER, publish.fence)
@@ -50,3 +34,26 @@ def attempt(job: JobContext, slot: Slot) -> Batch | None:
             raise batch.fault
         return batch
     return None
+
+
+def _compute(job: JobContext, slot: Slot, batch: Batch) -> None:
+    if batch.needs_model and not job.lend_resident_model(batch):
+        slot.run(Stage.LOAD, stages.load)
+    if batch.mode == Mode.REJECT or not batch.size:
+        pass  # What is left is to retire the artifacts of failed records, or to write a shard.
+    elif batch.mode == Mode.MOVE:
+        slot.run(Stage.WRITE, reuse)
+    elif batch.mode == Mode.ADOPT:
+        slot.run(Stage.PROCESS, adopt)
+    else:
+        slot.run(Stage.DECODE, stages.decode)
+        slot.run(Stage.PREPARE, stages.prepare)
+        slot.run(Stage.PROCESS, stages.process)
+        slot.run(Stage.FETCH, stages.fetch)
+    job.observe_computed(batch)
+    slot.run(Stage.ENCODE, stages.encode)
+    slot.run(Stage.WRITE, stages.stage)
+    job.observe_staged(batch)
+    slot.run(Stage.WRITE, stages.check_outputs)
+    if job.reads.is_watching:
+        slot.run(Stage.WRITE, stages.note_reads)

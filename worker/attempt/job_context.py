@@ -27,7 +27,7 @@ from ...storage.outputs.output import Writer
 from ...storage.paths import to_path
 from ...tasks import Task
 from ...tasks.contract.calls import CallingTask
-from ...tasks.contract.code import is_built_in
+from ...tasks.contract.introspection import is_built_in
 from ...tasks.models.checkpoints import watching_weights
 from ...tasks.models.devices import allotted_cores
 from ..blame import GpuFault, is_unusable_gpu
@@ -41,6 +41,7 @@ from .batch import Batch
 from .batch_sizer import BatchSizer
 from .model_cache import ModelCache
 from .rate_limiter import RateLimiter
+from .reads import Reads
 
 _log = logging.getLogger("batchmill")
 
@@ -80,6 +81,7 @@ class JobContext:
         self.row, self.scope = row, scope
         self._spec = TaskSpec.of(row)
         self.task = self._spec.make_task(kind)
+        self.reads = Reads(child.ledger, row, self.task)
         self.writer = Writer(child.claimant.process, row.target, row.recipe)
         calling = kind if issubclass(kind, CallingTask) else CallingTask
         self.concurrency: int = row.concurrency or calling.default_concurrency
@@ -121,6 +123,7 @@ class JobContext:
         self._has_model_files = False
 
     def begin_turn(self) -> None:
+        self.reads.check_copy()
         queues = {self.row.queue, own_queue(self.id)}
         listeners = [row for row in self.ledger.read(live_workers) if queues & {*row.queues}]
         if not self.scope.is_whole:  # Other workers have other selections.
@@ -167,8 +170,9 @@ class JobContext:
             self.sizer.observe_written(count, batch.written_bytes)
             self._helper_count.observe(count, work, seconds[Stage.PROCESS], waiting)
             self._helper_count.adapt(self.child.cores, self._records_left)
-            sample = [item.stored for item in batch.live_items()[:1]]
-            self.hooks.use_helpers(self._helper_count.value, sample)
+            sample = batch.live_items()[:1]
+            if self.hooks.use_helpers(self._helper_count.value, [item.stored for item in sample]):
+                self.reads.expect_again(sample)
 
     def _records_left(self) -> int:
         counts = self.ledger.read(progress.counts, self.id, self.scope)

@@ -13,6 +13,7 @@ from ...db.schema import Mode
 from ...scheduler.scan.entries import with_contents
 from ...scheduler.status.model_use import Stage
 from ...storage.digests import signature_of_files
+from ...storage.inputs.embedded import unpack_files
 from ...tasks import Note, Part
 from ...tasks.contract.calls import CallingTask
 from ...tasks.models.devices import allotted_cores
@@ -212,6 +213,10 @@ def stage(job: JobContext, batch: Batch) -> None:
             _check_files(job, batch)
 
 
+def note_reads(job: JobContext, batch: Batch) -> None:
+    job.reads.note(batch)
+
+
 def check_outputs(job: JobContext, batch: Batch) -> None:
     """A record is done only if it has given all that it is to give, and that has a place."""
     for item, done in batch.done():
@@ -241,7 +246,7 @@ def _check_files(job: JobContext, batch: Batch) -> None:
     """A result counts only if its input files still are what the ledger says they are."""
 
     def check(item: ClaimedItem) -> None:
-        files, row = item.record.files, item.row
+        files, row = unpack_files(item.row.files or "[]"), item.row
         try:
             signature = signature_of_files(files)
             digest = row.digest if signature == row.signature else with_contents(row.digest, files)
@@ -252,4 +257,4 @@ def _check_files(job: JobContext, batch: Batch) -> None:
         if digest != row.digest:
             item.outcome = Postponed({"signature": signature, "digest": digest})
 
-    fan_out(check, [item for item in batch.items if item.record.files])
+    fan_out(check, [item for item in batch.items if item.row.files])

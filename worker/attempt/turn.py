@@ -12,6 +12,7 @@ from ...common.errors import BatchmillError, JobError, RetryLater, describe
 from ...db import Scope, jobs, workers
 from ...db.rows import JobRow
 from ...scheduler.recovery import end_back_off
+from ...tasks.watching import remembered
 from ..blame import GpuFault
 from ..outcomes import Rejected
 from .attempt import attempt
@@ -71,6 +72,10 @@ class Turns:
     def _context(self, job: JobRow, scope: Scope) -> JobContext:
         key = (job.id, job.submitted_at)
         if key not in self._jobs:
+            if remembered.drop_outdated() and not self._child.in_process:
+                _log.info("A file that this child has read has changed, so another takes its place")
+                self._child.heartbeat.update(job=None)
+                os._exit(EXIT_BROKEN)
             if len(self._jobs) >= _MAX_JOBS:
                 self._jobs.clear()
             self._jobs[key] = JobContext(self._child, job, self._child.kind_of(job), scope)
@@ -87,8 +92,9 @@ class _Turn:
         job = self._job
         job.begin_turn()
         try:
-            while Overlap(job, self._attempt, self._has_time).run() and self._has_time():
-                end_back_off(job.ledger, job.id)
+            with job.reads.watching():
+                while Overlap(job, self._attempt, self._has_time).run() and self._has_time():
+                    end_back_off(job.ledger, job.id)
         except RetryLater as later:
             job.rate_limiter.pause(later)
 

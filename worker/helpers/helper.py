@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from ...common.errors import BatchmillError, JobError, RetryLater, WorkerFault, describe
@@ -13,6 +14,8 @@ from ...storage.digests import Checksum
 from ...storage.outputs import open_output
 from ...storage.outputs.output import Staged, Withdrawn
 from ...storage.paths import remap
+from ...tasks.contract.introspection import is_built_in
+from ...tasks.watching.observing import take_sightings, watching
 from ..blame import GpuFault
 from ..service import descendants
 from .channel import Channel
@@ -28,12 +31,13 @@ class _Server:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._hooks: Hooks | None = None
+        self._is_watching = False
 
     def open(self, import_path: Sequence[str], packed: PackedClass, spec: TaskSpec) -> None:
         sys.path[:] = import_path
         task = spec.make_task(unpack_class(packed))
         spec.check_model_files()
-        self._hooks = Hooks(task)
+        self._hooks, self._is_watching = Hooks(task), not is_built_in(type(task))
 
     def holding(self, paths: Sequence[str], location: str) -> set[str]:
         return open_output(remap(location)).holding(paths)
@@ -49,7 +53,8 @@ class _Server:
         try:
             method, *arguments = self._channel.receive()
             target = self if hasattr(self, method) else self._hooks
-            self._channel.send(getattr(target, method)(*arguments))
+            with watching() if self._is_watching and target is not self else nullcontext():
+                self._channel.send((getattr(target, method)(*arguments), take_sightings()))
         except (EOFError, ConnectionError):
             os._exit(0)
         except Exception as error:

@@ -22,6 +22,7 @@ from ...common.errors import WorkerFault
 from ...scheduler.task_spec import PackedClass, TaskSpec
 from ...storage.outputs.output import Withdrawn
 from ...tasks.models.devices import THREAD_VARIABLES
+from ...tasks.watching.observing import add_sightings
 from .. import memory
 from ..heartbeat import describe_crash
 from ..outcomes import Raised
@@ -213,7 +214,9 @@ class _Helper:
                     continue
                 if isinstance(reply, Exception):
                     raise reply
-                return reply
+                answer, sightings = reply
+                add_sightings(sightings)
+                return answer
         raise self._end(self._cause_of_death(self._process))
 
     def _watch(self, pid: int, waited: float, timeout: float | None) -> None:

@@ -39,13 +39,14 @@ class HookRunner:
     def helpers(self) -> int:
         return min(self._wanted, self._helpers.ready) if self._warm_up else self._wanted
 
-    def use_helpers(self, count: int, sample: list[StoredRecord] | None = None) -> None:
-        """With a `sample` to warm up on, the job goes on without them until they are ready."""
-        if count > self._wanted:
+    def use_helpers(self, count: int, sample: list[StoredRecord] | None = None) -> bool:
+        """True if they are more now. With a `sample` to warm up on, the job does not await them."""
+        if are_more := count > self._wanted:
             self._job = self._job or self._describe_job()
             self._warm_up = None if sample is None else (Stage.DECODE.value, sample, 0)
             self._wanted = count
             self._helpers.grow_to(count, self._job, self._warm_up)
+        return are_more
 
     def split(self, stage: Stage, entries: list[Entry]) -> list[list[Entry]]:
         """At most one chunk for each helper."""

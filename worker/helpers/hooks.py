@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 
 from ...common.errors import JobError
-from ...storage.inputs.embedded import unpack_files
+from ...storage.inputs.embedded import listed_files
 from ...storage.outputs import open_output
 from ...storage.outputs.output import Staging
 from ...storage.paths import remap
@@ -62,7 +62,7 @@ def _unstacked(records: list[StoredRecord], rows: np.ndarray) -> list[Any]:
 
 def record_of(stored: StoredRecord) -> Record:
     key, data, outputs, line, files = stored
-    paths = unpack_files(files) if files else ()
+    paths = listed_files(files) if files else ()
     return Record(key, orjson.loads(data), outputs.split("\n") if outputs else None, 0, line, paths)
 
 

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from ...db import Scope
@@ -27,6 +27,7 @@ class ChildConfig(NamedTuple):
     tasks: Mapping[int, "PackedClass"]
     """The task classes of these jobs, and of the steps before them."""
     import_path: Sequence[str]
+    secrets: Mapping[str, dict[str, Any]]
 
 
 def main() -> None:
@@ -35,6 +36,7 @@ def main() -> None:
     gc.disable()  # Until the imports are done.
     from ...db import jobs, progress
     from ...db.schema import JobState
+    from ...scheduler import task_secrets
     from ...scheduler.task_spec import unpack_class
     from ..attempt.turn import Turns
     from .descendants import outlast_stop_signals
@@ -54,6 +56,7 @@ def main() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     logging.getLogger("batchmill").disabled = True  # The parent reports, from the ledger.
     sys.path[:] = config.import_path
+    task_secrets.given.update(config.secrets)
     child = new_child(config.worker_info, take_gpu(config.slot))
     set_up_process(child)
     ThreadShare(config.worker_info).apply(child)

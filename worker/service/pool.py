@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection
 
 from ...db import Ledger, Scope, jobs, progress, workers, writes
+from ...scheduler import task_secrets
 from ...scheduler.task_spec import pack_class
 from ...tasks import Task
 from .child import ChildConfig
@@ -47,7 +48,9 @@ class LocalPool:
                     self._ledger.write(workers.report_fault, job_id, worker_info.worker_id, message)
             elif len(self._children) < worker_info.concurrency and not self._closed:
                 for index in self._slots_to_fill(supervisor, scopes, held_back):
-                    config = ChildConfig(worker_info, index, scopes, self._tasks, sys.path)
+                    config = ChildConfig(
+                        worker_info, index, scopes, self._tasks, sys.path, task_secrets.given
+                    )
                     self._children[index] = _start(config)
 
     def _slots_to_fill(

@@ -1,4 +1,4 @@
-"""Noticing edits of a task that has no file, by its bytecode and the values that it uses."""
+"""The bytecode and the values that went into the digest of an earlier release."""
 
 import argparse
 import dataclasses
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ...storage.digests import digest_bytes
+from ....storage.digests import digest_bytes
 
 _NOT_CODE = re.compile(r"__(?!init__|call__)\w+__|_abc_impl|model_config|queue|batch_size")
 _WRAPPED: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Noticing that a user has edited a task."""
+"""The digest of a task's own file, as the releases of schemas 0001 and 0004 made it."""
 
 import ast
 import functools
@@ -9,9 +9,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from ...storage.digests import digest_value
-from .notebooks import UsedValues, bytecode
-from .task import Task
+from ....storage.digests import digest_value
+from ...contract.introspection import is_built_in
+from ...contract.task import Task
+from .values import UsedValues, bytecode
 
 _parsing = threading.Lock()  # In Python 3.11, two threads that parse at once can both fail.
 _Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
@@ -99,10 +100,6 @@ def _lines_of(function: Any) -> list[str]:
             node.decorator_list = [d for d in node.decorator_list if not _TASK(ast.unparse(d))]
     lines = _definitions(module, function.__name__, (ast.ClassDef, *_FUNCTIONS))
     return lines + _imports_used_by(lines, module)
-
-
-def is_built_in(definition: Any) -> bool:
-    return definition.__module__.startswith("batchmill.tasks.")
 
 
 def _own_classes(task: type[Task]) -> list[type]:

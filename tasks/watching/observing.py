@@ -1,0 +1,220 @@
+"""Seeing which files and environment variables the user's code reads, as it reads them."""
+
+import collections
+import contextlib
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+from .own_code import LAYERS, is_own_namespace, library_folders
+
+_EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.putenv", "exec"}
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_COMPUTING = ("batchmill.worker.attempt", "batchmill.worker.helpers")
+_LOADING = "batchmill.worker.attempt.job_context"
+_LONGEST_ARGUMENT = 1000
+_ENGINE = tuple(f"batchmill.{name}" for name in LAYERS[LAYERS.index("tasks") + 1 :])
+_READING_ON_ITS_OWN = ("importlib", "linecache", "tokenize", "zipimport")
+_PASSING_ON = ("get", "getenv", "__contains__")
+_MOST_AT_ONE_LINE = 1000
+
+
+class Read(NamedTuple):
+    kind: Literal["file", "variable"]
+    name: str
+    """A file's absolute path."""
+
+
+class Sighting(NamedTuple):
+    read: Read
+    as_opened: str = ""
+    state: tuple[int, int] | None = None
+    """The size and the time of change that a file had then."""
+    keepers: tuple[str, ...] = ()
+    """The functions that may keep what was read: cached ones, and those without arguments."""
+    is_for_all: bool = False
+    """Whether it was read where no row is at hand."""
+    arguments: tuple[str, ...] | None = None
+    """Those of the outermost of the user's calls. None if it may have several rows."""
+    at_import: tuple[str, int] | None = None
+    """The file and line, if a module that a call imports has read it."""
+    named_by: str | None = None
+    """The cell that an earlier job has found to name the file."""
+    is_write: bool = False
+    makes_folder: bool = False
+
+
+_at_import: dict[str, dict[int, set[Read]]] = collections.defaultdict(dict)
+_sightings: collections.deque[Sighting] = collections.deque()
+_variables_seen: set[str] = set()
+_caches: dict[str, Any] = {}
+_watchers = 0
+_local = threading.local()
+
+
+def reads_at_import(file: str, lines: Iterable[range]) -> set[Read]:
+    """What these lines of a module have read while it was imported."""
+    by_line = _at_import.get(file, {})
+    return {read for some in lines for line in some for read in by_line.get(line, ())}
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Within it, what tasks read while they compute is kept for `take_sightings`."""
+    global _watchers
+    _watchers += 1
+    try:
+        yield
+    finally:
+        _watchers -= 1
+
+
+def take_sightings() -> list[Sighting]:
+    _variables_seen.clear()
+    return [_sightings.popleft() for _ in range(len(_sightings))]
+
+
+def add_sightings(seen: Iterable[Sighting]) -> None:
+    """Those of a helper process."""
+    _sightings.extend(seen)
+
+
+def clear_caches(keepers: Iterable[str]) -> None:
+    for name in _caches.keys() & keepers:
+        _caches[name].cache_clear()
+
+
+def state_of(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_ctime_ns
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS:
+        return
+    if event == "os.putenv":
+        _note(
+            Sighting(Read("variable", os.fsdecode(arguments[0])), is_write=True), sys._getframe(1)
+        )
+        return
+    path = arguments[1 if event == "os.rename" else 0]
+    if event == "exec":  # A module that a call imports by a name that it works out.
+        path = getattr(path, "co_filename", "<") if _watchers else "<"
+    if isinstance(path, int) or (path := os.fsdecode(path or ".")).startswith(
+        ("<", *library_folders())
+    ):
+        return
+    if event == "os.mkdir" and os.path.exists(path):
+        return
+    is_write = event in ("os.mkdir", "os.rename") or (
+        event == "open" and bool(arguments[2] & _WRITING)
+    )
+    with contextlib.suppress(OSError, ValueError):  # The working folder is gone, or no code runs.
+        read = Read("file", os.path.abspath(path))
+        seen = Sighting(read, path, is_write=is_write, makes_folder=event == "os.mkdir")
+        _note(seen, sys._getframe(1), is_import=event == "exec")
+
+
+def _note(seen: Sighting, frame: FrameType, *, is_import: bool = False) -> None:
+    own, caller = _own_frames(frame, is_import)
+    if not own:
+        return
+    if _watchers and (caller.startswith(_COMPUTING) or not (caller or _is_top_level(own[-1]))):
+        _sightings.append(seen if seen.is_write else _in_its_setting(seen, own, caller))
+    elif not seen.is_write and (top := next(filter(_is_top_level, own), None)):
+        reads = _at_import[top.f_code.co_filename].setdefault(top.f_lineno, set())
+        if len(reads) < _MOST_AT_ONE_LINE:
+            reads.add(seen.read)
+
+
+def _own_frames(frame: FrameType | None, is_import: bool) -> tuple[list[FrameType], str]:
+    """The user's frames, innermost first, and the module of the engine that has called them."""
+    own: list[FrameType] = []
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_ENGINE):
+            return own, module
+        if not (own or is_import) and module.startswith(_READING_ON_ITS_OWN):
+            if not module.startswith("importlib.resources"):
+                return [], ""
+        elif is_own_namespace(frame.f_globals):
+            own.append(frame)
+        frame = frame.f_back
+    return own, ""
+
+
+def _is_top_level(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>"
+
+
+def _in_its_setting(seen: Sighting, own: list[FrameType], caller: str) -> Sighting:
+    keepers, is_for_all = [], caller == _LOADING
+    for frame in own:
+        code = frame.f_code
+        is_bare = not (code.co_argcount or code.co_kwonlyargcount or code.co_freevars)
+        is_bare = is_bare and not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        if is_cached := hasattr(function := frame.f_globals.get(code.co_name), "cache_clear"):
+            _caches[code.co_qualname] = function
+        if is_bare or is_cached or caller == _LOADING:
+            keepers.append(code.co_qualname)
+        is_for_all |= is_bare
+    state = state_of(seen.read.name) if seen.as_opened else None
+    arguments = None if is_for_all or not seen.as_opened else _arguments_of(own[-1])
+    line = next(((f.f_code.co_filename, f.f_lineno) for f in own if _is_top_level(f)), None)
+    return Sighting(seen.read, seen.as_opened, state, tuple(keepers), is_for_all, arguments, line)
+
+
+def _arguments_of(frame: FrameType) -> tuple[str, ...] | None:
+    code = frame.f_code
+    values = list(map(frame.f_locals.get, code.co_varnames[: code.co_argcount]))
+    if not values or any(
+        isinstance(v, list | tuple | dict) or hasattr(type(v), "key") for v in values
+    ):
+        return None
+    return tuple(
+        str(value)[-_LONGEST_ARGUMENT:]
+        for value in values
+        if isinstance(value, str | int | PurePath)
+    )
+
+
+class _Environment(type(os.environ)):
+    """Python has no audit event for reading a variable."""
+
+    def __getitem__(self, name: str) -> str:
+        copied = getattr(_local, "copied", None)
+        if copied and copied[-1] == name:  # A copy of all of them, as for a subprocess.
+            copied.pop()
+        elif not (_watchers and name in _variables_seen):
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_code.co_name in _PASSING_ON and _is_standard(frame):
+                frame = frame.f_back
+            # What libraries read for themselves says where they run, and not what they give.
+            if isinstance(name, str) and is_own_namespace(frame.f_globals):
+                count = len(_sightings)
+                _note(Sighting(Read("variable", name)), frame)
+                _variables_seen.update([name] * (len(_sightings) > count))
+        return super().__getitem__(name)
+
+    def keys(self) -> Any:
+        if is_own_namespace(sys._getframe(1).f_globals):
+            _local.copied = list(self)[::-1]
+        return super().keys()
+
+
+def _is_standard(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc")
+
+
+# From the first import of batchmill.tasks on, since a task's file reads as soon as it is imported.
+library_folders()
+sys.addaudithook(_on_event)
+os.environ.__class__ = _Environment
