@@ -27,16 +27,24 @@ _SECRETS = [
         r"(?s)(BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+",
     )
 ]
-_IN_A_URL = re.compile(r"(://[^\s:/@]*:)[^\s/]+(?=@)|([?&](?:api[-_]?key|key|token|sig)=)[^\s&]+")
+_IN_AN_ADDRESS = re.compile(
+    r"(://[^\s:/@]*:)[^\s/]+(?=@)"
+    r"|([?&](?:api[-_]?key|key|token|sig)=|\b(?i:password|pwd)=)[^\s&;{}]+"
+)
 
 _SURELY_SECRET = re.compile(
     rf"(.*[-_])?(password|passwd|passphrase|secret|credentials?|authorization|cookie|{_KEY}"
     r"|(api|access|auth|bearer|bot|github|hf|hub|refresh|session)[-_]?token)|pgpassword|token",
     re.IGNORECASE,
 )
-# Such as sort_key and pad_token, beside openai_key and slack_token.
-_PERHAPS_SECRET = re.compile(r"(.*[-_])?(key|token)|.*[-_](pass|pwd)", re.IGNORECASE)
-_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{16,}|sk-\S{6,}")
+_PERHAPS_SECRET = re.compile(
+    r"(?!(.*[-_])?(cache|column|field|group|id|join|object|partition|primary|row|sort|text)[-_]key$)"
+    r"(?!(.*[-_])?(bos|cls|end|eos|image|mask|pad|sep|special|start|stop|unk)[-_]token$)"
+    r"((.*[-_])?(key|token)|.*[-_](pass|pwd))",
+    re.IGNORECASE,
+)
+_LOOKS_RANDOM = re.compile(r"(?!.*\.\w{1,8}$)(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{16,}|sk-\S{6,}")
+_MARKER = re.compile(r"<[\w/|]+>|\[\w+\]")  # A tokenizer's.
 _SWITCHES = {"true", "false", "none", "null"}
 _SHORTEST, _SHORTEST_WITHIN_WORDS, _SHORTEST_IN_DIGESTS = 4, 8, 12
 
@@ -49,7 +57,7 @@ def is_secret(name: str, value: object) -> bool:
     if not (isinstance(value, str | bytes) or value is None):
         return False
     if _SURELY_SECRET.fullmatch(name):
-        return True
+        return not _MARKER.fullmatch(str(value))
     return bool(_PERHAPS_SECRET.fullmatch(name) and _LOOKS_RANDOM.fullmatch(str(value)))
 
 
@@ -71,7 +79,7 @@ def masked(name: str, value: Any) -> Any:
 
 
 def hide(value: str) -> None:
-    _given.update([value, value.rpartition(" ")[2]] if value != MASK else ())
+    _given.update([value, value.rpartition(" ")[2]] if value not in ("", MASK) else ())
 
 
 def secret_remover() -> Callable[[str], str]:
@@ -81,7 +89,7 @@ def secret_remover() -> Callable[[str], str]:
     def remove(text: str) -> str:
         for secret in known:
             text = text.replace(secret, MASK)
-        return _IN_A_URL.sub(rf"\1\2{MASK}", text) if "://" in text else text
+        return _IN_AN_ADDRESS.sub(rf"\1\2{MASK}", text) if "://" in text or "=" in text else text
 
     return remove
 

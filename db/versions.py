@@ -68,6 +68,10 @@ def of_single_rows(db: Connection, key: VersionKey, after: str) -> list[Observat
     return list(map(Observation._make, db.execute(page.order_by(observations.c.name))))
 
 
+def written_among(db: Connection, key: VersionKey, names: Collection[str]) -> set[str]:
+    return {name for name, owner in _digests(db, key, names) if owner == THE_TASK}
+
+
 def replace(db: Connection, key: VersionKey, digests: Mapping[str, str]) -> None:
     """Set the digests of some things that all rows read."""
     old = delete(observations).filter_by(**key._asdict(), owner=ALL_ROWS)

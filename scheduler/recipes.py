@@ -157,7 +157,11 @@ class RecipeChoice:
 
     def _differences(self, key: VersionKey) -> list[str]:
         """An option that only one side has, at its default, is new or has come to be tuning."""
-        theirs, ours = self._known[key].facts, self._facts
+        own = self._made_by_the_task(key)
+        theirs, ours = (
+            {n: d for n, d in facts.items() if n not in own}
+            for facts in (self._known[key].facts, self._facts)
+        )
         given = {_OPTION + name for name in self._shaping.given}
         both = [name for name in sorted(theirs.keys() & ours.keys()) if theirs[name] != ours[name]]
         one = [
@@ -166,6 +170,18 @@ class RecipeChoice:
             if name in given or not name.startswith(_OPTION)
         ]
         return both or one or list(self._changed_reads(key))
+
+    def _made_by_the_task(self, key: VersionKey) -> set[str]:
+        """Files that it writes, such as a cache, and the values that it loads from just those."""
+        made_from = self._found.reach.made_from if self._found.reach else {}
+        files = {
+            f"{name} =": {self._outside.name_of(read) or "" for read in reads}
+            for name, reads in made_from.items()
+            if reads
+        }
+        names = {*self._facts, *self._known[key].facts}.union(*files.values())
+        written = self._ledger.read(versions.written_among, key, names)
+        return written | {name for name, some in files.items() if some <= written}
 
     def _changes(self, key: VersionKey) -> list[str]:
         names, reach = self._differences(key), self._found.reach

@@ -1,6 +1,7 @@
 """Making a job's task from the ledger: checked, and with this machine's paths."""
 
 import pickle
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -43,8 +44,15 @@ class TaskSpec(NamedTuple):
             job.task, job.version, job.code, job.options, job.pins, job.worker_needs, secrets
         )
 
+    def without(self, names: Container[str]) -> "TaskSpec":
+        """Some files need not be alike in a worker's copy."""
+        if not self.needs:
+            return self
+        copy = {name: digest for name, digest in self.needs["copy"].items() if name not in names}
+        return self._replace(needs=self.needs | {"copy": copy})
+
     def make_task(self, kind: type[Task], *, computes: bool = True) -> Task:
-        """One that only lists records or reads results needs no secrets and no variables."""
+        """One that only lists records or reads results needs just the code."""
         if kind.version != self.version:
             raise WorkerFault(
                 f"The job needs version {self.version} of {self.task}, and this worker has version "
@@ -69,10 +77,10 @@ class TaskSpec(NamedTuple):
 
     def _check_copy(self, kind: type[Task], computes: bool) -> None:
         if self.needs is None:  # The job is of an earlier release.
-            names = [] if is_code_of(kind, self.code) else [f"The code of {self.task}"]
+            names = [] if is_code_of(kind, self.code) else [f": the code of {self.task}"]
         else:
             names = differences(self.needs["copy"], as_imported(kind).copy)
-        if names := [in_words(name, kind) for name in names if computes or name[0] != "$"]:
+        if names := [in_words(name, kind) for name in names if computes or ": " in name]:
             raise WorkerFault(
                 f"{', '.join(list(dict.fromkeys(names))[:3])} here differs from the job's. Restart "
                 "the worker with the same, or give the job's command again."

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pyarrow.parquet
-from toy_tasks import log, sign, wait_at
+from toy_tasks import is_signed, log, wait_at
 
 from batchmill.tasks import Drop, Join, task
 
@@ -18,7 +18,7 @@ def clean(text):
         wait_at("clean")
     if "slow" in text:
         time.sleep(0.02)
-    if "fail" in text and not sign("mended").exists():
+    if "fail" in text and not is_signed("mended"):
         raise ValueError("it will not clean")
     return Drop("unwanted") if "drop" in text else {"clean": text.strip()}
 

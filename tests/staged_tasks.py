@@ -10,7 +10,15 @@ import threading
 import time
 
 import numpy as np
-from toy_tasks import Shout, ShoutShards, log, misbehave, set_traps_around_publishing, sign
+from toy_tasks import (
+    Shout,
+    ShoutShards,
+    is_signed,
+    log,
+    misbehave,
+    set_traps_around_publishing,
+    sign,
+)
 
 from batchmill.storage.outputs.folder import FolderStaging
 from batchmill.tasks import Artifact, InputError, Note, Part, Result
@@ -55,7 +63,7 @@ class Staged(Shout):
         if where == stage:
             if what == "refuse":
                 raise InputError("it is no good")
-            if what == "killed" and not sign("killed").exists():
+            if what == "killed" and not is_signed("killed"):
                 sign("killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             misbehave(what, [record])

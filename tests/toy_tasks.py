@@ -34,15 +34,20 @@ def sign(name):
     return Path(os.environ.get("TOY_SIGNS", "/nonexistent"), name)
 
 
+def is_signed(name):
+    """By a call that is not watched: a sign stands for a fault, and not for an input."""
+    return os.access(sign(name), os.F_OK)
+
+
 def log(kind, *lines):
     with open(sign(kind), "a") as file:
         file.write("".join(f"{line}\n" for line in lines))
 
 
 def wait_at(gate):
-    if not sign(f"open-{gate}").exists():
+    if not is_signed(f"open-{gate}"):
         log(f"at-{gate}", os.getpid())
-    while not sign(f"open-{gate}").exists():
+    while not is_signed(f"open-{gate}"):
         time.sleep(0.01)
 
 
@@ -51,7 +56,7 @@ def trap(stage):
     with contextlib.suppress(FileNotFoundError):
         sign(f"trap-{stage}").unlink()
         log("trapped", os.getpid())
-        while not sign("release").exists():
+        while not is_signed("release"):
             time.sleep(0.01)
 
 
@@ -70,7 +75,7 @@ def set_traps_around_publishing(kind):
 
 def misbehave(text, batch):
     word, _, argument = text.partition(" ")
-    if word == "raise" and not sign("mended").exists():
+    if word == "raise" and not is_signed("mended"):
         raise ValueError(f"cannot shout {argument}")
     if word == "hang":
         ctypes.PyDLL(None).sleep(600)  # It keeps the interpreter lock.
@@ -80,7 +85,7 @@ def misbehave(text, batch):
         raise SystemExit(3)
     if word == "native-exit":
         ctypes.CDLL(None).exit(1)
-    if word == "lost-gpu" and not sign("mended").exists():
+    if word == "lost-gpu" and not is_signed("mended"):
         raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
     if word == "no-gpu":
         raise RuntimeError("No CUDA GPUs are available")
@@ -126,9 +131,9 @@ class Shout(Task):
         log("load", os.getpid())
         log("threads", os.environ.get("OMP_NUM_THREADS"))
         log("gpus", os.environ.get("CUDA_VISIBLE_DEVICES"))
-        if sign("broken-model").exists():
+        if is_signed("broken-model"):
             raise RuntimeError("the weights are broken")
-        if sign("slow-model").exists():
+        if is_signed("slow-model"):
             wait_at("model")
         for kind in (FolderStaging, BucketStaging):
             set_traps_around_publishing(kind)
@@ -151,7 +156,7 @@ class Shout(Task):
             yield content[2:]
 
         return Artifact(
-            record, f"{record.key}.txt", halves() if sign("trap-half-written").exists() else content
+            record, f"{record.key}.txt", halves() if is_signed("trap-half-written") else content
         )
 
     def fits(self, model, record, file):

@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import InputError
+from ...common.secrets import secret_remover
 from ...storage.digests import digest_files, digest_value
 from ..contract.introspection import is_built_in
 from ..contract.task import Task
 from .outside import Outside
 from .reach import WITHOUT_SOURCE, Reach, Reached
 
+_READ_NATIVELY = (".parquet", ".arrow", ".feather", ".onnx", ".safetensors", ".faiss", ".model")
+"""Python does not see these being opened, so one that a function names counts as read."""
 _filled: dict[tuple[str, str], str | None] = {}
 """For what a task has itself changed in this process, such as a cache: the digest that it had."""
 
@@ -56,6 +59,9 @@ def _found(kind: type[Task]) -> tuple[dict[str, str], dict[str, str], Reach]:
     """What shapes results, and what has made the values among that."""
     reach, outside = Reach(kind), Outside(kind)
     code = _digests(reach.shaping, outside) | dict(_declared(kind, outside))
+    if hasattr(kind, "source_functions"):
+        native = outside.files_among(text for text in reach.texts if text.endswith(_READ_NATIVELY))
+        code |= {name: outside.digest_of(name) for name in native}
     values = {f"{name} =": digest for name, digest in reach.values.items()}
     return code | values, _digests(reach.behind_values, outside), reach
 
@@ -121,7 +127,7 @@ def _declared(kind: type[Task], outside: Outside) -> Iterator[tuple[str, str]]:
         elif isinstance(each, os.PathLike):
             raise InputError(f"{kind.name} depends on {each}, which is not there. Check the path.")
         else:
-            yield f"depends_on {each}", "a text"
+            yield f"depends_on {secret_remover()(str(each))}", "a text"
 
 
 @functools.cache

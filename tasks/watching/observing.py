@@ -14,12 +14,13 @@ from typing import Any, Literal, NamedTuple
 from .own_code import LAYERS, is_own_namespace, library_folders
 
 _EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.putenv", "exec"}
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_WRITING = os.O_WRONLY | os.O_CREAT
 _COMPUTING = ("batchmill.worker.attempt", "batchmill.worker.helpers")
 _LOADING = "batchmill.worker.attempt.job_context"
 _LONGEST_ARGUMENT = 1000
 _ENGINE = tuple(f"batchmill.{name}" for name in LAYERS[LAYERS.index("tasks") + 1 :])
 _READING_ON_ITS_OWN = ("importlib", "linecache", "tokenize", "zipimport")
+_PROBING_ON_ITS_OWN = ("shutil", "tempfile", "inspect")
 _PASSING_ON = ("get", "getenv", "__contains__")
 _MOST_AT_ONE_LINE = 1000
 
@@ -45,6 +46,9 @@ class Sighting(NamedTuple):
     """The file and line, if a module that a call imports has read it."""
     named_by: str | None = None
     """The cell that an earlier job has found to name the file."""
+    is_probe: bool = False
+    """The task has only found that there is no such file."""
+    may_write: bool = False
     is_write: bool = False
     makes_folder: bool = False
 
@@ -52,9 +56,11 @@ class Sighting(NamedTuple):
 _at_import: dict[str, dict[int, set[Read]]] = collections.defaultdict(dict)
 _sightings: collections.deque[Sighting] = collections.deque()
 _variables_seen: set[str] = set()
+_warmed: dict[Read, Sighting] = {}
 _caches: dict[str, Any] = {}
 _watchers = 0
 _local = threading.local()
+_stat = os.stat
 
 
 def reads_at_import(file: str, lines: Iterable[range]) -> set[Read]:
@@ -68,10 +74,30 @@ def watching() -> Iterator[None]:
     """Within it, what tasks read while they compute is kept for `take_sightings`."""
     global _watchers
     _watchers += 1
+    stat, os.stat = os.stat, _stat_and_note
     try:
         yield
     finally:
         _watchers -= 1
+        os.stat = stat
+
+
+def _stat_and_note(path: Any, **options: Any) -> os.stat_result:
+    """Python has no audit event for asking whether a file exists."""
+    try:
+        return _stat(path, **options)
+    except FileNotFoundError:
+        name = os.fsdecode(path)
+        if options.get("dir_fd") is None and not name.startswith(library_folders()):
+            _note(
+                Sighting(Read("file", os.path.abspath(name)), name, is_probe=True), sys._getframe(1)
+            )
+        raise
+
+
+def take_warmed() -> list[Sighting]:
+    """What cached functions have read before any job, such as at import."""
+    return [_warmed.pop(read) for read in list(_warmed)]
 
 
 def take_sightings() -> list[Sighting]:
@@ -91,7 +117,7 @@ def clear_caches(keepers: Iterable[str]) -> None:
 
 def state_of(path: str) -> tuple[int, int] | None:
     try:
-        status = os.stat(path)
+        status = _stat(path)
     except (OSError, ValueError):
         return None
     return status.st_size, status.st_ctime_ns
@@ -112,7 +138,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         ("<", *library_folders())
     ):
         return
-    if event == "os.mkdir" and os.path.exists(path):
+    if event == "os.mkdir" and state_of(path):
         return
     is_write = event in ("os.mkdir", "os.rename") or (
         event == "open" and bool(arguments[2] & _WRITING)
@@ -120,29 +146,54 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     with contextlib.suppress(OSError, ValueError):  # The working folder is gone, or no code runs.
         read = Read("file", os.path.abspath(path))
         seen = Sighting(read, path, is_write=is_write, makes_folder=event == "os.mkdir")
+        seen = (
+            seen._replace(may_write=True) if event == "open" and arguments[2] & os.O_RDWR else seen
+        )
         _note(seen, sys._getframe(1), is_import=event == "exec")
 
 
 def _note(seen: Sighting, frame: FrameType, *, is_import: bool = False) -> None:
-    own, caller = _own_frames(frame, is_import)
+    unasked = () if is_import else _READING_ON_ITS_OWN + _PROBING_ON_ITS_OWN * seen.is_probe
+    own, caller = _own_frames(frame, unasked)
     if not own:
         return
     if _watchers and (caller.startswith(_COMPUTING) or not (caller or _is_top_level(own[-1]))):
         _sightings.append(seen if seen.is_write else _in_its_setting(seen, own, caller))
-    elif not seen.is_write and (top := next(filter(_is_top_level, own), None)):
+    elif not (seen.is_write or seen.is_probe):
+        _note_outside_a_job(seen, own)
+
+
+def _note_outside_a_job(seen: Sighting, own: list[FrameType]) -> None:
+    if top := next(filter(_is_top_level, own), None):
         reads = _at_import[top.f_code.co_filename].setdefault(top.f_lineno, set())
         if len(reads) < _MOST_AT_ONE_LINE:
             reads.add(seen.read)
+    if keepers := tuple(frame.f_code.co_qualname for frame in own if _is_cached(frame)):
+        state = state_of(seen.read.name) if seen.as_opened else None
+        _warmed[seen.read] = seen._replace(state=state, keepers=keepers, is_for_all=True)
 
 
-def _own_frames(frame: FrameType | None, is_import: bool) -> tuple[list[FrameType], str]:
-    """The user's frames, innermost first, and the module of the engine that has called them."""
+def _is_cached(frame: FrameType) -> bool:
+    first, *rest = frame.f_code.co_qualname.split(".")
+    found: Any = frame.f_globals.get(first)
+    for name in rest:
+        found = getattr(found, name, None) if isinstance(found, type) else None
+    if is_cached := hasattr(found, "cache_clear"):
+        _caches[frame.f_code.co_qualname] = found
+    return is_cached
+
+
+def _own_frames(frame: FrameType | None, unasked: tuple[str, ...]) -> tuple[list[FrameType], str]:
+    """The user's frames, innermost first, and the module of the engine that has called them.
+
+    There are none for what the `unasked` modules do on their own.
+    """
     own: list[FrameType] = []
     while frame:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(_ENGINE):
             return own, module
-        if not (own or is_import) and module.startswith(_READING_ON_ITS_OWN):
+        if not own and module.startswith(unasked) and not is_own_namespace(frame.f_globals):
             if not module.startswith("importlib.resources"):
                 return [], ""
         elif is_own_namespace(frame.f_globals):
@@ -161,15 +212,19 @@ def _in_its_setting(seen: Sighting, own: list[FrameType], caller: str) -> Sighti
         code = frame.f_code
         is_bare = not (code.co_argcount or code.co_kwonlyargcount or code.co_freevars)
         is_bare = is_bare and not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        if is_cached := hasattr(function := frame.f_globals.get(code.co_name), "cache_clear"):
-            _caches[code.co_qualname] = function
-        if is_bare or is_cached or caller == _LOADING:
+        if _is_cached(frame) or is_bare or caller == _LOADING:
             keepers.append(code.co_qualname)
         is_for_all |= is_bare
-    state = state_of(seen.read.name) if seen.as_opened else None
+    state = state_of(seen.read.name) if seen.as_opened and not seen.is_probe else None
     arguments = None if is_for_all or not seen.as_opened else _arguments_of(own[-1])
     line = next(((f.f_code.co_filename, f.f_lineno) for f in own if _is_top_level(f)), None)
-    return Sighting(seen.read, seen.as_opened, state, tuple(keepers), is_for_all, arguments, line)
+    return seen._replace(
+        state=state,
+        keepers=tuple(keepers),
+        is_for_all=is_for_all,
+        arguments=arguments,
+        at_import=line,
+    )
 
 
 def _arguments_of(frame: FrameType) -> tuple[str, ...] | None:
@@ -216,5 +271,7 @@ def _is_standard(frame: FrameType) -> bool:
 
 # From the first import of batchmill.tasks on, since a task's file reads as soon as it is imported.
 library_folders()
+for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+    abilities.update([_stat_and_note] if _stat in abilities else ())
 sys.addaudithook(_on_event)
 os.environ.__class__ = _Environment

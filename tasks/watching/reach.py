@@ -10,16 +10,19 @@ import dataclasses
 import enum
 import importlib.util
 import inspect
+import os
 import re
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import pydantic
 
-from ...common.secrets import is_secret
+from ...common.secrets import hide, is_secret
 from ...storage.digests import digest_value
 from ..contract.task import Task
 from .observing import Read, reads_at_import
@@ -33,6 +36,10 @@ WITHOUT_SOURCE = "~"
 """In front of a digest of bytecode, which cannot be compared with one of source."""
 
 _VARIABLE = re.compile(r"(?:environ(?:\.get\(|\[)|getenv\()'(\w+)'")
+_ALL_VARIABLES = re.compile(
+    r"environ\.(items|keys)\(|in (os\.)?environ\b|dict\((os\.)?environ|expandvars"
+)
+_PER_PROCESS = re.compile(r"\b(time|monotonic|perf_counter|uuid[14]|getpid)\(\)|\bmkdtemp\(")
 _SEES_ALL_GLOBALS = ("globals", "eval", "exec")
 _READS_DOCSTRINGS = {"__doc__", "getdoc"}
 _SHAPES_NOTHING = {"name", "queue", "batch_size", "is_pure", "depends_on", "_abc_impl"}
@@ -64,6 +71,8 @@ class Reach:
         self.places: dict[str, tuple[str, str]] = {}
         """The module and the global of each value."""
         self.literals: set[str] = set()
+        self.made_from: dict[str, set[Read]] = {}
+        """What the statements that have made a value have read."""
         self.libraries: set[str] = set()
         self.files: set[str] = set()
         self._kind, self._home = kind, kind.__module__
@@ -72,6 +81,8 @@ class Reach:
         self._todo: list[Callable[[], object]] = []
         self._documented: dict[str, str] = {}
         self._is_called = self._reads_docstrings = False
+        self._reads_all_variables = self._asks_for_subclasses = False
+        self._classes: list[type] = []
         self._roots = [inspect.unwrap(each) for each in getattr(kind, "source_functions", ())]
         for base in kind.__mro__:
             if issubclass(base, Task):
@@ -95,8 +106,16 @@ class Reach:
             self._is_called = False
             with self._describer.apart():
                 self._todo.pop()()
+            while self._asks_for_subclasses and self._classes:
+                self._follow_subclasses(self._classes.pop())
+        if self._reads_all_variables:
+            self.shaping.reads.update(_variables_named_by(self.texts))
         for name, docstring in self._documented.items() if self._reads_docstrings else ():
             self._add_docstring(name, docstring)
+
+    def _follow_subclasses(self, kind: type) -> None:
+        name = self._name(kind.__module__, f"{kind.__qualname__}'s subclasses")
+        self._add_value(name, type.__subclasses__(kind), is_link=False)
 
     def _once(self, key: Any, follow: Callable[..., object], *arguments: Any) -> None:
         if key not in self._seen:
@@ -167,7 +186,9 @@ class Reach:
             name, digest_value(text) if definition else WITHOUT_SOURCE + digest_value(text)
         )
         self.shaping.reads.update(Read("variable", each) for each in _VARIABLE.findall(str(text)))
+        self._reads_all_variables |= bool(_ALL_VARIABLES.search(str(text)))
         for each in codes_in(code):
+            self._asks_for_subclasses |= "__subclasses__" in each.co_names
             self._reads_docstrings |= not _READS_DOCSTRINGS.isdisjoint(each.co_names)
             self.texts.update(c for c in each.co_consts if isinstance(c, str) and len(c) < 256)
         decorators = getattr(self._without_settings(definition, function), "decorator_list", [])
@@ -215,6 +236,11 @@ class Reach:
             members["options"] = [each for each in members["options"] if self._is_own_type(each)]
         else:
             members["fields"] = _fields_of(kind)
+            self._classes.append(kind)
+        if any(base.__name__ == "BaseSettings" for base in kind.__mro__):
+            prefix = getattr(kind, "model_config", {}).get("env_prefix", "")
+            fields = {prefix + name for name in getattr(kind, "model_fields", ())}
+            self.shaping.reads.update(_variables_named_by(fields))
         private = getattr(kind, "__private_attributes__", {})
         members["private"] = {
             n: (each.default, each.default_factory) for n, each in private.items()
@@ -269,20 +295,40 @@ class Reach:
         while rest and _holds_as_data(value, rest[0]):
             path.append(rest.pop(0))
             value = getattr(value, path[-1])
-        if is_secret(path[-1], value) or (isinstance(value, Task) and not rest):
+        if is_secret(path[-1], value):
+            hide(value if isinstance(value, str) else "")
+            return
+        if isinstance(value, Task) and not rest:
             return
         is_code = (
             inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, ModuleType)
         )
         self._is_called = is_code and (use.is_called or bool(rest))
-        self._add_value(name := self._name_in(names, ".".join(path)), value, is_link=is_code)
+        name = self._name_in(names, ".".join(path))
+        if not is_code and (steady := self._steady_part(value, names, root)) is not value:
+            self._add_value(name, steady, is_link=True)
+            self._follow_makers(names, root)
+            return
+        self._add_value(name, value, is_link=is_code)
         if self._describer.lacks_value or isinstance(value, ModuleType):
             self._follow_makers(names, root)
         elif not is_code:
             self.places[name] = (str(names.get("__name__")), root)
             self._follow_source(self.behind_values, str(names.get("__name__")), (root,))
-            makers = source.makers_of(root) if (source := source_in(names.get("__file__"))) else ()
+            origin, makers = _makers_of(names, root)
             self.literals.update([name] if makers and all(m.is_literal for m in makers) else ())
+            file = str(origin.get("__file__"))
+            self.made_from[name] = {r for m in makers for r in reads_at_import(file, m.lines)}
+
+    def _steady_part(self, value: Any, names: Namespace, name: str) -> Any:
+        """Some values differ in each process: a start time, or a pattern joined from a set."""
+        origin, makers = _makers_of(names, name)
+        if isinstance(value, str | float | int | PurePath | uuid.UUID):
+            return None if any(_PER_PROCESS.search(each.text) for each in makers) else value
+        used = (origin.get(use.names[0]) for each in makers for use in each.uses)
+        if isinstance(value, re.Pattern) and any(isinstance(u, set | frozenset) for u in used):
+            return ["".join(sorted(str(value.pattern))), value.flags]
+        return value
 
     def _follow_makers(self, names: Namespace, name: str) -> None:
         """For what has no value to go by: the code that has made it, and what that has read."""
@@ -354,11 +400,31 @@ class Reach:
             self._follow_source(into, within, () if sees_all else use.names)
 
 
+def _makers_of(names: Namespace, name: str) -> tuple[Namespace, Sequence[Statement]]:
+    """With the module that they are in, which another may have imported the global from."""
+    makers = source.makers_of(name) if (source := source_in(names.get("__file__"))) else ()
+    if len(makers) == 1 and (origin := makers[0].import_of(name)) and origin.names:
+        module = sys.modules.get(_absolute(origin, str(names.get("__package__") or "")))
+        if module and vars(module) is not names and is_own_namespace(vars(module)):
+            return _makers_of(vars(module), origin.names[0])
+    return names, makers
+
+
 def _definition_of(code: CodeType) -> Function | None:
     if id(code) not in _definitions:
         source = source_in(code.co_filename)
         _definitions[id(code)] = code, source and source.definition_of(code)
     return _definitions[id(code)][1]
+
+
+def _variables_named_by(texts: Iterable[str]) -> list[Read]:
+    """For code that goes through all of them: those that it has the name or a prefix of."""
+    names = {name.upper() for text in texts for name in (text, *re.findall(r"\$\{?(\w+)", text))}
+    prefixes = tuple(name for name in names if len(name) > 1 and name.endswith("_"))
+    found = (
+        name for name in os.environ if name.upper() in names or name.upper().startswith(prefixes)
+    )
+    return [Read("variable", name) for name in found]
 
 
 def _absolute(origin: Import, package: str) -> str:

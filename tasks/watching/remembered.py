@@ -6,24 +6,26 @@ A later job does not read it again, and depends on it all the same.
 from typing import NamedTuple
 
 from ..contract.task import Task
-from .observing import Sighting, clear_caches, state_of
+from .observing import Sighting, clear_caches, state_of, take_warmed
 from .reach import Reach
 
 _MOST_OF_ROWS = 1000
 
 
 class _Memory(NamedTuple):
-    task: Task
+    task: Task | None
     sighting: Sighting
     counts: bool
 
 
-_memories: dict[tuple[type[Task], str], _Memory] = {}
+_memories: dict[tuple[type | None, str], _Memory] = {}
 
 
 def add(task: Task, sighting: Sighting, cell: str | None) -> None:
     """`cell` is empty for what all rows read, and None for a file that its record lists."""
     is_likely_kept = sighting.keepers or cell == ""
+    if sighting.is_probe and not sighting.keepers:
+        return
     if is_likely_kept or (cell and len(_memories) < _MOST_OF_ROWS):
         memory = _Memory(task, sighting._replace(named_by=cell or None), cell is not None)
         _memories[type(task), sighting.read.name] = memory
@@ -31,6 +33,7 @@ def add(task: Task, sighting: Sighting, cell: str | None) -> None:
 
 def drop_outdated() -> bool:
     """Empty the caches that may hold what has changed since. True if anything has."""
+    _memories.update({(None, s.read.name): _Memory(None, s, True) for s in take_warmed()})
     files = [(key, m.sighting) for key, m in list(_memories.items()) if m.sighting.as_opened]
     outdated = [(key, each) for key, each in files if state_of(each.read.name) != each.state]
     for key, sighting in outdated:
@@ -44,7 +47,7 @@ def still_in_use(task: Task, reach: Reach) -> list[Sighting]:
     return [
         sighting
         for earlier, sighting, counts in list(_memories.values())
-        if counts and not _is_of_other_option(sighting, earlier, task)
+        if counts and not (earlier and _is_of_other_option(sighting, earlier, task))
         if type(earlier) is type(task)
         or functions.intersection(sighting.keepers)
         or sighting.at_import in reach.shaping.lines

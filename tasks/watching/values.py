@@ -19,7 +19,7 @@ import numpy as np
 import orjson
 import pydantic
 
-from ...common.secrets import is_secret, secret_remover
+from ...common.secrets import hide, is_secret, secret_remover
 from ...storage.digests import digest_bytes, digest_value
 from .uses import instructions_of
 
@@ -70,8 +70,13 @@ class Values:
             self._open.discard(id(value))
 
     def of_named(self, pairs: Iterable[tuple[Any, Any]]) -> list[Any]:
-        kept = ((k, v) for k, v in list(pairs) if not (type(k) is str and is_secret(k, v)))
-        return [[self.describe(name), self.describe(value)] for name, value in kept]
+        described = []
+        for name, value in list(pairs):
+            if type(name) is str and is_secret(name, value) and not _is_words(value):
+                hide(value if isinstance(value, str) else "")
+            else:
+                described.append([self.describe(name), self.describe(value)])
+        return described
 
     def _of_object(self, value: Any) -> Any:
         kind = type(value)
@@ -194,6 +199,11 @@ class Values:
             yield
         finally:
             self._open, self._room, self.lacks_value = outer
+
+
+def _is_words(value: Any) -> bool:
+    """A glossary may have the key "password"."""
+    return isinstance(value, str) and value.replace(" ", "").isalpha()
 
 
 def _is_bound(builtin: Any) -> bool:

@@ -145,9 +145,9 @@ def test_recompute_replaces_the_matching_results_alone(any_mill, monkeypatch, ki
         job.resume(workers=0)
     else:
         any_mill.input.touch()
-        job = run(task, overwrite=True)  # This reads the input again.
+        job = run(task, keep=True)  # This reads the input again.
     assert job.outcome.computed == 2 and results() == ["B2", "C4", "D5", "a1", "a3"]
-    assert not job.verify().damaged and run(task, overwrite=True).outcome.computed == 0
+    assert not job.verify().damaged and run(task, keep=True).outcome.computed == 0
 
 
 def test_recompute_leaves_another_jobs_results_alone(mill):

@@ -581,7 +581,7 @@ def test_a_global_that_comes_from_outside_the_code_makes_results_stale(mill, is_
         if is_script:
             subprocess.run([sys.executable, "scaling.py"], check=True)
         else:
-            assert factor == 2 or "a value that it uses" in mill.refuses(*command)
+            assert factor == 2 or "has changed since" in mill.refuses(*command)
             mill(*command, "--overwrite", "--workers", 1)
         assert column("y") == [10 * factor + offset]
 

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from services import wait_until
 
@@ -233,3 +235,51 @@ def test_a_worker_with_another_copy_refuses_and_is_named(sqlite_cluster, asking)
     job = mill.job(mill.json("enqueue", *STEP, "--overwrite")["job"])
     wait_until(lambda: "helpers.py: clean() here differs" in (job.status().why or ""))
     assert made(mill) == ["ONE?!"]
+
+
+WAYS = {
+    "warm cache": ("@functools.cache\ndef get(): return open('x.txt').read()\nget()", "get()"),
+    "for update": ("", "open('x.txt', 'r+').read()"),
+    "new file": ("", "Path('new.txt').read_text() if Path('new.txt').exists() else 'old'"),
+    "all variables": ("", "[v for k, v in os.environ.items() if k.startswith('APP_')][0]"),
+    "expanded": ("", "os.path.expandvars('$APP_TONE')"),
+    "subclass": ("class A: pass\nclass B(A): x = '~'", "A.__subclasses__()[0].x"),
+    "parquet": ("import pyarrow.parquet as pq", "str(pq.read_table('x.parquet')['x'][0])"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_roundabout_way_to_a_text_is_watched(mill, way):
+    def prepare(text):
+        code = "{}\n@task\ndef step(text): return {{'made': {}}}".format(*WAYS[way])
+        write(mill, t_py=code.replace("~", text), x_txt=text, rows_jsonl={"a": "x"})
+        pq.write_table(pa.table({"x": [text]}), mill.folder / "x.parquet")
+        mill.settings["APP_TONE"] = text
+
+    prepare("old")
+    assert [computed(mill), computed(mill)] == [1, 0] and made(mill) == ["old"]
+    prepare("new")
+    write(mill, new_txt="new")
+    assert computed(mill, "--overwrite") == 1 and made(mill) == ["new"]
+
+
+def test_what_differs_in_each_process_is_no_edit(mill):
+    code = """
+import json, re, tempfile, time, uuid
+BEGAN, RUN, SCRATCH = time.time(), uuid.uuid4().hex, tempfile.mkdtemp(dir=".")
+WORDS = {"one", "two", "three", "four", "five"}
+PATTERN = re.compile("|".join(WORDS))
+MEMO = json.load(open("memo.json")) if os.path.exists("memo.json") else {}
+
+@task
+def step(text):
+    print(BEGAN, RUN, SCRATCH)
+    MEMO[text] = PATTERN.sub("#", text)
+    Path("memo.json").write_text(json.dumps(MEMO))
+    return {"made": MEMO[text]}
+"""
+    write(mill, t_py=code, rows_jsonl={"a": "one six"})
+    assert mill.json("run", *STEP, PYTHONHASHSEED="1")["computed"] == 1
+    assert mill.json("run", *STEP, PYTHONHASHSEED="2")["computed"] == 0
+    write(mill, t_py=code.replace("five", "six"))
+    assert "WORDS" in refusal(mill)

@@ -78,10 +78,31 @@ def test_workers_take_secrets_from_their_own_environment(sqlite_cluster):
         ("api_key", "x", True),
         ("hf_token", "x", True),
         ("openai_key", "0a1b2c3d4e5f6a7b8c", True),
-        ("sort_key", "name", False),
+        ("openai_key", "name", False),
+        ("cache_key", "9d8e7f6a5b4c3d2e1f", False),
+        ("token", "[SEP]", False),
+        ("source_key", "runs/2024-05-01/a81f3c9e7b.json", False),
         ("pad_token", "<pad>", False),
         ("max_tokens", 16, False),
     ],
 )
 def test_an_option_that_only_sounds_like_a_secret_still_shapes_results(name, value, expected):
     assert is_secret(name, value) == expected == (masked(name, value) != value)
+
+
+def test_secrets_in_a_constant_a_connection_string_and_depends_on_stay_out(mill):
+    code = """
+import os
+from batchmill.tasks import task
+API_KEY = "made-up" + "-constant"
+
+@task(depends_on=[os.environ["DATABASE_URL"]])
+def step(text, *, dsn: str):
+    raise ValueError(f"{API_KEY} {len(dsn)}")
+"""
+    (mill.folder / "t.py").write_text(code)
+    dsn = "host=db password=in-the-dsn"
+    ran = mill("run", *STEP, "--dsn", dsn, code=1, DATABASE_URL=URL)
+    stored = b"".join(file.read_bytes() for file in mill.folder.glob("ledger*"))
+    assert f"*** {len(dsn)}" in ran.text
+    assert not any(each in stored for each in (b"made-up-constant", b"in-the-dsn", b"in-the-url"))

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import InputError, JobError, WorkerFault, describe
-from ...db import Ledger, Scope, links, progress
+from ...db import Ledger, Scope, links, progress, versions
 from ...db.chunks import ChunkReader
 from ...db.claims import Claimant
 from ...db.rows import JobRow, ShardRow
+from ...db.versions import VersionKey
 from ...results.lookup import StoredResults, results_in_tables
 from ...results.outputs import output_at
 from ...scheduler.status.model_use import Stage
@@ -79,7 +80,8 @@ class JobContext:
         self.child, self.ledger = child, child.ledger
         self.id: int = row.id
         self.row, self.scope = row, scope
-        self._spec = TaskSpec.of(row)
+        key, copy = VersionKey(row.target, row.recipe), (row.worker_needs or {}).get("copy", {})
+        self._spec = TaskSpec.of(row).without(self.ledger.read(versions.written_among, key, copy))
         self.task = self._spec.make_task(kind)
         self.reads = Reads(child.ledger, row, self.task)
         self.writer = Writer(child.claimant.process, row.target, row.recipe)

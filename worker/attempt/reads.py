@@ -133,14 +133,17 @@ class Reads:
 
     def _take(self) -> None:
         for sighting in take_sightings():
-            name = sighting.read.name
-            if not sighting.is_write:
+            if sighting.is_write:
+                self._add_write(sighting)
+            else:
                 self._pending.append(sighting)
-            elif name not in self._written:
-                self._written[name] = MADE_FOLDER if sighting.makes_folder else WRITTEN
-                if sighting.read.kind == "file":  # The folder's listing is then the task's too.
-                    self._written.setdefault(os.path.dirname(name), WRITTEN)
-                    self._unnoted_writes |= {name, os.path.dirname(name)}
+
+    def _add_write(self, sighting: Sighting) -> None:
+        if (name := sighting.read.name) not in self._written:
+            self._written[name] = MADE_FOLDER if sighting.makes_folder else WRITTEN
+            if sighting.read.kind == "file":  # The folder's listing is then the task's too.
+                self._written.setdefault(os.path.dirname(name), WRITTEN)
+                self._unnoted_writes |= {name, os.path.dirname(name)}
 
     def _is_own(self, sighting: Sighting) -> bool:
         name, written = sighting.read.name, self._written
@@ -157,7 +160,11 @@ class Reads:
         pending, self._pending, due = dict.fromkeys(self._pending), [], []
         for sighting in pending:
             path, is_file = sighting.read.name, sighting.read.kind == "file"
+            if sighting.may_write and state_of(path) != sighting.state:
+                self._add_write(sighting)
             if self._is_own(sighting) or not self._name_of(sighting):
+                continue
+            if sighting.is_probe and state_of(path):  # The task has waited for it.
                 continue
             if is_file and not sighting.is_for_all and any(rows.lists(path) for rows in every):
                 remembered.add(self._task, sighting, None)
