@@ -3,6 +3,7 @@
 Each passes to the first code that has its digest, and is from then on a version like any other.
 """
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 
 from ..common.secrets import masked
@@ -10,7 +11,11 @@ from ..db import Ledger, artifacts
 from ..db.rows import JobRow
 from ..db.versions import VersionKey
 from ..tasks.watching.old.code import code_digest, shallow_code_digest
+from ..tasks.watching.outside import Outside
+from ..tasks.watching.reach import Reach
 from .shaping import Shaping
+
+_WRITES_A_FILE = re.compile(r"open\(.*'[awx]|\.(write_\w+|to_(csv|json|parquet)|save\w*|dump)\(")
 
 
 class OldRecipes:
@@ -57,3 +62,12 @@ class OldRecipes:
         is_likely = any(recipe.startswith(basis) for recipe in used)
         name = is_likely and f"{basis}-{code_digest(type(task))}"
         return name if name and name in used else None
+
+
+def likely_reads(reach: Reach, outside: Outside) -> dict[str, str]:
+    """Nobody has watched these results, so the files that the code names stand in."""
+    code, texts = "\n".join(reach.function_texts), reach.texts
+    if _WRITES_A_FILE.search(code):
+        texts = {text for text in texts if f"open({text!r})" in code or f"{text!r}).read" in code}
+    names = (name for name in outside.files_among(texts) if not name.endswith(".log"))
+    return {name: outside.digest_of(name) for name in names}

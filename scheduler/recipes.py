@@ -19,7 +19,7 @@ from ..storage.digests import digest_value
 from ..tasks import Task
 from ..tasks.watching.dependencies import Dependencies, in_words
 from ..tasks.watching.outside import Outside
-from .old_recipes import OldRecipes
+from .old_recipes import OldRecipes, likely_reads
 from .shaping import Shaping
 
 _OPTION = "option "
@@ -96,8 +96,8 @@ class RecipeChoice:
             name, observed = self._new_name(f"{basis}-{digest_value(self._facts)}")
         elif (key := VersionKey(self._target, name)) in self._known:
             observed = self._changed_reads(key)
-        elif name not in lent:
-            observed = self._files_named_in_code()
+        elif name not in lent and self._found.reach:
+            observed = likely_reads(self._found.reach, self._outside)
         key = VersionKey(self._target, name)
         libraries = self._found.libraries()
         before = self._known[key].libraries if key in self._known else libraries
@@ -138,11 +138,6 @@ class RecipeChoice:
         while any(key.recipe == name for key in alike):
             name += "+"
         return name, reads
-
-    def _files_named_in_code(self) -> dict[str, str]:
-        """A guess at what an earlier release's results have read, since nobody has watched them."""
-        names = self._outside.files_among(self._found.reach.texts if self._found.reach else ())
-        return {name: self._outside.digest_of(name) for name in names}
 
     def _read_observed(self, key: VersionKey) -> list[Observation]:
         return self._ledger.read(versions.of_all_rows, key)

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -54,11 +54,12 @@ class Sighting(NamedTuple):
 
 
 _at_import: dict[str, dict[int, set[Read]]] = collections.defaultdict(dict)
-_sightings: collections.deque[Sighting] = collections.deque()
 _variables_seen: set[str] = set()
 _warmed: dict[Read, Sighting] = {}
 _caches: dict[str, Any] = {}
-_watchers = 0
+_watchers: list["Watcher"] = []
+_strays: list[Sighting] = []
+"""What helpers have reported between turns."""
 _local = threading.local()
 _stat = os.stat
 
@@ -69,17 +70,26 @@ def reads_at_import(file: str, lines: Iterable[range]) -> set[Read]:
     return {read for some in lines for line in some for read in by_line.get(line, ())}
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[None]:
-    """Within it, what tasks read while they compute is kept for `take_sightings`."""
-    global _watchers
-    _watchers += 1
-    stat, os.stat = os.stat, _stat_and_note
-    try:
-        yield
-    finally:
-        _watchers -= 1
-        os.stat = stat
+class Watcher:
+    """While it is entered, it gets all that tasks read as they compute, on whichever thread."""
+
+    def __init__(self) -> None:
+        self.seen: collections.deque[Sighting] = collections.deque()
+
+    def __enter__(self) -> "Watcher":
+        _watchers.append(self)
+        _variables_seen.clear()
+        self.seen.extend(_strays.pop(0) for _ in range(len(_strays)))
+        os.stat = _stat_and_note
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _watchers.remove(self)
+        os.stat = _stat_and_note if _watchers else _stat
+
+    def take(self) -> list[Sighting]:
+        _variables_seen.clear()
+        return [self.seen.popleft() for _ in range(len(self.seen))]
 
 
 def _stat_and_note(path: Any, **options: Any) -> os.stat_result:
@@ -100,14 +110,9 @@ def take_warmed() -> list[Sighting]:
     return [_warmed.pop(read) for read in list(_warmed)]
 
 
-def take_sightings() -> list[Sighting]:
-    _variables_seen.clear()
-    return [_sightings.popleft() for _ in range(len(_sightings))]
-
-
-def add_sightings(seen: Iterable[Sighting]) -> None:
-    """Those of a helper process."""
-    _sightings.extend(seen)
+def add_sightings(seen: Sequence[Sighting]) -> None:
+    for queue in [watcher.seen for watcher in _watchers] or [_strays]:
+        queue.extend(seen)
 
 
 def clear_caches(keepers: Iterable[str]) -> None:
@@ -158,7 +163,9 @@ def _note(seen: Sighting, frame: FrameType, *, is_import: bool = False) -> None:
     if not own:
         return
     if _watchers and (caller.startswith(_COMPUTING) or not (caller or _is_top_level(own[-1]))):
-        _sightings.append(seen if seen.is_write else _in_its_setting(seen, own, caller))
+        add_sightings([seen if seen.is_write else _in_its_setting(seen, own, caller)])
+        if seen.read.kind == "variable":
+            _variables_seen.add(seen.read.name)
     elif not (seen.is_write or seen.is_probe):
         _note_outside_a_job(seen, own)
 
@@ -254,9 +261,7 @@ class _Environment(type(os.environ)):
                 frame = frame.f_back
             # What libraries read for themselves says where they run, and not what they give.
             if isinstance(name, str) and is_own_namespace(frame.f_globals):
-                count = len(_sightings)
                 _note(Sighting(Read("variable", name)), frame)
-                _variables_seen.update([name] * (len(_sightings) > count))
         return super().__getitem__(name)
 
     def keys(self) -> Any:

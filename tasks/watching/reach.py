@@ -75,6 +75,7 @@ class Reach:
         """What the statements that have made a value have read."""
         self.libraries: set[str] = set()
         self.files: set[str] = set()
+        self.function_texts: list[str] = []
         self._kind, self._home = kind, kind.__module__
         self._describer = Values(self._of_code, self._is_own_class)
         self._seen: dict[Any, Any] = {}
@@ -182,6 +183,7 @@ class Reach:
         code, names, text = function.__code__, function.__globals__, self._text_of(function)
         definition = _definition_of(code)
         self.files.add(code.co_filename)
+        self.function_texts.append(str(text))
         self.shaping.add(
             name, digest_value(text) if definition else WITHOUT_SOURCE + digest_value(text)
         )

@@ -161,6 +161,33 @@ def test_functions_and_chains_of_the_second_release_go_on(mill, second_release, 
         assert [key for key in rows if rows[key] != before[name][key]] == ["r7"], name
 
 
+ASKING = """
+import json, pathlib
+from batchmill import api
+from batchmill.tasks import task
+from helpers import clean
+
+@task
+def ask(text, *, api_key: str):
+    return {"made": pathlib.Path("prompt.txt").read_text() + clean(text)}
+
+job = api.run(ask, input="rows.csv", output="out.csv", api_key="made-up-key", workers=0)
+print(json.dumps(job.outcome.computed))
+"""
+
+
+@pytest.mark.parametrize("edited", ["prompt.txt", "helpers.py"])
+def test_results_of_the_second_release_are_watched_from_now_on(mill, second_release, edited):
+    files = {"go.py": ASKING, "helpers.py": "def clean(t): return t", "prompt.txt": "?"}
+    for name, text in (files | {"rows.csv": "id,text\na,one\n"}).items():
+        (mill.folder / name).write_text(text)
+    assert mill.spawn(sys.executable, "go.py", PYTHONPATH=str(second_release)).finish().json == 1
+    assert mill.spawn(sys.executable, "go.py").finish().json == 0
+    assert mill.job().row().options["api_key"] == "***"
+    (mill.folder / edited).write_text(files[edited] + " * 2")
+    assert edited in mill.spawn(sys.executable, "go.py").finish(1).text
+
+
 DAMAGE = """
 from unittest import mock
 from batchmill import api

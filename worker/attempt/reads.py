@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import threading
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,11 +17,11 @@ from ...db.sql import storable
 from ...db.versions import ALL_ROWS, MADE_FOLDER, THE_TASK, WRITTEN, Observation, VersionKey
 from ...storage.inputs.embedded import unpack_files
 from ...tasks import Task
-from ...tasks.watching import observing, remembered
+from ...tasks.watching import remembered
 from ...tasks.watching.cells import names_for, names_in, owner_named
 from ...tasks.watching.dependencies import as_imported, in_words
-from ...tasks.watching.observing import Sighting, state_of, take_sightings
-from ...tasks.watching.outside import Outside
+from ...tasks.watching.observing import Sighting, Watcher, state_of
+from ...tasks.watching.outside import ABSENT, Outside
 from .batch import Batch, ClaimedItem
 from .bulk import BulkRun
 
@@ -53,6 +54,12 @@ class _Rows:
             for n in names_in(self._task, key, orjson.loads(data), files)
         }
 
+    @functools.cached_property
+    def rescanned(self) -> set[str]:
+        """The owners among the rows that the scan has found a changed or missing file for."""
+        marked = [item for item in self._items if os.devnull in (item.row.files or "")]
+        return set(map(owner_named, self.names_of(marked))) if marked else set()
+
     def lists(self, path: str) -> bool:
         return bool(self.files) and not self.files.isdisjoint([path, *map(str, Path(path).parents)])
 
@@ -70,10 +77,10 @@ class Reads:
             type(task), task, covered=[*shaping, *getattr(self._reach, "files", ())]
         )
         options = (value for value in task.options().values() if isinstance(value, str))
-        self._fixed_names = {
-            os.path.basename(text) for text in (*getattr(self._reach, "texts", ()), *options)
-        }
-        self._open: dict[int, _Rows] = {}
+        self._names_in_code = set(map(os.path.basename, self._reach.texts if self._reach else ()))
+        self._fixed_names = self._names_in_code.union(map(os.path.basename, options))
+        self._watcher = Watcher()
+        self._open: dict[str, _Rows] = {}
         self._pending: list[Sighting] = []
         self._noted: set[tuple[str, str, object]] = set()
         self._written: dict[str, str] = {}
@@ -95,7 +102,7 @@ class Reads:
     def watching(self) -> Iterator[None]:
         """For a turn. What a batch has loaded counts even if that batch is taken back."""
         try:
-            with observing.watching() if self.is_watching else contextlib.nullcontext():
+            with self._watcher if self.is_watching else contextlib.nullcontext():
                 yield
         finally:
             self._take()
@@ -108,7 +115,7 @@ class Reads:
         if not self.is_watching:
             yield
             return
-        self._open[id(batch)] = rows = _Rows(self._task, batch.items, batch.bulk)
+        self._open[batch.claim.token] = rows = _Rows(self._task, batch.items, batch.bulk)
         try:
             yield
         finally:
@@ -117,8 +124,7 @@ class Reads:
     def expect_again(self, items: Sequence[ClaimedItem]) -> None:
         """New helpers warm up on these."""
         if self.is_watching:
-            rows = _Rows(self._task, items, ())
-            self._open[id(rows)] = rows
+            self._open[f"warm-up {uuid.uuid4()}"] = _Rows(self._task, items, ())
 
     def note(self, batch: Batch) -> None:
         if not self.is_watching:
@@ -127,12 +133,18 @@ class Reads:
             ended = [key for key, rows in list(self._open.items()) if rows.has_ended]
             self._take()
             due = self._due(batch) if self._pending else []
-            for key in [*ended, id(batch)]:
+            rows = self._open[batch.claim.token]
+            for key in [*ended, batch.claim.token]:
                 self._open.pop(key, None)
-            self._store(due)
+            try:
+                self._store(due, rows)
+            except BaseException:
+                self._is_checked = False
+                self._pending += [sighting for sighting, _ in due if sighting.keepers]
+                raise
 
     def _take(self) -> None:
-        for sighting in take_sightings():
+        for sighting in self._watcher.take():
             if sighting.is_write:
                 self._add_write(sighting)
             else:
@@ -152,7 +164,7 @@ class Reads:
 
     def _due(self, batch: Batch) -> list[tuple[Sighting, str]]:
         """Each with its owner. What only failed rows have read has shaped no result."""
-        ours, every = self._open[id(batch)], list(self._open.values())
+        ours, every = self._open[batch.claim.token], list(self._open.values())
         others = [rows for rows in every if rows is not ours and not rows.has_ended]
         done = batch.live_items()
         has_results = bool(done) or any(run.size for run in batch.bulk)
@@ -166,7 +178,7 @@ class Reads:
                 continue
             if sighting.is_probe and state_of(path):  # The task has waited for it.
                 continue
-            if is_file and not sighting.is_for_all and any(rows.lists(path) for rows in every):
+            if is_file and self._is_a_records_own(sighting, every):
                 remembered.add(self._task, sighting, None)
                 continue
             cell = sighting.named_by or (self._cell_for(sighting, every) if is_file else None)
@@ -180,6 +192,12 @@ class Reads:
             elif any(cell is None or cell in rows.names for rows in others):
                 self._pending.append(sighting)
         return due
+
+    def _is_a_records_own(self, sighting: Sighting, every: Sequence[_Rows]) -> bool:
+        """A function may compare each row with one of the input's files, which it then names."""
+        path = sighting.read.name
+        is_named = self._task.reads_rows and os.path.basename(path) in self._names_in_code
+        return not (sighting.is_for_all or is_named) and any(rows.lists(path) for rows in every)
 
     def _cell_for(self, sighting: Sighting, every: Sequence[_Rows]) -> str | None:
         """None for a file that counts for all rows: in doubt, it does."""
@@ -197,18 +215,17 @@ class Reads:
         is_compared = name in self._found.shaping and sighting.read.kind == "variable"
         return None if is_compared else name
 
-    def _store(self, due: Sequence[tuple[Sighting, str]]) -> None:
+    def _store(self, due: Sequence[tuple[Sighting, str]], rows: _Rows) -> None:
         fresh = {(s.read.name, owner, s.state): s for s, owner in due}
         fresh = {key: sighting for key, sighting in fresh.items() if key not in self._noted}
         seen = [(s, each) for (_, owner, _), s in fresh.items() for each in self._observe(s, owner)]
         self._take()  # A file may have changed because the task has written it since.
         observed = [each for sighting, each in seen if not self._is_own(sighting)]
         observed += self._lasting_writes()
-        for conflict in (
-            self._ledger.write(versions.observe, self._key, observed) if observed else ()
-        ):
-            self._is_checked = False
-            self._pending += [sighting for sighting, _ in due if sighting.keepers]
+        conflicts = self._ledger.write(versions.observe, self._key, observed) if observed else ()
+        for conflict in conflicts:
+            if conflict.digest == ABSENT and conflict.owner in rows.rescanned:
+                continue
             if conflict.owner == ALL_ROWS and conflict.digest:
                 raise self._differs(conflict.name)
             words = in_words(conflict.name, type(self._task))

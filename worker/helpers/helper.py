@@ -15,7 +15,7 @@ from ...storage.outputs import open_output
 from ...storage.outputs.output import Staged, Withdrawn
 from ...storage.paths import remap
 from ...tasks.contract.introspection import is_built_in
-from ...tasks.watching.observing import take_sightings, watching
+from ...tasks.watching.observing import Watcher
 from ..blame import GpuFault
 from ..service import descendants
 from .channel import Channel
@@ -31,7 +31,7 @@ class _Server:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._hooks: Hooks | None = None
-        self._is_watching = False
+        self._watcher, self._is_watching = Watcher(), False
 
     def open(self, import_path: Sequence[str], packed: PackedClass, spec: TaskSpec) -> None:
         sys.path[:] = import_path
@@ -53,8 +53,9 @@ class _Server:
         try:
             method, *arguments = self._channel.receive()
             target = self if hasattr(self, method) else self._hooks
-            with watching() if self._is_watching and target is not self else nullcontext():
-                self._channel.send((getattr(target, method)(*arguments), take_sightings()))
+            with self._watcher if self._is_watching and target is not self else nullcontext():
+                answer = getattr(target, method)(*arguments)
+            self._channel.send((answer, self._watcher.take()))
         except (EOFError, ConnectionError):
             os._exit(0)
         except Exception as error:
