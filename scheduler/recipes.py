@@ -82,6 +82,7 @@ class RecipeChoice:
         self._known = {key: known[key] for key in [*recent, *known] if key in known}
         self._old = OldRecipes(ledger, shaping, target, jobs, self._known)
         self._observed = functools.cache(self._read_observed)
+        self._differences = functools.cache(self._find_differences)
         self._changed_reads = functools.cache(self._find_changed_reads)
 
     def choose(self, basis: str, *, keep: bool) -> Recipe:
@@ -150,7 +151,7 @@ class RecipeChoice:
             if self._outside.has_changed(name, digest, signature)
         }
 
-    def _differences(self, key: VersionKey) -> list[str]:
+    def _find_differences(self, key: VersionKey) -> list[str]:
         """An option that only one side has, at its default, is new or has come to be tuning."""
         own = self._made_by_the_task(key)
         theirs, ours = (

@@ -19,12 +19,9 @@ def variable_for(option: str) -> str:
 def needs_of(task: Task) -> dict[str, bool]:
     """For each option with a secret, whether it is at its default, which a worker has too."""
     fields = type(task).model_fields
-    defaults = {
-        name: fields[name].get_default(call_default_factory=True) for name in task.secrets()
-    }
     return {
-        name: default in (getattr(task, name), task.secrets()[name])
-        for name, default in defaults.items()
+        name: fields[name].get_default(call_default_factory=True) in (getattr(task, name), value)
+        for name, value in task.secrets().items()
     }
 
 

@@ -75,11 +75,8 @@ class Introspection(BaseModel):
         """The true values of the options that `options` has masked."""
         shown, paths = self.options(), set(self.path_options())
         dumped = self.model_dump(mode="json", exclude=paths)
-        return {
-            name: _revealed(getattr(self, name, None), value)
-            for name, value in dumped.items()
-            if shown[name] != _revealed(getattr(self, name, None), value)
-        }
+        true = {name: _revealed(getattr(self, name, None), each) for name, each in dumped.items()}
+        return {name: value for name, value in true.items() if value != shown[name]}
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """The task as another job had it, to read that job's files. Paths and models stay ours."""
