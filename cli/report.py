@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from ..api import Job
-from ..common.secrets import masked
+from ..common.secrets import MASK, masked, names_a_secret
 from ..db import progress
 from ..db.rows import ClosedAttemptRow, JobRow
 from ..scheduler.status.results import by_cause
@@ -85,7 +85,9 @@ def _moments(job: JobRow, history: Sequence[ClosedAttemptRow]) -> dict[str, floa
 
 def _shown(name: str, value: Any) -> str:
     value = masked(name, value)  # An earlier release has stored it as it was.
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    return MASK if value and names_a_secret(name) else value
 
 
 def _throughput(history: Sequence[ClosedAttemptRow]) -> Throughput | None:

@@ -61,6 +61,11 @@ def is_secret(name: str, value: object) -> bool:
     return bool(_PERHAPS_SECRET.fullmatch(name) and _LOOKS_RANDOM.fullmatch(str(value)))
 
 
+def names_a_secret(name: str) -> bool:
+    """For what is only shown, where masking too much costs nothing."""
+    return bool(re.search(rf"({_NAME})$", name, re.IGNORECASE))
+
+
 def is_secret_variable(name: str) -> bool:
     """In the environment, a name that could be a secret's nearly always is."""
     return bool(_SURELY_SECRET.fullmatch(name) or _PERHAPS_SECRET.fullmatch(name))
@@ -71,7 +76,8 @@ def masked(name: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {key: masked(str(key), part) for key, part in value.items()}
     if isinstance(value, list):
-        return [masked(name.removesuffix("s"), part) for part in value]
+        one = name if name.lower() == "tokens" else name.removesuffix("s")  # Those are a text's.
+        return [masked(one, part) for part in value]
     if value and is_secret(name, value):
         hide(value)
         return MASK

@@ -84,6 +84,7 @@ def test_workers_take_secrets_from_their_own_environment(sqlite_cluster):
         ("source_key", "runs/2024-05-01/a81f3c9e7b.json", False),
         ("pad_token", "<pad>", False),
         ("max_tokens", 16, False),
+        ("tokens", ["cat", "dog"], False),
     ],
 )
 def test_an_option_that_only_sounds_like_a_secret_still_shapes_results(name, value, expected):
