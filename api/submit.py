@@ -48,6 +48,7 @@ class SettingsArguments(TypedDict, total=False):
     timeout: float | None
     concurrency: int | None
     rate: float | None
+    max_outage: float | None
 
 
 def plan(task: TaskLike, *, ledger: LedgerLike = None, **arguments: Any) -> Plan:

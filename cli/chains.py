@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..api import Status, Stop
-from .terminal import duration, place, rate, table
+from ..common.wording import duration
+from .terminal import place, rate, table
 
 _CELL = reprlib.Repr()
 _CELL.maxstring = _CELL.maxother = 100

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..api import Status
-from .terminal import duration, inert, rate, warn
+from ..common.wording import duration
+from .terminal import inert, rate, warn
 
 _LINE_SECONDS = 10
 _PATIENCE_SECONDS = 2

@@ -12,13 +12,14 @@ import jinja2
 
 from ..api import Job
 from ..common.secrets import MASK, masked, names_a_secret
+from ..common.wording import duration
 from ..db import progress
 from ..db.rows import ClosedAttemptRow, JobRow
 from ..scheduler.status.results import by_cause
 from ..tasks.models.pins import revision_of
 from .chains import busy_rate, drawn
 from .summary import model_line
-from .terminal import duration, inert, rate
+from .terminal import inert, rate
 
 _BARS = 60
 _STAGES = ("load", "decode", "prepare", "process", "encode", "write")

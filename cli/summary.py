@@ -10,14 +10,14 @@ from rich.filesize import decimal
 
 from ..api import Job, Plan, Results, Status
 from ..common.errors import flag
-from ..common.wording import counted
+from ..common.wording import counted, duration
 from ..scheduler.status.results import Cause, by_cause
 from ..scheduler.status.status import WorkerStatus
 from ..scheduler.task_secrets import needs_of, variable_for
 from ..tasks import Task
 from ..tasks.contract.overriding import in_order
 from .chains import graph_lines, places_of
-from .terminal import duration, rate, say, say_json, table
+from .terminal import rate, say, say_json, table
 
 _VERDICTS_SHOWN = 10
 _VERDICTS_WITH_TABLES = 3

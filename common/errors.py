@@ -30,7 +30,7 @@ class RetryLater(WorkerFault):
     """A service asks for patience. The job pauses, and no record is charged."""
 
     def __init__(self, seconds: float | None = None, reason: str = "a service is busy") -> None:
-        """Without `seconds`, the pause doubles from one second to a minute."""
+        """Without `seconds`, the pauses grow from a quarter of a second to fifteen."""
         super().__init__(seconds, reason)
         self.seconds, self.reason = seconds, reason
 

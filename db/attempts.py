@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, case, delete, func, select, update
+from sqlalchemy import Connection, bindparam, case, delete, func, insert, select, update
 
 from . import artifacts, counters, jobs, links, runs, stored_files, writes
 from .rows import AttemptRow, UnclosedAttemptRow, WriteRow
@@ -36,6 +36,8 @@ class Ending(NamedTuple):
     error: str | None = None
     changes: tuple[tuple[str, Any], ...] = ()
     """Further columns to set in the record's row."""
+    delay: float = _BACK_OFF_SECONDS[0]
+    """How long it waits, if that counts as no try."""
 
 
 @dataclass
@@ -94,6 +96,29 @@ def acquire_shards(
     )
 
 
+def hand_over(
+    db: Connection, token: str, new_token: str, places: Mapping[int, Sequence[int]]
+) -> list[int]:
+    """Give some of an attempt's records to a new attempt, which can then commit by itself.
+
+    `places` has their positions by the ids of their rows. Gives the new ids of those rows.
+    """
+    if earlier := _lock(db, new_token):  # The transaction is being repeated.
+        return earlier.record_ids
+    attempt = _lock(db, token)
+    if not attempt or attempt.state != AttemptState.LIVE:
+        raise Revoked
+    ids = []
+    for id_, positions in places.items():
+        row = runs.get(db, id_)
+        ids += [id_] if row.size == len(positions) else runs.split(db, row, [positions])
+    db.execute(update(records).where(among(db, records.c.id, ids)).values(attempt=new_token))
+    shared = ("job_id", "root_id", "worker_id", "process", "state", "started_at", "lease_until")
+    row = {name: getattr(attempt, name) for name in shared}
+    db.execute(insert(attempts).values(**row, token=new_token, isolated=False, record_ids=ids))
+    return ids
+
+
 def fence(db: Connection, token: str, paths: Collection[str]) -> None:
     """Check that an attempt may publish, and note the paths that it is about to change."""
     change = update(attempts).filter_by(token=token, state=AttemptState.LIVE)
@@ -126,23 +151,27 @@ def _end_records(
     for id_, ending in endings:
         by_row[id_].append(ending)
     by_state: dict[State, list[int]] = collections.defaultdict(list)
+    by_delay: dict[float, list[int]] = collections.defaultdict(list)
     changes, raised = {}, {}
     for row_id, own in by_row.items():
         ids = [row_id]
         if len(own) > 1:
             ids = runs.split(db, runs.get(db, row_id), [endings[row_id, each] for each in own])
-        for id_, (state, error, columns) in zip(ids, own, strict=True):
+        for id_, (state, error, columns, delay) in zip(ids, own, strict=True):
             if columns or error:
                 changes[id_] = {**dict(columns), "error": error and storable_message(error)}
             if state == State.WAITING and error:
                 raised[id_] = error
+            elif state == State.WAITING:
+                by_delay[delay].append(id_)
             else:
                 by_state[state].append(id_)
     _set_each(db, changes)
     _back_off(db, attempt.job_id, raised)
-    token, soon = attempt.token, now() + _BACK_OFF_SECONDS[0]
+    token = attempt.token
     _set(db, token, by_state[State.PENDING], state=State.PENDING)
-    _set(db, token, by_state[State.WAITING], state=State.WAITING, not_before=soon)
+    for delay, ids in by_delay.items():
+        _set(db, token, ids, state=State.WAITING, not_before=now() + delay)
     ended = {"mode": Mode.COMPUTE, "worker_id": attempt.worker_id, "changes": records.c.changes + 1}
     _set(db, token, by_state[State.FAILED], state=State.FAILED, **ended)
     _set(db, token, by_state[State.DONE], state=State.DONE, error=None, **ended)

@@ -1,13 +1,14 @@
 """The claim that begins an attempt: a shard to write, or the next records that share a batch."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, func, insert, select, update
 
 from ..storage.formats.chunk import positions_of
-from . import runs, writes
+from . import outages, runs, writes
 from .rows import AttemptRow, WriteRow
 from .schema import (
     AttemptState,
@@ -50,6 +51,8 @@ class Claimed(NamedTuple):
     mode: str
     declared: int | None
     max_batch: int | None
+    refusals: int
+    refused_at: float | None
     error: str | None
 
 
@@ -70,6 +73,8 @@ class Claim(NamedTuple):
     isolated: bool
     rows: Sequence[Claimed]
     writes: Sequence[WriteRow]
+    is_probe: bool = False
+    """Whether its one record is to show if an outage has ended."""
 
 
 class BatchLimits(NamedTuple):
@@ -91,8 +96,9 @@ def claim(
         held = writes.held_by(db, job_id, token)
         return _claim_of(db, token, earlier.root_id, own, held) if own or held else None
     is_deferred = (jobs.c.not_before > now()).label("is_deferred")
-    query = select(*jobs.c["state", "batch_ceiling"], is_deferred).filter_by(id=job_id)
-    job = db.execute(query).first()
+    seconds_down = (now() - jobs.c.down_since).label("seconds_down")
+    query = select(*jobs.c["state", "batch_ceiling"], is_deferred, seconds_down)
+    job = db.execute(query.filter_by(id=job_id)).first()
     if not job or job.state != JobState.ACTIVE or job.is_deferred:
         return None
     rows: list[Claimed] = []
@@ -101,12 +107,17 @@ def claim(
     else:
         if job.batch_ceiling:
             limits = limits._replace(size=min(limits.size, job.batch_ceiling), is_exact=True)
-        if not (rows := _next_batch(db, job_id, scope, limits)):
+        if job.seconds_down is None:
+            rows = _next_batch(db, job_id, scope, limits)
+        else:
+            rows = _probe(db, job_id, scope, job.seconds_down)
+        if not rows:
             return None
         root_id = _root_ids(db, rows[:1])[rows[0].source_id]
         change = update(records).where(among(db, records.c.id, [row.id for row in rows]))
         db.execute(change.values(state=State.RUNNING, attempt=token))
     claimed = _claim_of(db, token, root_id, rows, held)
+    claimed = claimed._replace(is_probe=bool(rows) and job.seconds_down is not None)
     db.execute(
         insert(attempts).values(
             token=token,
@@ -129,6 +140,22 @@ def _claim_of(
 ) -> Claim:
     location = db.execute(select(roots.c.location).filter_by(id=root_id)).scalar_one()
     return Claim(token, root_id, location, bool(rows and rows[0].max_batch), rows, held)
+
+
+def _probe(db: Connection, job_id: int, scope: Scope, seconds_down: float) -> list[Claimed]:
+    """One record from anywhere, since those that come next may all be bad ones."""
+    is_fresh = records.c.refused_at.is_(None)
+    # Either kind may be the only one that the service would answer.
+    order = (random.choice([is_fresh.asc(), is_fresh.desc()]), func.random())
+    query = select(*_CLAIMED).filter_by(job_id=job_id, state=State.PENDING)
+    query = query.where(*scope.conditions(db)).order_by(*order).with_for_update(skip_locked=True)
+    found = db.execute(query.limit(1)).first()
+    if not (found and outages.book_probe(db, job_id, seconds_down)):
+        return []
+    if (row := Claimed._make(found)).size == 1:
+        return [row]
+    (id_,) = runs.split(db, runs.get(db, row.id), [[random.choice(positions_of(row))]])
+    return _rows(db, id=id_)
 
 
 def _next_batch(db: Connection, job_id: int, scope: Scope, limits: BatchLimits) -> list[Claimed]:

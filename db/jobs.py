@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, case, delete, func, or_, select, update
+from sqlalchemy import Connection, case, delete, or_, select, update
 
-from . import counters
+from . import counters, outages
 from .rows import JobProgressRow, JobRow, QueuedJobRow
 from .schema import (
     OPEN,
@@ -67,16 +67,18 @@ def submit(db: Connection, fields: Mapping[str, Any], step: int = 0) -> JobRow:
     """
     moment = now() + step * _TICK_SECONDS
     fresh = {"state": JobState.ACTIVE, "halt_reason": None, "alarms": 0, "submitted_at": moment}
-    values = {**fields, **fresh, "batch_ceiling": None, "next_call": None}
+    values = {**fields, **fresh, "batch_ceiling": None, "next_call": None, "down_since": None}
     if values["queue"] is None:  # `run` joins the Celery workers of a job, if it has some.
         del values["queue"]
     same = (jobs.c.command == fields["command"], jobs.c.recipe == fields["recipe"])
     known = db.execute(select(*jobs.c["id", "code", "options"]).where(*same)).first()
     if not known:
         db.execute(upsert(db, jobs).values(**values, created_at=now()).on_conflict_do_nothing())
-    # Other code may list other records, and so may other kept columns.
-    elif (known.code, known.options) != (fields["code"], fields["options"]):
-        db.execute(update(sources).where(sources.c.job_id == known.id).values(digest=None))
+    else:
+        outages.count_refused(db, known.id)
+        # Other code may list other records, and so may other kept columns.
+        if (known.code, known.options) != (fields["code"], fields["options"]):
+            db.execute(update(sources).where(sources.c.job_id == known.id).values(digest=None))
     job = JobRow.fetch_one(db, update(jobs).where(*same).values(values).returning(jobs))
     db.execute(delete(faults).where(faults.c.job_id == job.id))
     return job
@@ -93,7 +95,8 @@ def pause(db: Connection, job_id: int) -> None:
 
 
 def resume(db: Connection, job_id: int) -> None:
-    _set(db, job_id, state=JobState.ACTIVE, halt_reason=None, alarms=0, not_before=None)
+    _set(db, job_id, state=JobState.ACTIVE, halt_reason=None, alarms=0)
+    outages.end(db, job_id)
     db.execute(delete(faults).where(faults.c.job_id == job_id))
 
 
@@ -104,17 +107,6 @@ def cancel(db: Connection, job_id: int) -> None:
 def halt(db: Connection, job_id: int, reason: str) -> None:
     is_active = jobs.c.state == JobState.ACTIVE
     _set(db, job_id, is_active, state=JobState.HALTED, halt_reason=storable_message(reason))
-
-
-def defer(db: Connection, job_id: int, seconds: float, reason: str) -> None:
-    """Start no batch for a while, since a service has asked for that."""
-    until = now() + seconds
-    is_longer = func.coalesce(jobs.c.not_before, 0) < until
-    _set(db, job_id, is_longer, not_before=until, wait_reason=storable_message(reason))
-
-
-def seconds_deferred(db: Connection, job_id: int) -> float:
-    return max(db.scalar(select(jobs.c.not_before - now()).filter_by(id=job_id)) or 0, 0)
 
 
 def book_calls(db: Connection, job_id: int, seconds: float) -> float:

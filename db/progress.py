@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, bindparam, func, select
 
-from . import writes
-from .jobs import seconds_deferred
+from . import outages, writes
 from .rows import ClosedAttemptRow, ResultRow
 from .schema import COUNTED, OPEN, Mode, State, attempts, jobs, records, workers
 from .scope import WHOLE, Scope
@@ -49,7 +48,7 @@ def claimable(db: Connection, job_id: int, scope: Scope, limit: int) -> int:
     found = db.scalar(query, {"job": job_id, "most": limit}) or 0
     if found < limit:
         found += len(writes.due(db, job_id, scope, limit - found))
-    return 0 if not found or seconds_deferred(db, job_id) else min(found, limit)
+    return 0 if not found or outages.hold_on(db, job_id).seconds_paused else min(found, limit)
 
 
 def _pending(*conditions: Any) -> Select[Any]:

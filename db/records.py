@@ -10,14 +10,14 @@ from sqlalchemy.exc import IntegrityError
 
 from . import bad_input, counters
 from .rows import RecordRow
-from .schema import AttemptState, Mode, State, attempts, jobs, records
+from .schema import AttemptState, Mode, State, attempts, records
 from .sql import among, insert_rows, now
 
 RECORD_ROWS = select(records, bad_input.COLUMN)
 PAGE_SIZE = 20_000
 FIRST_PAGE = (0, 0)
-_HEAD_START = 0.6
 _CLEAN_SLATE = {"tries": 0, "kills": 0, "max_batch": None, "not_before": None}
+_CLEAN_SLATE |= {"refusals": 0, "refused_at": None}
 _NO_RESULT = {"error": None, "result": None, "differs": 0}
 
 
@@ -156,13 +156,8 @@ def drop_gone(db: Connection, ids: Collection[int]) -> None:
 
 
 def end_back_off(db: Connection, job_id: int) -> None:
-    """Make pending the records that have waited long enough.
-
-    After a service's pause the job's other records get a head start, in case the service always
-    refuses the waiting ones.
-    """
-    deferred = select(jobs.c.id).filter_by(id=job_id).where(jobs.c.not_before + _HEAD_START > now())
-    change = update(records).filter_by(job_id=job_id, state=State.WAITING).where(~deferred.exists())
+    """Make pending the records that have waited long enough."""
+    change = update(records).filter_by(job_id=job_id, state=State.WAITING)
     db.execute(change.where(records.c.not_before <= now()).values(state=State.PENDING))
 
 

@@ -70,6 +70,9 @@ class JobRow(JobProgressRow):
     next_call: float | None
     not_before: float | None
     wait_reason: str | None
+    down_since: float | None
+    max_outage: float | None
+    refused_before: int
     follow: dict[str, Any] | None
     derived_from: str | None
     inputs: list[str] | None
@@ -146,6 +149,8 @@ class _RecordColumns(TypedRow):
     attempt: str | None
     tries: int
     kills: int
+    refusals: int
+    refused_at: float | None
     max_batch: int | None
     not_before: float | None
     error: str | None

@@ -137,6 +137,9 @@ jobs = Table(
     Column("next_call", Double),  # When its rate allows the next call.
     Column("not_before", Double),  # A service has asked it to wait until then.
     Column("wait_reason", Text),
+    Column("down_since", Double),  # See outages.py.
+    Column("max_outage", Double),
+    _counter("refused_before"),  # The records that had failed by refusals when it was submitted.
     Column("follow", JSON(none_as_null=True)),  # A later step's settings for its scan.
     Column("derived_from", Text),  # Digest of all that came to a later step at its last scan.
     Column("inputs", JSON(none_as_null=True)),  # `inputs` and `output` are only for display.
@@ -274,6 +277,8 @@ records = Table(
     Column("attempt", Text),
     Column("tries", Integer, nullable=False, server_default="0"),
     Column("kills", Integer, nullable=False, server_default="0"),
+    Column("refusals", Integer, nullable=False, server_default="0"),  # Those outside outages.
+    Column("refused_at", Double),  # When a service first refused it.
     Column("max_batch", Integer),  # Narrows down which record crashes a worker child.
     Column("not_before", Double),
     Column("error", Text),

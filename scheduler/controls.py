@@ -5,7 +5,7 @@ import itertools
 from sqlalchemy import Connection
 
 from ..common.errors import InputError
-from ..db import Ledger, attempts, jobs, links, records, writes
+from ..db import Ledger, attempts, jobs, links, outages, records, writes
 from ..db.rows import JobRow
 from ..db.schema import State, Trouble
 from .paging import pages, runs_of
@@ -15,6 +15,7 @@ from .status.status_reader import status_of
 
 def retry(ledger: Ledger, job_id: int) -> int:
     """Reopen the failed records, but not those that only an edit of the input can mend."""
+    ledger.write(outages.count_refused, job_id)
     reopened, failed_runs = 0, list(runs_of(ledger, job_id, [State.FAILED]))
     for rows in itertools.chain(
         pages(ledger, job_id, [State.FAILED], "is_bad_input"), [failed_runs]

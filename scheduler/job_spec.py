@@ -110,9 +110,8 @@ def make_job_spec(
         "recipe": recipe,
         "queue": queue,
         "reuse": settings.reuse and str(settings.reuse),
-        **settings.model_dump(
-            include={"batch_size", "timeout", "allow_partial", "concurrency", "rate", "prune"}
-        ),
+        **settings.model_dump(include={"batch_size", "timeout", "allow_partial", "prune"}),
+        **settings.model_dump(include={"concurrency", "rate", "max_outage"}),
     }
     folders = {name: local_folder(pin) for name, pin in pins.items() if pin}
     located = task.with_models({name: folder for name, folder in folders.items() if folder})

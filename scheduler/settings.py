@@ -17,6 +17,8 @@ from pydantic import (
 from ..common.errors import InputError
 from ..storage.paths import absolute
 
+MAX_OUTAGE_SECONDS = 3600
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
@@ -51,6 +53,8 @@ class Settings(BaseModel):
     """Calls of a function at once in each worker child. By default 8 if it is async, else 1."""
     rate: PositiveFloat | None = None
     """The most calls of a function in a second, over all workers."""
+    max_outage: PositiveFloat | None = None
+    """Seconds to wait for a service that is down, before the job halts. By default an hour."""
 
     @field_validator("reuse", "store", mode="plain")
     @classmethod

@@ -18,7 +18,9 @@ class Service(MockServer):
         super().__init__(_Handler, "/v1")
         self.allowed, self.window, self.status = math.inf, 1.0, 429
         self.answer = str.upper
-        self.error_code = None
+        self.error_type = None
+        self.trouble = lambda text: None
+        """The status with which a call is refused, or "reset" to hang up on it."""
         self.paid = collections.Counter()
         self.arrivals, self.refused = [], 0
         self._lock = threading.Lock()
@@ -44,8 +46,12 @@ class _Handler(MockHandler):
         assert isinstance(service, Service)
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         text = request["messages"][-1]["content"]
-        if (wait := service.admit(text)) is not None:
-            error = {"message": "Not now.", "code": service.error_code}
+        if trouble := service.trouble(text):
+            service.refused += 1
+            if trouble != "reset":
+                self._send(trouble, {"error": {"message": "CUDA error: out of memory"}}, {})
+        elif (wait := service.admit(text)) is not None:
+            error = {"message": "Not now.", "type": service.error_type}
             self._send(service.status, {"error": error}, {"Retry-After": f"{wait + 0.01:.2f}"})
         elif text == "bad":
             self._send(400, {"error": {"message": "No such thing."}}, {})

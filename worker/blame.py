@@ -4,17 +4,46 @@ import pdb
 import re
 import traceback
 
-from ..common.errors import InputError, JobError, WorkerFault, blames_the_machine, describe
+from ..common.errors import (
+    InputError,
+    JobError,
+    RetryLater,
+    WorkerFault,
+    blames_the_machine,
+    describe,
+)
 from ..common.secrets import redact
 from ..storage.outputs.output import Withdrawn
-from .later import as_retry_later
-from .outcomes import Raised, Rejected
+from .outcomes import Raised, Refused, Rejected
+from .refusals import is_remote, refusal_in
 
 _TRACEBACK_CHARS = 3000
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can(not|'t) allocate memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.I
+    "|".join(
+        [
+            "out[ _]of[ _]memory",
+            "can(not|'t) allocate memory",
+            "failed to allocate",
+            "bad_alloc",
+            "ALLOC_FAILED",
+            "cudaErrorMemoryAllocation",
+            "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # torch, on a MIG slice.
+            # CTranslate2 says this every other time.
+            "(cudaErrorInvalidDevice:|CUDA failed with error) invalid device ordinal",
+        ]
+    ),
+    re.I,
 )
-_BROKEN_CUDA = re.compile(r"CUDA (error|failed)|device-side assert|CUBLAS_STATUS|CUDNN_STATUS")
+_BROKEN_CUDA = re.compile(
+    "|".join(
+        [
+            "CUDA (error|failed)|device-side assert|CU(BLAS|DNN)_STATUS",
+            "CU(DA|BLAS|DNN) failure",  # onnxruntime
+            "cudaError[A-Z]|CUDA_ERROR_",  # CuPy and JAX
+            r"Triton Error \[CUDA\]",
+        ]
+    )
+)
 # In the words of the CUDA runtime, and of torch's checks before it.
 _UNUSABLE_GPU = re.compile(
     "|".join(
@@ -58,34 +87,46 @@ class ProcessBroken(WorkerFault):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError) or _says(error, _OUT_OF_MEMORY)
 
 
 def is_unusable_gpu(error: BaseException) -> bool:
-    # Errors such as ValueError quote their input, and a record's text may hold any words.
-    quotes_input = isinstance(error, ValueError | LookupError | TypeError | InputError)
-    return not quotes_input and bool(_UNUSABLE_GPU.search(str(error)))
+    return _says(error, _UNUSABLE_GPU) and not _may_quote_input(error)
+
+
+def _says(error: BaseException, words: re.Pattern[str]) -> bool:
+    return bool(words.search(str(error))) and not is_remote(error)
+
+
+def _may_quote_input(error: BaseException) -> bool:
+    """A record's text may hold any words."""
+    return isinstance(error, ValueError | LookupError | TypeError | InputError)
 
 
 def require_record_fault(error: Exception) -> None:
-    """Raise an error again, unless a record could be its cause."""
-    if isinstance(error, JobError | Withdrawn) or blames_the_machine(error):
+    """Raise an error again, unless a record or a service could be its cause."""
+    if isinstance(error, JobError | Withdrawn):
         raise error
-    if later := as_retry_later(error):
-        raise later from error
+    if blames_the_machine(error) and not isinstance(error, RetryLater):
+        raise error
+    if refusal_in(error) or is_out_of_memory(error):
+        return
     if is_unusable_gpu(error):
         raise GpuFault(error) from error
-    if _BROKEN_CUDA.search(str(error)) and not is_out_of_memory(error):
+    if _says(error, _BROKEN_CUDA) and not _may_quote_input(error):
         raise ProcessBroken(describe(error)) from error
 
 
-def charge(error: Exception, *, debug: bool) -> Rejected | Raised:
+def charge(error: Exception, *, debug: bool) -> Rejected | Refused | Raised:
     """The outcome of a record that has raised. An error that is not its fault is raised again."""
     require_record_fault(error)
     if isinstance(error, InputError):
         return Rejected(describe(error) or "it was refused")
     stack = redact("".join(traceback.format_exception(error)))[-_TRACEBACK_CHARS:]
     text = f"{describe(error)[:900]}\n{stack}"
+    refusal = refusal_in(error)
+    if refusal and (refusal.asks_for_a_pause or refusal.is_declared or not debug):
+        return Refused(refusal, text)
     if not debug:
         return Raised(text)
     traceback.print_exception(error)

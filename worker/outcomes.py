@@ -15,6 +15,7 @@ from ..storage.outputs.output import Staged, Staging
 from ..storage.paths import path_problem
 from ..tasks import Artifact, Folder, Note, Omission, Part, Record, Rejection, Result, Verdict
 from .helpers.values import snapshot
+from .refusals import Refusal
 
 
 @dataclass(slots=True)
@@ -50,6 +51,19 @@ class Rejected:
     """It fails, and is not tried again."""
 
     reason: str
+    changes: dict[str, Any] | None = None
+
+
+@dataclass(slots=True)
+class Refused:
+    """A service has not answered for it. `ServiceWatch` decides whether that counts against it."""
+
+    refusal: Refusal
+    error: str
+
+    @property
+    def summary(self) -> str:
+        return self.error.partition("\n")[0][:300].rstrip(".")
 
 
 @dataclass(slots=True)
@@ -65,6 +79,7 @@ class Postponed:
 
     changes: dict[str, Any] | None = None
     """Columns to set in the record's row in the ledger."""
+    delay: float = 0.25
 
 
 @dataclass(slots=True)
@@ -74,7 +89,7 @@ class Unstarted:
     changes: dict[str, Any] | None = None
 
 
-RecordOutcome = Done | Rejected | Raised | Postponed | Unstarted
+RecordOutcome = Done | Rejected | Refused | Raised | Postponed | Unstarted
 
 
 @dataclass(slots=True)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
+from ...common.wording import duration
 from ...db import Scope, links, progress, writes
 from ...db.rows import FaultRow, JobRow, JobStatusRow, ScanRow, WorkerRow
 from ...db.schema import OPEN, JobState
+from ..settings import MAX_OUTAGE_SECONDS
 from .status import Phase, Status, is_live_scan
 
 _NOTICEABLE_SECONDS = 5
@@ -114,6 +116,12 @@ class Situation:
         job = self.job
         if (lack := self._lack_of_workers()) or not self.listeners:
             return lack
+        if job.down_since is not None:
+            limit = duration(job.max_outage or MAX_OUTAGE_SECONDS)
+            return (
+                f"It waits for a service that does not answer ({job.wait_reason}), "
+                f"and tries one call now and then, for up to {limit}."
+            )
         if (job.not_before or 0) > job.clock:
             return f"It waits for a service that has asked for a pause ({job.wait_reason})."
         idle_seconds = job.clock - max(job.last_batch_at or 0, job.submitted_at)

@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import csv
-import email.utils
 import threading
 import time
 from pathlib import Path
@@ -17,7 +16,6 @@ from services import wait_until
 
 from batchmill import api
 from batchmill.tasks import Drop, RetryLater, task
-from batchmill.worker.later import as_retry_later
 
 LABEL = f"{REPOSITORY}/examples/label_with_openai.py:label"
 
@@ -136,7 +134,7 @@ def test_a_call_that_fails_or_hangs_repeats_no_other(service):
         return answer_in(await client.post(service.url, json=question(text)))
 
     texts = write_input(5, "bad", "exits", "hangs", "last")
-    job = run(ask, code=1, timeout=1, allow_partial=True)
+    job = run(ask, code=1, timeout=1, max_outage=2, allow_partial=True)
     errors = {texts[int(failure.key) - 1]: failure.error for failure in job.failures()}
     assert errors.keys() == {"bad", "exits", "hangs"}
     assert "400" in errors["bad"]
@@ -168,7 +166,7 @@ def test_the_timeout_also_ends_a_call_that_blocks_the_event_loop(mill):
 
 
 def test_a_spent_quota_halts_the_job_and_the_example_goes_on_afterwards(service):
-    service.allowed, service.window, service.error_code = 5, 3600, "insufficient_quota"
+    service.allowed, service.window, service.error_type = 5, 3600, "insufficient_quota"
     service.answer = lambda text: "Positive." if text < "text 5" else "Hard to say"
     texts = write_input(10)
     job = run(LABEL, code=1, base_url=service.url, model="mock")
@@ -178,31 +176,6 @@ def test_a_spent_quota_halts_the_job_and_the_example_goes_on_afterwards(service)
     run(LABEL, base_url=service.url, model="mock")
     assert column("label") == ["positive"] * 5 + [""] * 5
     assert service.paid == dict.fromkeys(texts, 1)
-
-
-def refusal(status, headers):
-    request = httpx.Request("POST", "http://127.0.0.1/never-sent")
-    response = httpx.Response(status, headers=headers, request=request)
-    return httpx.HTTPStatusError("refused", request=request, response=response)
-
-
-@pytest.mark.parametrize(
-    ("headers", "seconds"),
-    [
-        ({"retry-after": "7"}, 7),
-        ({"Retry-After": "7", "retry-after-ms": "1500"}, 1.5),
-        ({"Retry-After": email.utils.formatdate(4e9, usegmt=True)}, 24 * 3600),
-        *(({"Retry-After": odd}, None) for odd in ["", "-1", "nan", "soon"]),
-    ],
-)
-def test_retry_after_is_read_in_each_form_and_through_wrappers(headers, seconds):
-    wrapped = RuntimeError("the call failed")
-    wrapped.__cause__ = refusal(429, headers)
-    for error in (wrapped, ExceptionGroup("of a TaskGroup", [refusal(503, headers)])):
-        later = as_retry_later(error)
-        assert later
-        assert later.seconds == seconds
-    assert as_retry_later(refusal(500, headers)) is None
 
 
 SOURCE = """

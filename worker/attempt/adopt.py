@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from ...common.errors import JobError
+from ...common.errors import JobError, RetryLater
 from ...db import jobs, shards
 from ...results.lookup import labels_of, results_in_shard
 from ...results.published import UNPROVEN
@@ -14,6 +14,7 @@ from ...storage.outputs.output import Staged
 from ...tasks import Note
 from ..blame import require_record_fault
 from ..outcomes import Done
+from ..refusals import refusal_in
 from . import stages
 from .batch import Batch, ClaimedItem
 from .job_context import JobContext
@@ -70,6 +71,8 @@ class _Files(_Existing):
                 return all(job.task.fits(batch.model, item.record, file) for file in files)
         except Exception as error:  # A file that does not open does not fit.
             require_record_fault(error)
+            if refusal := refusal_in(error):
+                raise RetryLater(refusal.seconds, refusal.reason) from error
             return False
 
     def agrees(self, item: ClaimedItem, ours: Done) -> bool:
@@ -138,6 +141,7 @@ def _sample(fitting: list[ClaimedItem]) -> list[ClaimedItem]:
 
 def _compute(job: JobContext, batch: Batch) -> None:
     stages.process(job, batch)  # It decodes what has not been prepared.
+    stages.await_calls(job, batch)
     stages.fetch(job, batch)
 
 

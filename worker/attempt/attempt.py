@@ -4,16 +4,23 @@ Each stage is a function of the job and the batch. It skips the records that hav
 changes the outcome of those that fail in it. `overlap.py` runs several attempts side by side.
 """
 
+import contextlib
+import functools
+from collections.abc import Callable
+
 from ...db.schema import Mode
 from ...scheduler.status.model_use import Stage
+from ..calls.early_saves import saving_early
 from ..saving import packing, publish
 from . import stages
 from .adopt import adopt
 from .batch import Batch
 from .claims import claimed
 from .job_context import JobContext
-from .overlap import Slot
+from .overlap import Slot, StageFunction
 from .reuse import reuse
+
+RunStage = Callable[[Stage, StageFunction], None]
 
 
 def attempt(job: JobContext, slot: Slot) -> Batch | None:
@@ -23,37 +30,58 @@ def attempt(job: JobContext, slot: Slot) -> Batch | None:
             return None
         slot.fill(batch)
         with job.reads.during(batch):
-            _compute(job, slot, batch)
-        slot.run(Stage.WRITE, packing.pack)
-        slot.run(Stage.WRITE, publish.sync)
-        slot.run(Stage.LEDGER, publish.fence)
-        slot.run(Stage.WRITE, publish.publish)
-        slot.run(Stage.WRITE, packing.tidy)
-        slot.run(Stage.LEDGER, publish.commit)
+            _compute(job, slot.run, batch)
+            job.observe_computed(batch)
+            _stage(job, slot.run)
+            job.observe_staged(batch)
+        _commit(slot.run)
         if batch.fault:
             raise batch.fault
         return batch
     return None
 
 
-def _compute(job: JobContext, slot: Slot, batch: Batch) -> None:
+def _compute(job: JobContext, run: RunStage, batch: Batch) -> None:
     if batch.needs_model and not job.lend_resident_model(batch):
-        slot.run(Stage.LOAD, stages.load)
+        run(Stage.LOAD, stages.load)
     if batch.mode == Mode.REJECT or not batch.size:
         pass  # What is left is to retire the artifacts of failed records, or to write a shard.
     elif batch.mode == Mode.MOVE:
-        slot.run(Stage.WRITE, reuse)
+        run(Stage.WRITE, reuse)
     elif batch.mode == Mode.ADOPT:
-        slot.run(Stage.PROCESS, adopt)
+        run(Stage.PROCESS, adopt)
     else:
-        slot.run(Stage.DECODE, stages.decode)
-        slot.run(Stage.PREPARE, stages.prepare)
-        slot.run(Stage.PROCESS, stages.process)
-        slot.run(Stage.FETCH, stages.fetch)
-    job.observe_computed(batch)
-    slot.run(Stage.ENCODE, stages.encode)
-    slot.run(Stage.WRITE, stages.stage)
-    job.observe_staged(batch)
-    slot.run(Stage.WRITE, stages.check_outputs)
+        run(Stage.DECODE, stages.decode)
+        run(Stage.PREPARE, stages.prepare)
+        saving = saving_early(job, batch, functools.partial(_save_part, job))
+        with saving if job.makes_calls and not batch.bulk else contextlib.nullcontext():
+            run(Stage.PROCESS, stages.process)
+            run(Stage.FETCH, stages.await_calls)
+        run(Stage.FETCH, stages.fetch)
+
+
+def _stage(job: JobContext, run: RunStage) -> None:
+    run(Stage.ENCODE, stages.encode)
+    run(Stage.WRITE, stages.stage)
+    run(Stage.WRITE, stages.judge_refusals)
+    run(Stage.WRITE, stages.check_outputs)
     if job.reads.is_watching:
-        slot.run(Stage.WRITE, stages.note_reads)
+        run(Stage.WRITE, stages.note_reads)
+
+
+def _commit(run: RunStage) -> None:
+    run(Stage.WRITE, packing.pack)
+    run(Stage.WRITE, publish.sync)
+    run(Stage.LEDGER, publish.fence)
+    run(Stage.WRITE, publish.publish)
+    run(Stage.WRITE, packing.tidy)
+    run(Stage.LEDGER, publish.commit)
+
+
+def _save_part(job: JobContext, part: Batch) -> None:
+    def run(_: Stage, function: StageFunction) -> None:
+        function(job, part)
+
+    with job.reads.during(part):
+        _stage(job, run)
+    _commit(run)

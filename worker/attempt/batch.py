@@ -17,9 +17,9 @@ from ...db.writes import Written
 from ...results.files import Copy
 from ...storage.hashing import HashIndex
 from ...storage.outputs.output import Output, Staged, Staging
+from ..calls.bulk import BulkRun
 from ..helpers.hooks import StoredRecord, record_of
 from ..outcomes import Done, Item, Rejected
-from .bulk import BulkRun
 
 
 class ClaimedItem(Item):
@@ -70,6 +70,10 @@ class Batch:
         """What `Task.prepare` gave for the whole batch, if it has run and did not raise."""
         self.calls: list[Future[None]] = []
         """The calls under way, for a task that makes several at once."""
+        self.ended: list[ClaimedItem] = []
+        """The records whose calls have ended, and which could so be saved before the others."""
+        self.saved_early = 0
+        self.started = time.time()
         self.fault: Exception | None = None
         """It is raised once the batch has committed the answers that it had by then."""
         self.held_bytes = 0
@@ -112,7 +116,7 @@ class Batch:
     def only(self, items: list[ClaimedItem]) -> "Batch":
         """Some of the records, in the same attempt."""
         part = copy.copy(self)
-        part.items, part.prepared = items, []
+        part.items, part.prepared, part.ended = items, [], []
         return part
 
     @contextlib.contextmanager

@@ -8,8 +8,8 @@ from ...common.settings import number
 _FIRST_SIZE = 8
 _GROWTH = 4
 _MODEL_SECONDS = 4
-# The next step of a chain gets a batch's rows only when it commits.
-_FOLLOWED_SECONDS = 1
+# For batches whose commit is awaited: by the next step of a chain, or by answers that cost money.
+_AWAITED_SECONDS = 1
 # Decoding gains nothing from a long batch, and the model would wait for it at the start.
 _DECODE_SECONDS = 1
 # Past its target, a batch is doubled only for this much more throughput.
@@ -49,7 +49,8 @@ class BatchSizer:
         self._most, self._fixed, self._least = most, fixed, least
         self._most_chars = _MOST_CHARS_ONE_BY_ONE if one_by_one else _MOST_CHARS
         self._target = min(
-            _FOLLOWED_SECONDS if is_followed else _MODEL_SECONDS, (timeout or math.inf) / 4
+            _AWAITED_SECONDS if is_followed or one_by_one else _MODEL_SECONDS,
+            (timeout or math.inf) / 4,
         )
         self._longest = (timeout or math.inf) / 2
         self._timings: dict[int, _Timing] = {}  # One for each power of two.

@@ -1,5 +1,6 @@
 """Claiming records for an attempt, and taking the attempt back unless it commits."""
 
+import collections
 import contextlib
 import logging
 import math
@@ -19,8 +20,8 @@ from ...storage.outputs import open_output
 from ...storage.outputs.output import Withdrawn
 from ...storage.paths import remap
 from ..blame import ProcessBroken
-from .batch import Batch
-from .bulk import BulkRun
+from ..calls.bulk import BulkRun
+from .batch import Batch, ClaimedItem
 from .job_context import JobContext, not_mounted
 from .overlap import Abandoned
 
@@ -45,6 +46,30 @@ def claimed(job: JobContext, *, alone: bool) -> Iterator[Batch | None]:
                 yield batch
     finally:
         heartbeat.release(token)  # Last, so that the parent tidies up if we are killed.
+
+
+@contextlib.contextmanager
+def handed_over(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> Iterator[Batch]:
+    """Take some records out of a batch, as the batch of a new attempt."""
+    heartbeat, token = job.child.heartbeat, new_token(job.ledger)
+    places = collections.defaultdict(list)
+    for item in items:
+        places[item.row.id].append(item.row.position)
+    heartbeat.acquire(token)
+    try:
+        ids = job.ledger.write(attempts.hand_over, batch.claim.token, token, places)
+        new_ids, leaving = dict(zip(places, ids, strict=True)), set(map(id, items))
+        batch.items = [item for item in batch.items if id(item) not in leaving]
+        batch.saved_early += sum(item.is_done for item in items)
+        for item in items:
+            item.row = item.row._replace(id=new_ids[item.row.id])
+        claim = batch.claim._replace(token=token, isolated=False)
+        with _taking_back_on_error(job, claim):
+            part = Batch(claim, [], [], batch.output, batch.output.stage(token, job.writer))
+            part.items = items
+            yield part
+    finally:
+        heartbeat.release(token)
 
 
 def _claim(job: JobContext, token: str, alone: bool) -> Claim | None:
@@ -72,11 +97,12 @@ def _open(job: JobContext, claim: Claim) -> Batch | None:
     with _taking_back_on_error(job, claim):
         is_plain = (
             job.calls_in_bulk
-            and not claim.isolated
+            and not (claim.isolated or claim.is_probe)
             and claim.rows[:1]
             and claim.rows[0].mode in (Mode.COMPUTE, Mode.OVERWRITE)
         )
-        in_bulk = ((row, job.chunks.of(row)) for row in claim.rows if is_plain and row.chunk_id)
+        runs = (row for row in claim.rows if is_plain and row.chunk_id and not row.refused_at)
+        in_bulk = ((row, job.chunks.of(row)) for row in runs)
         bulk = [BulkRun(row, chunk) for row, chunk in in_bulk if not chunk.has_files]
         taken = {run.run.id for run in bulk}
         rows = _records_of(job, [row for row in claim.rows if row.id not in taken])

@@ -32,6 +32,8 @@ from ...tasks.contract.introspection import is_built_in
 from ...tasks.models.checkpoints import watching_weights
 from ...tasks.models.devices import allotted_cores
 from ..blame import GpuFault, is_unusable_gpu
+from ..calls.rate_limiter import RateLimiter
+from ..calls.service_watch import ServiceWatch
 from ..heartbeat import Heartbeat
 from ..helpers.helper_count import HelperCount
 from ..helpers.helpers import HelperJob, Helpers
@@ -41,7 +43,6 @@ from ..outcomes import Postponed, Unstarted
 from .batch import Batch
 from .batch_sizer import BatchSizer
 from .model_cache import ModelCache
-from .rate_limiter import RateLimiter
 from .reads import Reads
 
 _log = logging.getLogger("batchmill")
@@ -89,6 +90,10 @@ class JobContext:
         self.concurrency: int = row.concurrency or calling.default_concurrency
         self.has_model = calling is CallingTask or len(getattr(kind, "source_functions", ())) > 1
         """False for a plain function, of which nobody asks how busy it was."""
+        self.makes_calls = isinstance(self.task, CallingTask)
+        self.call_size = (row.batch_size or calling.call_size) if calling.call_size else 1
+        """The most records in a call. Running out of memory lowers it."""
+        self.service = ServiceWatch(child.ledger, row, self.concurrency)
         self.call_slots = threading.Semaphore(self.concurrency)
         self.rate_limiter = RateLimiter(child.ledger, row.id, row.rate or calling.default_rate)
         is_alone = self.concurrency == 1 and not (self.rate_limiter.is_limited or row.timeout)
@@ -137,7 +142,7 @@ class JobContext:
     @property
     def batches_ahead(self) -> int:
         """How many may be claimed beside the one at the model: enough to occupy every helper."""
-        if not self.sizer.is_quick:
+        if not (self.sizer.is_quick or self.concurrency > 1):
             return 0
         return 1 + math.ceil(self.hooks.helpers / self.sizer.size)
 
@@ -151,13 +156,14 @@ class JobContext:
         """Size the next batches by this one."""
         data = [i.row.data for i in batch.items if type(i.outcome) not in (Unstarted, Postponed)]
         count, seconds = len(data) + sum(run.size for run in batch.bulk), batch.seconds
-        if not (batch.needs_model and count):
+        if not (batch.needs_model and count) or batch.claim.is_probe:
             return
         chars = sum(map(len, data)) + sum(run.size * (run.run.chars or 0) for run in batch.bulk)
         with self.lock("sizer"):
-            self.sizer.observe_model(count, max(seconds[Stage.PROCESS], seconds[Stage.PREPARE]))
-            self.sizer.observe_decoding(count, seconds[Stage.DECODE], self.hooks.helpers)
-            self.sizer.observe_memory(count, chars, batch.held_bytes)
+            computed = count + batch.saved_early
+            self.sizer.observe_model(computed, max(seconds[Stage.PROCESS], seconds[Stage.PREPARE]))
+            self.sizer.observe_decoding(computed, seconds[Stage.DECODE], self.hooks.helpers)
+            self.sizer.observe_memory(computed, chars * computed // count, batch.held_bytes)
 
     def observe_staged(self, batch: Batch) -> None:
         """Start more helpers if this batch's stages could not keep up with the model."""
@@ -170,7 +176,9 @@ class JobContext:
         waiting = batch.write_wait_seconds if self.hooks.helpers else 0
         with self.lock("helpers"):
             self.sizer.observe_written(count, batch.written_bytes)
-            self._helper_count.observe(count, work, seconds[Stage.PROCESS], waiting)
+            self._helper_count.observe(
+                count + batch.saved_early, work, seconds[Stage.PROCESS], waiting
+            )
             self._helper_count.adapt(self.child.cores, self._records_left)
             sample = batch.live_items()[:1]
             if self.hooks.use_helpers(self._helper_count.value, [item.stored for item in sample]):
@@ -228,6 +236,13 @@ class JobContext:
             self.load_seconds = time.perf_counter() - started
             _log.info("Loaded %s in %.1f s", name, self.load_seconds)
         return model_cache.get(key)
+
+    def drop_other_models(self) -> bool:
+        """Make room after running out of memory. False if there were none."""
+        with self.lock("models"):
+            had_others = self.child.model_cache.keep_only(self._load_key())
+        self.child.heartbeat.update(models=self.child.model_cache.names)
+        return had_others
 
     def lend_resident_model(self, batch: Batch) -> bool:
         """False if the model has to be loaded first."""

@@ -55,12 +55,13 @@ class ModelCache:
         self._by_recency[key] = _Resident(name, model, size)
         self._make_room(0, keep=1)
 
-    def free_memory(self) -> bool:
-        """Keep only the model in use. True if there were others."""
-        had_others = len(self._by_recency) > 1
-        self._make_room(sys.maxsize, keep=1)
+    def keep_only(self, key: str) -> bool:
+        """True if there were others."""
+        others = self._by_recency.keys() - {key}
+        for other in others:
+            del self._by_recency[other]
         _collect()
-        return had_others
+        return bool(others)
 
     def _make_room(self, size: int, keep: int) -> None:
         residents = self._by_recency

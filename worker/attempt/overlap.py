@@ -21,6 +21,8 @@ StageFunction = Callable[[JobContext, Batch], None]
 _ON_MODEL_THREAD = (Stage.LOAD, Stage.PROCESS)
 _AT_MODEL = (Stage.PROCESS, Stage.FETCH)
 _AFTER_MODEL = (Stage.ENCODE, Stage.WRITE, Stage.LEDGER)
+_MOST_AWAITING_CALLS = 64
+_CLAIM_AGAIN_SECONDS = 0.25
 
 
 class Abandoned(Exception):
@@ -109,7 +111,7 @@ class Overlap:
             self._tick()
             leaves_the_model = stage in _AFTER_MODEL and slot.stage not in _AFTER_MODEL
             slot.stage = stage
-            if leaves_the_model:
+            if leaves_the_model or self._only_awaits_calls(slot):
                 self._start_another()
             if stage == Stage.LEDGER and slot.batch:
                 self._book_idle_time(slot.batch)
@@ -134,8 +136,14 @@ class Overlap:
                 for slot in self._slots if self._error or not self._is_backed_up() else ():
                     if (call := slot.for_model) and not call.finished.done():
                         return slot, call
-                self._changed.wait()
+                # While a slow call keeps the turn alive, records may become pending again.
+                if not self._changed.wait(_CLAIM_AGAIN_SECONDS) and self._job.concurrency > 1:
+                    self._start_another()
         return None
+
+    def _only_awaits_calls(self, slot: Slot) -> bool:
+        """Its calls have all begun, so the next batch can take the places that they free."""
+        return self._job.concurrency > 1 and slot.stage == Stage.FETCH
 
     def _is_backed_up(self) -> bool:
         return sum(slot.stage in _AFTER_MODEL for slot in self._slots) > self._job.batches_behind
@@ -143,8 +151,12 @@ class Overlap:
     def _start_another(self) -> None:
         # Claims come one at a time, and a batch of suspects keeps the child to itself.
         must_wait = any(not slot.batch or slot.batch.claim.isolated for slot in self._slots)
-        uncomputed = sum(slot.stage not in _AFTER_MODEL for slot in self._slots)
-        is_full = len(self._slots) > self._job.batches_ahead + self._job.batches_behind + 1
+        busy = [slot for slot in self._slots if not self._only_awaits_calls(slot)]
+        uncomputed = sum(slot.stage not in _AFTER_MODEL for slot in busy)
+        is_full = (
+            len(busy) > self._job.batches_ahead + self._job.batches_behind + 1
+            or len(self._slots) - len(busy) >= _MOST_AWAITING_CALLS
+        )
         if must_wait or is_full or uncomputed > self._job.batches_ahead:
             return
         if not (self._error or self._job.child.debug):
@@ -178,7 +190,8 @@ class Overlap:
         """Count the time since the last change as the model's work, or as its wait for a stage."""
         now = time.perf_counter()
         elapsed, self._ticked = now - self._ticked, now
-        at_model = next((slot for slot in self._slots if slot.stage in _AT_MODEL), None)
+        candidates = (slot for slot in self._slots if slot.stage in _AT_MODEL)
+        at_model = min(candidates, key=self._only_awaits_calls, default=None)
         if at_model and at_model.batch:
             at_model.batch.seconds[Stage.PROCESS] += elapsed
         elif self._slots:

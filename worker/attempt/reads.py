@@ -22,8 +22,8 @@ from ...tasks.watching.cells import names_for, names_in, owner_named
 from ...tasks.watching.dependencies import as_imported, in_words
 from ...tasks.watching.observing import Sighting, Watcher, state_of
 from ...tasks.watching.outside import ABSENT, Outside
+from ..calls.bulk import BulkRun
 from .batch import Batch, ClaimedItem
-from .bulk import BulkRun
 
 
 class _Rows:

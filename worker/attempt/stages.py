@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import wait
 
-from ...common.errors import InputError, RetryLater
+from ...common.errors import InputError
 from ...common.parallel import fan_out
 from ...db import jobs
 from ...db.schema import Mode
@@ -18,13 +20,13 @@ from ...tasks import Note, Part
 from ...tasks.contract.calls import CallingTask
 from ...tasks.models.devices import allotted_cores
 from ..blame import charge, is_out_of_memory, require_record_fault
+from ..calls.calls import Calls
 from ..helpers.contents import write_contents
 from ..helpers.hooks import ResultChunk, is_failure, record_of
 from ..helpers.values import size_of
-from ..later import as_retry_later
-from ..outcomes import Done, Postponed, Rejected, Unstarted, not_an_outcome
+from ..outcomes import Done, Postponed, Refused, Rejected, Unstarted, not_an_outcome
+from ..refusals import refusal_in
 from .batch import Batch, ClaimedItem
-from .calls import Calls
 from .job_context import JobContext
 
 # The sizer aims at its bound, so only a batch far beyond it is cut short.
@@ -73,6 +75,9 @@ def process(job: JobContext, batch: Batch) -> None:
         calls.start(items)
         for run in batch.bulk:
             calls.call_in_bulk(run)
+    elif job.service.has_refusals and job.service.holds_back(batch, looks_now=True):
+        for item in items:
+            item.outcome = Unstarted()
     elif items:
         _process_or_split(job, batch, items)
 
@@ -89,17 +94,20 @@ def _process_or_split(job: JobContext, batch: Batch, items: list[ClaimedItem]) -
     try:
         return _process(job, batch, items)
     except Exception as error:
-        if later := as_retry_later(error):
-            return _wait_for_service(job, items, later)
         require_record_fault(error)
+        if refusal_in(error):
+            outcome = charge(error, debug=job.child.debug)
+            for item in items:  # Those that have every output that they declare keep them.
+                if item.is_done and not _has_all_it_declares(item):
+                    item.outcome = outcome
+            return None
         out_of_memory = is_out_of_memory(error)
         for item in items:
             item.outcome = Done()
         if len(items) == 1:
             items[0].outcome = charge(error, debug=job.child.debug)
     # Out here, the traceback no longer holds on to the memory.
-    if out_of_memory and job.child.model_cache.free_memory():
-        job.child.heartbeat.update(models=job.child.model_cache.names)
+    if out_of_memory and job.drop_other_models():
         items[0].outcome = Done()
         return _process_or_split(job, batch, items)
     if len(items) > 1:
@@ -110,16 +118,6 @@ def _process_or_split(job: JobContext, batch: Batch, items: list[ClaimedItem]) -
         if out_of_memory and all(item.is_done for item in items):
             job.ledger.write(jobs.lower_batch_ceiling, job.id, half)
     return None
-
-
-def _wait_for_service(job: JobContext, items: list[ClaimedItem], later: RetryLater) -> None:
-    """Postpone the records, except those that already have every output that they declare."""
-    job.rate_limiter.pause(later)
-    unanswered = [item for item in items if item.is_done and not _has_all_it_declares(item)]
-    # A batch that is more than the service allows between its pauses would never end.
-    is_in_vain = len(unanswered) == len(items) > 1 and not all(i.is_untouched for i in items)
-    for item in unanswered:
-        item.outcome = Postponed({"max_batch": len(items) // 2} if is_in_vain else None)
 
 
 def _has_all_it_declares(item: ClaimedItem) -> bool:
@@ -163,11 +161,14 @@ def _process(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None:
         item.take(Note(item.record, "records for which process yielded nothing"), batch.staging)
 
 
-def fetch(job: JobContext, batch: Batch) -> None:
-    """Wait for the results that are still on the GPU, while the model takes its next batch."""
+def await_calls(job: JobContext, batch: Batch) -> None:
     wait(batch.calls)
     while batch.calls:
         batch.calls.pop().result()
+
+
+def fetch(job: JobContext, batch: Batch) -> None:
+    """Wait for the results that are still on the GPU, while the model takes its next batch."""
     with job.child.heartbeat.within(job.row.timeout):
         for item, done in batch.done():
             try:
@@ -211,6 +212,21 @@ def stage(job: JobContext, batch: Batch) -> None:
         )
         if batch.mode != Mode.REJECT:
             _check_files(job, batch)
+
+
+def judge_refusals(job: JobContext, batch: Batch) -> None:
+    """Those of a function's own calls are judged as they come, and those of other stages here."""
+    has_refusals = any(type(item.outcome) is Refused for item in batch.items)
+    if not batch.needs_model or (job.makes_calls and not has_refusals):
+        return
+    # The records of one call share their outcome. Without refusals, one record tells all.
+    telling = batch.items if has_refusals else batch.live_items()[:1] or batch.items[:1]
+    for _, alike in itertools.groupby(telling, lambda item: id(item.outcome)):
+        first, *others = alike
+        if isinstance(first.outcome, Refused):
+            job.service.refused(batch, [first, *others], first.outcome, 0)
+        elif type(first.outcome) not in (Postponed, Unstarted):
+            job.service.answered(batch, first.row, batch.started, math.inf)
 
 
 def note_reads(job: JobContext, batch: Batch) -> None:

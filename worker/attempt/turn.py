@@ -14,7 +14,8 @@ from ...db.rows import JobRow
 from ...scheduler.recovery import end_back_off
 from ...tasks.watching import remembered
 from ..blame import GpuFault
-from ..outcomes import Rejected
+from ..outcomes import Refused, Rejected
+from ..refusals import Refusal
 from .attempt import attempt
 from .claims import EXIT_BROKEN
 from .job_context import Child, JobContext
@@ -27,6 +28,7 @@ _TURN_SECONDS = 10
 _TURN_PER_LOAD = 10
 # The pipeline runs dry between turns, so one that keeps no other job waiting is this much longer.
 _TURNS_WHEN_ALONE = 6
+_TURNS_OF_CALLS_WHEN_ALONE = 360  # Such a turn ends only with its slowest call.
 _MAX_JOBS = 64
 
 
@@ -96,13 +98,14 @@ class _Turn:
                 while Overlap(job, self._attempt, self._has_time).run() and self._has_time():
                     end_back_off(job.ledger, job.id)
         except RetryLater as later:
-            job.rate_limiter.pause(later)
+            refusal = Refusal(later.reason, seconds=later.seconds, is_declared=True)
+            job.service.wait_out(Refused(refusal, later.reason))
 
     def _attempt(self, slot: Slot) -> None:
         job = self._job
         if batch := attempt(job, slot):
             with self._counting:
-                self._tally.records += batch.size or len(batch.claim.writes)
+                self._tally.records += batch.size + batch.saved_early or len(batch.claim.writes)
                 self._tally.failed += sum(type(item.outcome) is Rejected for item in batch.items)
                 had_fault, self._had_fault = self._had_fault, False
             if had_fault:
@@ -114,8 +117,9 @@ class _Turn:
             return False
         length = max(_TURN_SECONDS, _TURN_PER_LOAD * job.load_seconds)
         turns = (time.monotonic() - self._started) / length
+        most = _TURNS_WHEN_ALONE if job.concurrency == 1 else _TURNS_OF_CALLS_WHEN_ALONE
         # In the user's own process, progress is reported between turns.
-        most = 1 if job.child.in_process else _TURNS_WHEN_ALONE
+        most = 1 if job.child.in_process else most
         return turns < 1 or (turns < most and job.ledger.read(self._is_only_job))
 
     def _is_only_job(self, db: Connection) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from ...common.errors import BatchmillError, JobError, RetryLater, WorkerFault, describe
+from ...common.errors import BatchmillError, JobError, WorkerFault, describe
 from ...scheduler.task_spec import PackedClass, TaskSpec, unpack_class
 from ...storage.digests import Checksum
 from ...storage.outputs import open_output
@@ -66,8 +66,6 @@ def _for_the_child(error: Exception) -> Any:
     """An error that no record has caused, as a plain one that is sure to pickle."""
     if isinstance(error, Withdrawn):
         return Withdrawn()
-    if isinstance(error, RetryLater):
-        return RetryLater(error.seconds, error.reason)
     if isinstance(error, GpuFault):
         return JobError(
             "decode_record or encode_result uses the GPU, which helpers do not see. "

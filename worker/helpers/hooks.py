@@ -19,7 +19,7 @@ from ...storage.outputs.output import Staging
 from ...storage.paths import remap
 from ...tasks import Note, Outcome, Record, Rejection, Result, Task
 from ..blame import charge, require_record_fault
-from ..outcomes import Item, Raised, RecordOutcome, Rejected, not_an_outcome, rejected
+from ..outcomes import Item, Raised, RecordOutcome, Refused, Rejected, not_an_outcome, rejected
 from .contents import write_contents
 from .values import size_of, snapshot
 
@@ -137,4 +137,4 @@ class Hooks:
 
 
 def is_failure(answer: object) -> bool:
-    return type(answer) is Rejected or type(answer) is Raised
+    return type(answer) in (Rejected, Raised, Refused)

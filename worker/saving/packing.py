@@ -19,10 +19,10 @@ from ...scheduler.status.model_use import Stage
 from ...storage.formats.entries import Entries
 from ...storage.hashing import HashIndex, hashes_of
 from ..attempt.batch import Batch, ClaimedItem
-from ..attempt.bulk import BulkRun
 from ..attempt.job_context import JobContext
 from ..blame import charge
-from ..outcomes import Done, Raised, Rejected
+from ..calls.bulk import BulkRun
+from ..outcomes import Done, Raised, Refused, Rejected
 from .pack_list import PackList
 from .writer import Writer
 
@@ -139,6 +139,9 @@ def _write(
     except Exception as error:
         if isinstance(failure := charge(error, debug=job.child.debug), Raised):
             written.error = failure.error
+        elif isinstance(failure, Refused):
+            job.service.wait_out(failure)
+            batch.shard_files.written.remove(written)  # It stays owed, and has lost no try.
         else:
             written.trouble, written.message = Trouble.FAILED, failure.reason
     if written.is_settled or written.trouble:

@@ -26,7 +26,7 @@ from ...storage.paths import is_url, remap
 from ...tasks.contract.task import output_of
 from ..attempt.batch import Batch, ClaimedItem
 from ..attempt.job_context import JobContext
-from ..outcomes import Done, Postponed, Raised, Rejected, Unstarted
+from ..outcomes import Done, Postponed, Raised, Refused, Rejected, Unstarted
 
 # With any other outcome, the record is tried again and its old artifacts stay until then.
 _FINAL = (Done, Rejected)
@@ -285,12 +285,12 @@ def _ending(item: ClaimedItem) -> Ending:
                 return _PLAINLY_DONE
             changes = {"outputs": outputs, "result": result, "differs": int(differs(result))}
             return Ending(State.DONE, None, tuple(changes.items()))
-        case Rejected(reason):
-            return Ending(State.FAILED, reason)
-        case Raised(error):
+        case Rejected(reason, changes):
+            return Ending(State.FAILED, reason, tuple((changes or {}).items()))
+        case Raised(error) | Refused(_, error):
             return Ending(State.WAITING, error)
-        case Postponed(changes):
-            return Ending(State.WAITING, None, tuple((changes or {}).items()))
+        case Postponed(changes, delay):
+            return Ending(State.WAITING, None, tuple((changes or {}).items()), delay)
         case Unstarted(changes):
             return Ending(State.PENDING, None, tuple((changes or {}).items()))
 
