@@ -3,8 +3,9 @@ FROM python:3.11-slim
 # On x86-64, torch brings its own CUDA libraries, so one image serves GPUs and CPUs.
 ARG EXTRAS=audio,images,translate-gpu,paddle,excel,s3,flower
 
+# torch hands some operations on a GPU to Triton, which compiles them with a C compiler.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends libgomp1 \
+    && apt-get install -y --no-install-recommends gcc libc6-dev libgomp1 \
     && rm -rf /var/lib/apt/lists/*
 
 COPY constraints.txt /src/

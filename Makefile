@@ -35,7 +35,7 @@ bench: .venv/bench servers
 soak: .venv/full servers
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
-# This installs nothing, since machines with GPUs often have no network.
+# This installs nothing, since machines with GPUs often have no network. It names what is missing.
 gpu:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(ARGS)
 

@@ -258,6 +258,8 @@ class Job:
         """Wait until the job is at rest. With no other worker to step in, a fault ends the wait."""
 
         def check(status: Status) -> None:
+            if self.ledger.was_full:
+                raise self.ledger.full()
             if status.faults:
                 worker.raise_own_fault()
             if on_progress:

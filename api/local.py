@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,8 @@ from ..worker.attempt.turn import Turns
 from ..worker.service.devices import default_concurrency, new_child
 from ..worker.service.pool import LocalPool
 from ..worker.service.supervisor import Supervisor
+
+_log = logging.getLogger("batchmill")
 
 Kinds = Mapping[int, type[Task]]
 """The class of each job's task, earlier steps first."""
@@ -68,7 +71,13 @@ class LocalWorker:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        def is_news(_: logging.LogRecord) -> bool:
+            return not self._ledger.was_full  # That ends the run, with one message.
+
+        self._ledger.was_full = False
         with contextlib.ExitStack() as duties:
+            _log.addFilter(is_news)
+            duties.callback(_log.removeFilter, is_news)
             duties.enter_context(allowing_for_caches(set(self._kinds.values())))
             for worker in self._workers:
                 duties.enter_context(worker.running())

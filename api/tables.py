@@ -109,13 +109,13 @@ def _typed(frames: list[Frame]) -> list[Any]:
     """A column whose cells are of several types becomes text, as it does in Parquet."""
     import pyarrow
 
-    from ..storage.formats.column_types import ColumnType, for_arrow
+    from ..storage.formats.column_types import ColumnType
 
     types: dict[str, ColumnType] = collections.defaultdict(ColumnType)
     for frame in frames:
         for name, column in frame.items():
-            types[name].observe(for_arrow(column))
+            types[name].observe(column)
     return [
-        pyarrow.table({n: types[n].array(for_arrow(column), as_text) for n, column in f.items()})
+        pyarrow.table({n: types[n].array(column, as_text) for n, column in f.items()})
         for f in frames or [{}]
     ]

@@ -11,7 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import gpu_needs
+
 HERE = Path(__file__).parent
+os.environ["PATH"] += f"{os.pathsep}{HERE.parent}/.services/bin"
 sys.path += [str(HERE.parent / "tests"), str(HERE.parent / "examples")]
 os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -40,6 +43,7 @@ HEADER = [
 
 def main():
     options = parse_options()
+    left_out = gpu_needs.check(on_cpu=options.tiny)
     import torch
 
     from batchmill.cli.terminal import table
@@ -47,8 +51,9 @@ def main():
     if not (options.tiny or torch.cuda.is_available()):
         sys.exit("torch finds no GPU. To rehearse on the CPU: make gpu ARGS=--tiny")
     device, started = "cuda" if torch.cuda.is_available() else "cpu", time.monotonic()
-    tests_failed = not options.skip_tests and run_tests(device)
-    chosen = [contest for contest in CONTESTS if contest[1] in options.only]
+    options.skip_tests |= "tests" in left_out
+    tests_failed = not options.skip_tests and run_tests(device, left_out)
+    chosen = [contest for contest in CONTESTS if contest[1] in set(options.only) - left_out]
     with tempfile.TemporaryDirectory(prefix="batchmill-gpu-") as work:
         rows = [try_contest(Path(work), options.tiny, *contest) for contest in chosen]
     print(torch.cuda.get_device_name() if device == "cuda" else "The CPU", end=", ")
@@ -56,7 +61,9 @@ def main():
     print(*table(HEADER, rows), sep="\n")
     if not options.skip_tests:
         print("Some tests FAILED; see above." if tests_failed else "The tests passed.")
-    sys.exit(bool(tests_failed or any("FAILED" in row for row in rows)))
+    if left_out:
+        print(f"Left out for want of a library or program: {', '.join(sorted(left_out))}.")
+    sys.exit(bool(left_out or tests_failed or any("FAILED" in row for row in rows)))
 
 
 def parse_options():
@@ -68,18 +75,19 @@ def parse_options():
     return parser.parse_args()
 
 
-def run_tests(device):
+def run_tests(device, left_out):
     command = [sys.executable, "-m", "pytest", "-q", "tests/worker/test_gpu.py", "-m"]
     marks = "cuda" if device == "cuda" else "not cuda"
-    return subprocess.run([*command, marks], cwd=HERE.parent).returncode
+    chosen = " and ".join(f"not {part}" for part in left_out)  # The tests are named after them.
+    return subprocess.run([*command, marks, "-k", chosen], cwd=HERE.parent).returncode
 
 
 def try_contest(work, tiny, name, *contest):
     """Time on a GPU is scarce, so one failure does not keep the others from running."""
     try:
         return [name, *run_contest(work, tiny, *contest)]
-    except AssertionError as error:
-        print(f"{name} failed: {error}", file=sys.stderr)
+    except Exception as error:
+        print(f"{name} failed: {error!r}", file=sys.stderr)
         return [name, "FAILED", *["-"] * (len(HEADER) - 2)]
 
 

@@ -1,6 +1,6 @@
 """The ledger: its schema, and every change of state as a named function of a connection."""
 
-from .ledger import Ledger, LedgerAway
+from .ledger import Ledger, LedgerAway, LedgerFull
 from .scope import Scope
 
-__all__ = ["Ledger", "LedgerAway", "Scope"]
+__all__ = ["Ledger", "LedgerAway", "LedgerFull", "Scope"]

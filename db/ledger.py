@@ -42,6 +42,10 @@ class LedgerAway(WorkerFault):
     """The database does not answer."""
 
 
+class LedgerFull(LedgerAway):
+    """Waiting would not help, and no process can note the fault where others would see it."""
+
+
 class Ledger:
     """A database of jobs. Transactions may run twice, so each must be safe to repeat."""
 
@@ -57,6 +61,8 @@ class Ledger:
         self.name = redact(self.url)
         self._guard: Callable[[Connection], object] = lambda db: None
         self.patience: float = _PATIENCE_SECONDS
+        self.waits_for_room = self.was_full = False
+        """A Celery worker waits out a full disk like any other outage. A command stops."""
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
         self._engine = (
             sqlite.open_engine(parsed, create) if self.is_sqlite else postgres.open_engine(parsed)
@@ -80,6 +86,7 @@ class Ledger:
             with self._engine.begin() as db:
                 return migrate.is_current(db)
         except OperationalError as error:
+            self._raise_if_full(error)
             if not wait or sqlite.is_lasting(error):
                 raise
             _log.warning("Waiting for the ledger %s: %s.", self.name, _cause(error))
@@ -121,6 +128,18 @@ class Ledger:
     def close(self) -> None:
         self._engine.dispose()
 
+    def _raise_if_full(self, error: DBAPIError) -> None:
+        is_full = postgres.is_full(error) or sqlite.is_full(error, self._engine.url)
+        if is_full and not self.waits_for_room:
+            self.was_full = True
+            raise self.full() from error
+
+    def full(self) -> LedgerFull:
+        return LedgerFull(
+            f"The disk under the ledger {self.name} is full. Nothing is lost: "
+            "free some space, and give the same command again."
+        )
+
     def _persist(self, engine: Engine, work: Callable[[Connection], Result]) -> Result:
         started, pause = time.monotonic(), 0.05
         while True:
@@ -128,6 +147,7 @@ class Ledger:
                 with engine.begin() as db:
                     return work(db)
             except (OperationalError, InterfaceError, InternalError) as error:
+                self._raise_if_full(error)
                 if time.monotonic() - started > self.patience or sqlite.is_lasting(error):
                     raise LedgerAway(
                         f"The ledger {self.name} does not work: {_cause(error)}. "

@@ -3,11 +3,13 @@
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, text
+from sqlalchemy.exc import DBAPIError
 
 from ..common.errors import InputError
 from ..common.settings import lease_seconds
 
 _APPLICATION = "batchmill"
+_DISK_FULL = "53100"
 _POOLED = "is behind a pooler"
 _CONNECT_SECONDS = 5
 _CONNECTIONS = 5
@@ -79,3 +81,7 @@ def end_stalled_sessions(db: Connection) -> None:
 
 def _stall_seconds() -> float:
     return max(lease_seconds(), _LEAST_STALL_SECONDS)
+
+
+def is_full(error: DBAPIError) -> bool:
+    return getattr(error.orig, "sqlstate", None) == _DISK_FULL

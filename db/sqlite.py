@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import sqlite3
 import time
@@ -21,6 +22,7 @@ _SHARED_FILE_SYSTEMS = (
 _OLDEST = (3, 35)  # For RETURNING.
 _WAL_FIX, _WAL_FIX_BACKPORTS = (3, 51, 3), [(3, 44, 6), (3, 50, 7)]
 _BUSY_SECONDS = 5
+_LEAST_ROOM = 1 << 20
 _LOG_BYTES = 64 << 20
 _HOST_SILENT_SECONDS = 60
 _HOST_RENEWAL_SECONDS = 5
@@ -104,6 +106,15 @@ def is_lasting(error: DBAPIError) -> bool:
     """Whether trying again cannot help."""
     code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
     return code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
+
+
+def is_full(error: DBAPIError, url: URL) -> bool:
+    """Without room for its shared memory or its journal, SQLite reports a mere I/O error."""
+    code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
+        with contextlib.suppress(OSError):
+            return shutil.disk_usage(Path(url.database or "").parent).free < _LEAST_ROOM
+    return code == sqlite3.SQLITE_FULL
 
 
 def is_shared(folder: Path) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..storage.cells import for_digest
 from ..storage.digests import digest_bytes
 from ..storage.hashing import hashes_of
 from ..tasks import Task
@@ -15,7 +16,7 @@ def content_hashes(
     """A record has the same in a table, in shards, under any key and with any kept columns."""
     if is_table:  # There, a digest covers nothing else.
         return hashes_of(digests)
-    contents = list(map(digest_bytes, map(str.encode, task.without_kept_cells(data))))
+    contents = [digest_bytes(for_digest(each.encode())) for each in task.without_kept_cells(data)]
     if "+" in "".join(digests):  # The digest of a record's files follows that sign.
         pairs = zip(contents, digests, strict=True)
         contents = [content + "".join(digest.partition("+")[1:]) for content, digest in pairs]

@@ -7,9 +7,11 @@ import base64
 import dataclasses
 import datetime
 import enum
+import importlib
 import io
 import math
 import os
+import re
 import uuid
 import zoneinfo
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,6 +26,7 @@ _TAG = "$"
 _U, _DOLLAR = b"u$"
 _AS_THEY_ARE = {str, bool, type(None)}
 _NULLS = ("NAType", "NaTType", "MaskedConstant")  # Null types of pandas and NumPy.
+_NANOSECONDS = re.compile(r"\.\d{9}")
 _INT64 = range(-(1 << 63), 1 << 63)
 _ONLY_PLAIN = (
     orjson.OPT_PASSTHROUGH_DATETIME
@@ -31,6 +34,10 @@ _ONLY_PLAIN = (
     | orjson.OPT_PASSTHROUGH_SUBCLASS
     | orjson.OPT_APPEND_NEWLINE  # See `compact_json`.
 )
+
+
+class Map(list[tuple[Any, Any]]):
+    """The pairs of an Arrow map. Its type lets a function return it as a map again."""
 
 
 def dumps(value: Any) -> bytes:
@@ -75,6 +82,8 @@ def to_json(value: Any, files: list[Any] | None = None) -> Any:
         return value if value in _INT64 else _tagged("int", str(value))
     if kind is float:
         return value if math.isfinite(value) else _tagged("float", repr(value))
+    if kind is Map:
+        return _tagged("map", to_json(list(value), files))
     if isinstance(value, list | tuple):
         return [to_json(item, files) for item in value]
     if isinstance(value, Mapping):
@@ -107,16 +116,18 @@ def _rare_to_json(value: Any) -> Any:
     match value:
         case enum.Enum():
             return to_json(value.value)
-        case np.datetime64():
-            return to_json(value.astype("datetime64[us]").item())
-        case np.timedelta64():
-            return to_json(value.astype("timedelta64[us]").item())
+        case np.datetime64() if _has_nanoseconds(value):
+            return _tagged("datetime", np.datetime_as_string(value, "ns"), None)
+        case np.timedelta64() if _has_nanoseconds(value):
+            return _tagged("nanoseconds", int(value.astype("m8[ns]").astype(int)))
+        case np.datetime64() | np.timedelta64():
+            return to_json(value.astype(f"{value.dtype.kind}8[us]").item())
         case np.generic():
             return to_json(value.item())
         case np.ma.MaskedArray():
             return to_json(value.tolist())
-        case np.ndarray() if value.dtype.kind in "Mm":  # Nanoseconds would turn into integers.
-            return to_json(value.astype(f"{value.dtype.kind}8[us]").tolist())
+        case np.ndarray() if value.dtype.kind in "Mm":  # `tolist` may give integers.
+            return to_json(list(value) if value.ndim else value[()])
         case np.ndarray() if value.ndim == 0 or value.dtype.kind not in "biuf":
             return to_json(value.tolist())
         case np.ndarray():
@@ -130,6 +141,8 @@ def _rare_to_json(value: Any) -> Any:
             return _tagged("date", value.isoformat())
         case datetime.time():
             return _tagged("time", value.isoformat())
+        case datetime.timedelta() if getattr(value, "nanoseconds", 0):  # pandas' has them.
+            return to_json(np.timedelta64(value.to_numpy()))  # pyright: ignore
         case datetime.timedelta():
             return _tagged("timedelta", value.days, value.seconds, value.microseconds)
         case Decimal():
@@ -147,6 +160,10 @@ def _rare_to_json(value: Any) -> Any:
     raise TypeError(f"a table cannot hold a {type(value).__name__}")
 
 
+def _has_nanoseconds(moment: Any) -> bool:
+    return not np.isnat(moment) and moment != moment.astype(f"{moment.dtype.kind}8[us]")
+
+
 def _tagged(*parts: Any) -> dict[str, Any]:
     return {_TAG: list(parts)}
 
@@ -162,8 +179,14 @@ def _name_of(zone: datetime.tzinfo | None) -> str | None:
 
 
 def _datetime(text: str, zone: str | None) -> datetime.datetime:
-    moment = datetime.datetime.fromisoformat(text)
+    is_finer = _NANOSECONDS.search(text)
+    moment = _pandas().Timestamp(text) if is_finer else datetime.datetime.fromisoformat(text)
     return moment.astimezone(zoneinfo.ZoneInfo(zone)) if zone else moment
+
+
+def _pandas() -> Any:
+    """Python's own times end at microseconds, so Arrow too needs it for finer ones."""
+    return importlib.import_module("pandas")
 
 
 def _array(dtype: str, shape: list[int], content: str) -> np.ndarray:
@@ -179,6 +202,7 @@ _READERS: dict[str, Callable[..., Any]] = {
     "date": datetime.date.fromisoformat,
     "time": datetime.time.fromisoformat,
     "timedelta": datetime.timedelta,
+    "nanoseconds": lambda count: _pandas().Timedelta(count),
     "decimal": Decimal,
 }
 
@@ -193,4 +217,21 @@ def from_json(value: Any, files: Sequence[Any] = ()) -> Any:
     kind, *parts = value[_TAG]
     if kind == "dict":
         return {key: from_json(item, files) for key, item in parts[0]}
+    if kind == "map":
+        return Map(map(tuple, from_json(parts[0], files)))
     return files[parts[0]] if kind == "file" else _READERS[kind](*parts)
+
+
+def for_digest(text: bytes) -> bytes:
+    """A map counts as the list of its pairs, as in the digests that ledgers already hold."""
+
+    def untagged(value: Any) -> Any:
+        if type(value) is list:
+            return list(map(untagged, value))
+        if type(value) is not dict:
+            return value
+        if _TAG in value and value[_TAG][:1] == ["map"]:
+            return untagged(value[_TAG][1])
+        return {key: untagged(item) for key, item in value.items()}
+
+    return orjson.dumps(untagged(orjson.loads(text))) if b'{"$":["map",' in text else text

@@ -62,7 +62,8 @@ class HubPath(PurePosixPath):
 
 @functools.cache
 def _fetch(name: str, commit: str, inside: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import HfApi, constants, snapshot_download
+    from huggingface_hub.utils import filter_repo_objects
 
     # Other programs may have cached only some of the files, so trust only our own marker.
     snapshot = _cached_snapshot(name, commit)
@@ -73,7 +74,13 @@ def _fetch(name: str, commit: str, inside: str) -> Path:
         found = snapshot_download(
             name, repo_type="dataset", revision=commit, allow_patterns=patterns
         )
-    snapshot = Path(str(found))
+        snapshot = Path(str(found))
+        if constants.HF_HUB_OFFLINE:  # The user vouches for the cache, for this time.
+            return snapshot / inside
+        # When the hub does not answer, `snapshot_download` settles for whatever is cached.
+        listed = HfApi().list_repo_files(name, repo_type="dataset", revision=commit)
+        for file in filter_repo_objects(listed, allow_patterns=patterns):
+            (snapshot / file).stat()
     with contextlib.suppress(OSError):
         _download_marker(snapshot, inside).mkdir(parents=True)
     return snapshot / inside
@@ -83,7 +90,7 @@ def _download_marker(snapshot: Path, inside: str) -> Path:
     """A marker that `inside` was downloaded whole. Its name changes with the snapshot's files."""
     files = sorted(map(str, snapshot.rglob("*")))
     entry = digest_value([inside, files])
-    return platformdirs.user_cache_path("batchmill") / "fetched" / entry
+    return platformdirs.user_cache_path("batchmill") / "checked" / entry
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
@@ -102,7 +109,8 @@ def _explaining(dataset: object) -> Iterator[None]:
     except Exception as error:
         raise InputError(
             f"The hub did not give {dataset} ({describe(error)[:200]}). "
-            "Check the name, the network and HF_TOKEN."
+            "Check the name, the network and HF_TOKEN. If the cache has all of it, "
+            "set HF_HUB_OFFLINE=1."
         ) from error
 
 

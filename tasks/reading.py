@@ -9,6 +9,7 @@ from pydantic import field_validator
 from ..common.errors import require_extra
 from ..storage.inputs.datasets import TableOpener
 from ..storage.inputs.delimited import Quotes
+from ..storage.inputs.images import STORED
 from ..storage.inputs.media import file_in
 from ..storage.inputs.table import Media, Table
 from ..storage.inputs.tables import TableFile
@@ -40,19 +41,19 @@ class ReadsTables(Task):
 
 class ReadsImages(Task):
     background: str | None = None
-    """The colour behind transparent images, such as white or #808080."""
+    """The colour behind transparent images, such as #808080, or stored. By default white."""
     stretch_levels: bool = False
     """Spread each image of floats or of over 8 bits from its darkest value to its brightest."""
 
     @field_validator("background")
     @classmethod
     def _check_colour(cls, colour: str | None) -> str | None:
-        if colour is not None:
+        if colour not in (None, STORED):
             require_extra("images", "PIL", needed_for="--background")
             from PIL import ImageColor
 
             try:
-                ImageColor.getrgb(colour)
+                ImageColor.getrgb(str(colour))
             except ValueError as error:
                 raise InputError(f'--background "{colour}" is no colour. Try white.') from error
         return colour

@@ -2,6 +2,7 @@
 
 import io
 import json
+import string
 
 import make_samples
 import sentencepiece
@@ -64,6 +65,29 @@ def clip(folder, *, tiny):
     """The image tower of CLIP ViT-B/32. Tiny, it costs next to nothing beside its processor."""
     config = transformers.CLIPVisionConfig(**_TINY if tiny else _encoder(768, 12, 12, 3072))
     return _save(folder, transformers.CLIPVisionModel, config, transformers.CLIPImageProcessorPil())
+
+
+def whisper(folder):
+    """It is so sure of its nonsense that even sampling gives the same words each time."""
+    marks = ["startoftranscript", "en", "translate", "transcribe", "startoflm", "startofprev"]
+    marks = [f"<|{name}|>" for name in ["endoftext", *marks, "nospeech", "notimestamps"]]
+    vocab = {token: n for n, token in enumerate([*string.ascii_lowercase, *marks])}
+    tokenizer = transformers.WhisperTokenizer(vocab=vocab, merges=[], extra_special_tokens=marks)
+    end = vocab[marks[0]]
+    shape = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in shape.items()},
+        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], end),
+        vocab_size=len(vocab) + 1501, d_model=32, decoder_start_token_id=end + 1, init_std=0.5,
+        suppress_tokens=list(range(end + 1, len(vocab))), begin_suppress_tokens=[end],
+    )  # fmt: skip
+
+    def sure_of_itself(config):
+        model = transformers.WhisperForConditionalGeneration(config)
+        model.model.decoder.layer_norm.weight.data *= 1000
+        return model
+
+    return _save(folder, sure_of_itself, config, tokenizer)
 
 
 def _save(folder, kind, config, preprocessor):

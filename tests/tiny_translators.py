@@ -73,8 +73,9 @@ def build(family, scratch, texts):
         kind = "M2M100ForConditionalGeneration"
         size = max(tokenizer.lang_token_to_id.values()) + 1 + tokenizer.num_madeup_words
     else:
+        codes = [">>fra<<", ">>spa<<"] if family == "marian for several" else []
         tokenizer = transformers.MarianTokenizer(
-            spm, spm, _vocabulary(scratch, ["</s>", "<unk>", *pieces, "<pad>"])
+            spm, spm, _vocabulary(scratch, ["</s>", "<unk>", *codes, *pieces, "<pad>"])
         )
         kind, size = "MarianMTModel", len(tokenizer)
         options = {"decoder_start_token_id": size - 1, "pad_token_id": size - 1, "eos_token_id": 0}

@@ -37,6 +37,7 @@ class Heartbeat:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lock = threading.Lock()
+        self._is_stopping = False
         self._deadlines: dict[object, float] = {}
         self.note = ChildNote(processes.identify())
         self._file = os.open(folder / f"{os.getpid()}.note", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -79,8 +80,11 @@ class Heartbeat:
                 del self._deadlines[section]
             self.update()
 
+    def stop_soon(self) -> None:
+        self._is_stopping = True
+
     def must_stop(self) -> bool:
-        return (self.folder / STOP_FILE).exists()
+        return self._is_stopping or (self.folder / STOP_FILE).exists()
 
 
 def read_notes(folder: Path) -> list[ChildNote]:

@@ -92,16 +92,20 @@ class StepTable(Table):
         if name == ALL_COLUMNS:
             pairs = zip(shown.given(WHOLE_ROW), shown.made(), strict=True)
             return [whole | as_saved(made) for whole, made in pairs]
-        found: list[Any] | None = None
+        by_step: list[list[Cells]] = []
         for made in shown.made_under(name):
-            if found is None and all(name in cells for cells in made):
+            if not by_step and all(name in cells for cells in made):
                 return list(map(operator.itemgetter(name), made))
-            found = _filled(found, [self._cell_in(cells, column) for cells in made])
+            by_step.append(made)
+        # Where the exact name occurs, another spelling of it is another column.
+        is_exact = name in self._header or any(name in c for made in by_step for c in made)
+        found: list[Any] | None = None
+        for made in by_step:
+            own = [c.get(name, ABSENT) if is_exact else self._cell_in(c, column) for c in made]
+            found = _filled(found, own)
         return _filled(found, self._given_cells(shown, column))
 
     def _cell_in(self, cells: Cells, column: Column) -> Any:
-        if column.name in cells or column.name in self.given:
-            return cells.get(column.name, ABSENT)
         place = _place(column, tuple(cells), self.path)
         return part_of(cells[place[0]], place[1]) if place else ABSENT
 

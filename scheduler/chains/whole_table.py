@@ -88,7 +88,7 @@ class WholeTable(Table):
         return first if is_kept and all(other == first for other in others) else None
 
     def made_types(self) -> dict[str, Any]:
-        return {name: made.type for name, made in self._types.items() if made and name != "id"}
+        return {name: made for name, made in self._types.items() if made and name != "id"}
 
     def media_columns(self, kind: Media) -> list[str]:
         return self._step.table.media_columns(kind)

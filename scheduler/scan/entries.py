@@ -13,6 +13,7 @@ import orjson
 from ...common import chunk_size
 from ...db import bad_input
 from ...db.sql import storable, storable_message
+from ...storage.cells import for_digest
 from ...storage.digests import digest_bytes, digest_files, signature_of_files
 from ...storage.hashing import hashes_of
 from ...storage.inputs.embedded import listed_files, pack_files
@@ -55,7 +56,7 @@ class Entry:
         self.key = prefix + self.key
         self.outputs = self.outputs and prefix + self.outputs.replace("\n", f"\n{prefix}")
         if not self.problem:
-            self.digest = digest_bytes(f"{self.key}\0{self.data}".encode())
+            self.digest = digest_bytes(f"{self.key}\0".encode() + for_digest(self.data.encode()))
 
     def reject(self, problem: str, source: Source) -> None:
         self.problem = storable_message(f"{self.place(source.name)}: {problem}")
@@ -149,7 +150,7 @@ def entry_of(record: Record, position: int, source: Source) -> Entry:
             joined = "\n".join(outputs)
     # The lines of a file are known by their content, so that moving one recomputes nothing.
     is_line = source.gathered_into and not source.shard_size
-    digest = digest_bytes(data if is_line else key.encode() + b"\0" + data)
+    digest = digest_bytes((b"" if is_line else key.encode() + b"\0") + for_digest(data))
     entry = Entry(key, position, record.line, data.decode(), digest, joined, record.weight)
     entry.is_numbered = is_numbered
     if record.files:

@@ -66,7 +66,7 @@ def digest_of(source: Source) -> str:
 
 def _names_of(source: Source) -> list[str]:
     """The files' names without their common folder, which each machine may mount elsewhere."""
-    names = list(map(str, source.deciding_files))
+    names = list(map(str, [*source.deciding_files, *(source.table.listed if source.table else ())]))
     common = len(os.path.commonprefix(names).rpartition("/")[0])  # noqa: RUF071 - also for URLs
     return [name[common:] for name in names]
 

@@ -129,7 +129,9 @@ class Situation:
             return None
         if any(child["doing"] for row in self.listeners for child in row.children):
             return "Its workers are busy with other jobs, and take them in turns."
-        return "Its workers are idle, but no call to work reaches them. Check the broker."
+        if not progress.claimable(self.db, job.id, self.scope, 1):  # Its records are backing off.
+            return None
+        return "No call to work has reached its idle workers yet. If that lasts, check the broker."
 
     def _worker_command(self, queue: str) -> str:
         """A worker's command.

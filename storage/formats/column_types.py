@@ -3,7 +3,6 @@
 import base64
 import collections
 import datetime
-import io
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
@@ -11,63 +10,64 @@ from typing import Any
 
 import numpy as np
 import pyarrow
-import pyarrow.parquet
 
 from ...common.errors import InputError
+from ..cells import Map
+from ..inputs.columns import Blank
+from ..inputs.media import kind_by_content
 
 _UNFIT = (pyarrow.ArrowException, OverflowError, TypeError, ValueError)
 _EXACT_IN_A_FLOAT = 2**53
 _FAMILIES = {"int": "float", "ndarray": "list"}
-_NESTED = {np.ndarray, dict, list, type(Path())}
+_BASES = {"Timestamp": "datetime", "Timedelta": "timedelta"}
+_NESTED = {np.ndarray, dict, list, Map, type(Path())}
+# While types are inferred, a map is a list of structs with these fields. See `stored_type`.
+_KEY, _VALUE = "(key)", "(value)"
+_UNNAMED_IMAGE = pyarrow.struct({"bytes": pyarrow.binary(), "path": pyarrow.null()})
 
 
 class ColumnType:
     """Infers the type of an input column. Where no type holds all its values, it is text."""
 
     def __init__(self, known: Any = None) -> None:
-        self._is_known, self._is_text = known is not None, False
-        self._type = pyarrow.null() if known is None else known
-        self._has_long_integers = False
+        self._known, self._inferred = known, MadeType("")
+        self._is_text = self._has_long_integers = False
 
     @property
     def type(self) -> Any:
-        return pyarrow.string() if self._is_written_as_text else self._type
+        if self._known is not None:
+            return self._known
+        return pyarrow.string() if self._is_written_as_text else stored_type(self._inferred.type)
 
     @property
     def _is_written_as_text(self) -> bool:
-        return self._is_text or (not self._is_known and self._type in (pyarrow.null(), "string"))
+        is_plain_text = self._inferred.type in (pyarrow.null(), "string")
+        return self._known is None and (self._is_text or is_plain_text)
 
     def observe(self, cells: Sequence[Any]) -> None:
-        if self._is_known or self._is_text:
+        if self._known is not None or self._is_text:
             return
-        kinds = set(map(type, cells := _without_blanks(cells)))
-        self._has_long_integers |= int in kinds and any(
+        cells = _without_blanks(cells)
+        self._has_long_integers |= int in set(map(type, cells)) and any(
             type(cell) is int and abs(cell) > _EXACT_IN_A_FLOAT for cell in cells
         )
         try:
-            found = [
-                pyarrow.schema([("", kind)]) for kind in (self._type, pyarrow.array(cells).type)
-            ]
-            schema = pyarrow.unify_schemas(found, promote_options="permissive")
-            # Raises for a type that Parquet lacks, such as an empty struct.
-            pyarrow.parquet.ParquetWriter(io.BytesIO(), schema).close()
-        except _UNFIT:
+            self._inferred.observe(cells, [""] * len(cells))
+        except (TypeClash, UnicodeEncodeError):
             self._is_text = True
             return
-        self._type = schema.field(0).type
-        # Among floats, Arrow would take true for 1.0, and round a long integer.
-        is_float = pyarrow.types.is_floating(self._type)
-        self._is_text = is_float and (bool in kinds or self._has_long_integers)
+        kind = self._inferred.type
+        would_round = pyarrow.types.is_floating(kind) and self._has_long_integers
+        self._is_text = would_round or "uint64" in str(kind)
 
     def array(self, cells: Sequence[Any], as_text: Callable[[Any], str | None]) -> Any:
         if self._is_written_as_text:
             return pyarrow.array(map(as_text, cells), self.type)
-        return pyarrow.array(cells if self._is_known else _without_blanks(cells), self._type)
+        return pyarrow.array(for_arrow(_without_blanks(cells)), self.type)
 
 
 def _without_blanks(cells: Sequence[Any]) -> list[Any]:
-    """Turn empty text into None, since a spreadsheet's empty cell is read as empty text."""
-    return [None if isinstance(cell, str) and not cell else cell for cell in cells]
+    return [None if type(cell) is Blank else cell for cell in cells]
 
 
 class TypeClash(InputError):
@@ -88,16 +88,24 @@ class MadeType:
         self._kinds: dict[str, set[type]] = collections.defaultdict(set)
         self.array_dtype: str | None = None
         """Set if its cells are NumPy arrays."""
+        self.feature: dict[str, Any] | None = None
+        """What `datasets` is to take it for, if its cells are images or lists of them."""
 
     def observe(self, cells: list[Any], keys: Sequence[str]) -> None:
-        if np.ndarray in self._require_alike(cells, keys, ""):
+        if np.ndarray in set(map(type, cells)):
             self.array_dtype = next(c.dtype.str for c in cells if type(c) is np.ndarray)
+        cells = for_arrow(cells, _pair_as_struct)
+        self._require_alike(cells, keys, "")
         try:
-            self.type = _unified(self.type, _type_of(for_arrow(cells)))
+            self.type = _unified(self.type, _type_of(cells))
         except _UNFIT:
             raise self._clash_within(cells, keys) from None
+        # Arrow would cut pandas' times to microseconds. Only those that are finer come as such.
+        if any(kind.__module__.startswith("pandas") for k in self._kinds.values() for kind in k):
+            self.type = _rebuilt(self.type, _in_nanoseconds)
+        self.feature = self.feature or _image_feature(self.type, cells)
 
-    def _require_alike(self, cells: list[Any], keys: Iterable[str], place: str) -> set[type]:
+    def _require_alike(self, cells: list[Any], keys: Iterable[str], place: str) -> None:
         """Raise TypeClash for mixed types that Arrow would silently convert.
 
         Arrow would turn text into bytes, true into 1.0, a datetime into its date, and a naive time
@@ -126,19 +134,19 @@ class MadeType:
                     part_keys.append(key)
             for field, (parts, part_keys) in by_field.items():
                 self._require_alike(parts, part_keys, f"{place}.{field}")
-        return kinds
 
     def holding(self, old: Any) -> Any:
         """The type that also holds the input's `old` type, for rows that keep the input's cell."""
         try:
-            return _unified(self.type, old.value_type if pyarrow.types.is_dictionary(old) else old)
+            plain = old.value_type if pyarrow.types.is_dictionary(old) else old
+            return _unified(stored_type(self.type), plain)
         except _UNFIT:
             kinds = f"{self.type} where it was replaced, and {old} where the input's cell stays"
             raise TypeClash(self._name, kinds) from None
 
     def _clash_within(self, cells: list[Any], keys: Sequence[str]) -> TypeClash:
         known = self.type
-        for cell, key in zip(for_arrow(cells), keys, strict=True):
+        for cell, key in zip(cells, keys, strict=True):
             try:
                 known = _unified(known, _type_of([cell]))
             except _UNFIT as error:
@@ -155,23 +163,75 @@ def _examples(cells: list[Any], keys: Iterable[str], kinds: set[type]) -> list[t
     for cell, key in zip(cells, keys, strict=False):
         if cell is not None:
             zoned = "zoned " if getattr(cell, "tzinfo", None) else ""
-            found.setdefault(zoned + type(cell).__name__, key)
+            name = type(cell).__name__
+            found.setdefault(zoned + _BASES.get(name, name), key)
     return list(found.items())
 
 
-def for_arrow(cells: list[Any]) -> list[Any]:
-    """Convert cells that Arrow refuses: paths, empty dicts, and arrays of several dimensions."""
-    return list(map(_unstacked, cells)) if _NESTED & set(map(type, cells)) else cells
+def for_arrow(cells: list[Any], as_pair: Callable[[list[Any]], Any] = tuple) -> list[Any]:
+    """Convert cells that Arrow refuses: paths, and arrays of several dimensions."""
+    if _NESTED.isdisjoint(map(type, cells)):
+        return cells
+    return [_unstacked(cell, as_pair) for cell in cells]
 
 
-def _unstacked(cell: Any) -> Any:
+def _unstacked(cell: Any, as_pair: Callable[[list[Any]], Any]) -> Any:
     if type(cell) is np.ndarray:
-        return list(map(_unstacked, cell)) if cell.ndim > 1 else cell
+        return [_unstacked(part, as_pair) for part in cell] if cell.ndim > 1 else cell
     if type(cell) is dict:
-        return {key: _unstacked(part) for key, part in cell.items()} or None
+        return {key: _unstacked(part, as_pair) for key, part in cell.items()}
+    if type(cell) is Map:
+        return [as_pair(for_arrow(list(pair), as_pair)) for pair in cell]
     if isinstance(cell, list):
-        return for_arrow(cell)
+        return for_arrow(cell, as_pair)
     return str(cell) if isinstance(cell, PurePath) else cell
+
+
+def _pair_as_struct(pair: list[Any]) -> dict[str, Any]:
+    return {_KEY: pair[0], _VALUE: pair[1]}
+
+
+def stored_type(inferred: Any) -> Any:
+    """The type to write, once no further value can widen it."""
+
+    def stored(kind: Any) -> Any:
+        if pyarrow.types.is_struct(kind) and not kind.num_fields:  # Parquet has no such struct.
+            return pyarrow.map_(pyarrow.string(), pyarrow.string())
+        if kind == _UNNAMED_IMAGE:
+            return pyarrow.struct({"bytes": pyarrow.binary(), "path": pyarrow.string()})
+        pair = kind.value_type if pyarrow.types.is_list(kind) else kind
+        if pair is not kind and getattr(pair, "names", None) == [_KEY, _VALUE]:
+            return pyarrow.map_(pair[0].type, pair[1].type)
+        return kind
+
+    return _rebuilt(inferred, stored)
+
+
+def _in_nanoseconds(kind: Any) -> Any:
+    if pyarrow.types.is_timestamp(kind):
+        return pyarrow.timestamp("ns", kind.tz)
+    return pyarrow.duration("ns") if pyarrow.types.is_duration(kind) else kind
+
+
+def _rebuilt(kind: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply a change to each type within a type, innermost first."""
+    if pyarrow.types.is_list(kind):
+        kind = pyarrow.list_(kind.value_field.with_type(_rebuilt(kind.value_type, change)))
+    elif pyarrow.types.is_struct(kind):
+        kind = pyarrow.struct([field.with_type(_rebuilt(field.type, change)) for field in kind])
+    return change(kind)
+
+
+def _image_feature(kind: Any, cells: Iterable[Any]) -> dict[str, Any] | None:
+    if pyarrow.types.is_list(kind):
+        items = (item for cell in cells if cell is not None for item in cell)
+        inner = _image_feature(kind.value_type, items)
+        return inner and {"feature": inner, "_type": "List"}
+    if getattr(kind, "names", None) != _UNNAMED_IMAGE.names:
+        return None
+    content = next((cell["bytes"] for cell in cells if cell and cell.get("bytes")), None)
+    is_image = type(content) is bytes and kind_by_content(content) == "image"
+    return {"_type": "Image"} if is_image else None
 
 
 def _type_of(cells: list[Any]) -> Any:

@@ -21,6 +21,7 @@ from isal import isal_zlib
 from ...common.errors import InputError, require_extra
 from ..inputs.columns import distinct_names
 from ..inputs.compression import zstd
+from ..inputs.media import kind_by_name
 from ..inputs.tables import cell_text, suffix_of
 
 Cells = Sequence[tuple[str, Any]]
@@ -38,11 +39,21 @@ _PACKERS: dict[str, Callable[[], Any]] = {
 }
 # json.dumps does not escape these characters, and terminals or line readers would act on them.
 _CONTROLS = re.compile(r"[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_FILE_SUFFIXES = re.compile(
+    "sqlite3?|db|duckdb|sql|h5|hdf5|lance|orc|avro|feather|arrow|ipc|pq|xlsm?|ods|np[yz]|bin|pth?|"
+    "pkl|pickle|safetensors|tfrecord|tar|tgz|zip|txt|md|html|xml|ya?ml|toml|pdf|docx|srt|vtt"
+)
 _SHEET_ROWS, _SHEET_CELL_CHARS, _SHEET_DIGITS = 1_048_576, 32_767, 15
 
 
 def is_table_name(name: str) -> bool:
     return suffix_of(Path(name)) in ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "xlsx")
+
+
+def names_a_file(path: Path) -> bool:
+    """Whether whoever has named this output expects a file of a known kind, and not a folder."""
+    is_known = _FILE_SUFFIXES.fullmatch(suffix_of(path)) or kind_by_name(path.name)
+    return bool(is_known) and not path.is_dir()
 
 
 def table_bytes(
@@ -85,7 +96,11 @@ def _grid(rows: Iterator[Cells], header: Sequence[str]) -> Grid:
 
 
 def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_plain)
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain)
+    except ValueError:  # JSON has no NaN and no infinity.
+        finite = json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
+        return json.dumps(finite, ensure_ascii=False)
 
 
 def _plain(value: Any) -> Any:
@@ -103,7 +118,7 @@ def json_line(row: Cells) -> bytes:
 def as_text(cell: Any) -> str | None:
     if isinstance(cell, bool | list | dict) or getattr(cell, "ndim", 0):
         return _dumps(cell)
-    if isinstance(cell, bytes) and cell_text(cell) is None:
+    if isinstance(cell, bytes):
         return base64.b64encode(cell).decode()
     return repr(cell) if isinstance(cell, float) and cell == cell else cell_text(cell)
 

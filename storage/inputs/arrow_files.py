@@ -1,13 +1,16 @@
 """Parquet and Arrow files as a stream of batches, in memory that does not grow with their size."""
 
 import contextlib
+import functools
 import io
 import mmap
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from ...common.errors import InputError
+from ...common.errors import InputError, describe
+from ..digests import signature_of_files
 from .compression import open_seekable
 
 _ROWS_PER_BATCH = 4096
@@ -16,6 +19,7 @@ _ROWS_PER_BATCH = 4096
 _MEDIA_PER_BATCH = 32
 _BYTES_PER_BATCH = 4 << 20
 _BUFFER_BYTES = 1 << 20
+_STREAM, _END = b"\xff" * 4, re.compile(rb"(PAR[1E]|ARROW1)\Z")
 
 
 def holds_bytes(kind: Any) -> bool:
@@ -43,22 +47,66 @@ def _opened(path: Path) -> Iterator["_Parquet | _Arrow"]:
     with open_seekable(path) as file:
         magic = file.read(4)
         file.seek(0)
-        is_arrow = magic in (b"ARRO", b"\xff" * 4)
+        is_arrow = magic in (b"ARRO", _STREAM)
         try:
-            yield _Arrow(file, is_stream=magic != b"ARRO") if is_arrow else _Parquet(file)
+            yield _Arrow(file, is_stream=magic != b"ARRO") if is_arrow else _Parquet(file, path)
         except (pyarrow.ArrowException, OSError) as error:
             if getattr(error, "errno", None) or isinstance(error, MemoryError):
                 raise
-            kind = "Arrow" if is_arrow else "Parquet"
-            raise InputError(f"{path} is not a whole {kind} file. Copy it again.") from error
+            raise _unreadable(path, file, magic, error) from error
+
+
+def _unreadable(path: Path, file: IO[bytes], magic: bytes, error: Exception) -> InputError:
+    """Parquet and Arrow files end with their magic. Only Arrow's streams have no such end."""
+    file.seek(max(file.seek(0, io.SEEK_END) - len(b"ARROW1"), 0))
+    is_stream_cut = magic == _STREAM and "xpected to" in str(error)
+    if is_stream_cut or (magic in (b"PAR1", b"ARRO", b"") and not _END.search(file.read())):
+        kind = "Arrow" if magic in (b"ARRO", _STREAM) else "Parquet"
+        return InputError(f"{path} is not a whole {kind} file. Copy it again.")
+    return InputError(f"pyarrow cannot read {path} ({describe(error)[:200]}). Export it again.")
+
+
+def _int96_unit(file: Any, path: Path) -> str | None:
+    """Nanoseconds overflow outside the years 1677 to 2262, so they are taken only where used."""
+    names = [column.path for column in file.schema if column.physical_type == "INT96"]
+    return _unit_of(path, signature_of_files([path]), tuple(names)) if names else None
+
+
+@functools.lru_cache(4096)
+def _unit_of(path: Path, signature: str, names: tuple[str, ...]) -> str:
+    import pyarrow.parquet
+
+    def values(unit: str) -> Iterator[Any]:
+        with open_seekable(path) as file:
+            reader = pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit=unit)
+            for batch in reader.iter_batches(columns=names):
+                yield from (times for column in batch.columns for times in _times_in(column))
+
+    is_finer = any((times % 1000).any() for times in values("ns"))
+    is_far = is_finer and any((abs(times) > 2**63 // 1000).any() for times in values("us"))
+    return "ns" if is_finer and not is_far else "us"
+
+
+def _times_in(column: Any) -> Iterator[Any]:
+    if str(column.type).startswith("timestamp"):
+        yield column.drop_null().cast("int64").to_numpy()
+    elif hasattr(column.type, "value_field") or hasattr(column.type, "item_type"):
+        yield from _times_in(column.values)
+    elif hasattr(column.type, "fields"):
+        yield from (times for part in column.flatten() for times in _times_in(part))
 
 
 class _Parquet:
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], path: Path) -> None:
         import pyarrow.parquet
 
         # Without these settings, pyarrow would read each row group whole.
-        self._file = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        opened = functools.partial(
+            pyarrow.parquet.ParquetFile, file, buffer_size=_BUFFER_BYTES, pre_buffer=False
+        )
+        self._file = opened()
+        if unit := _int96_unit(self._file, path):
+            self._file = opened(coerce_int96_timestamp_unit=unit)
         self.schema = self._file.schema_arrow
 
     def batches(self, columns: Sequence[str] | None, first_row: int) -> Iterator[tuple[int, Any]]:

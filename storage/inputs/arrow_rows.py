@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..digests import digest_bytes, digest_value
+from .arrow_cells import python_cells
 from .arrow_files import batches_of, holds_bytes, schema_of
 from .columns import (
     ABSENT,
@@ -90,7 +91,7 @@ class _WholeRows:
         while number >= self._first + len(batch):
             self._first, batch = next(self._batches)
         self._batch, index = batch, number - self._first
-        yield from (column[index].as_py() for column in batch.columns)
+        yield from (python_cells(column.slice(index, 1))[0] for column in batch.columns)
 
 
 def arrow_frames(path: Path) -> Iterator[Frame]:
@@ -103,7 +104,11 @@ def arrow_media_columns(path: Path, kind: Media) -> list[str]:
     schema, found = schema_of(path), []
     declared = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = declared.get("info", {}).get("features", {})
-    for field in (field for field in schema if holds_bytes(field.type)):
+    for field in schema:
+        is_samples = {"array", "sampling_rate"} <= set(getattr(field.type, "names", ()))
+        found += [field.name] * (is_samples and kind == "audio")
+        if is_samples or not holds_bytes(field.type):
+            continue
         feature = features.get(field.name)
         named = str(feature.get("_type")).lower() if isinstance(feature, dict) else None
         if named == kind or (named not in ("image", "audio") and _holds(path, field.name, kind)):
@@ -147,7 +152,7 @@ def _values(
 ) -> list[Any]:
     if name is None:
         return [None] * len(batch)
-    cells, kind = batch[name].to_pylist(), batch[name].type
+    cells, kind = python_cells(batch[name]), batch[name].type
     if steps:
         cells = [None if (part := part_of(cell, steps)) is ABSENT else part for cell in cells]
     is_vector = not steps and _VECTORS.match(str(kind))

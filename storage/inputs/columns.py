@@ -33,6 +33,10 @@ class Column:
     """If set, bytes and vectors are read as `Embedded` files, for a record's `files`."""
 
 
+class Blank(str):
+    """A sheet's empty cell: empty text in a column of text, and null in any other."""
+
+
 class Row(NamedTuple):
     line: int | None  # None if the format has no lines.
     values: Sequence[Any]  # The cells of the wanted columns, in their order.

@@ -182,8 +182,9 @@ class _Expanding(io.RawIOBase):
             # A real I/O error: bz2's own have no errno.
             if isinstance(error, OSError) and error.errno:
                 raise
+            advice = "Copy it again" if isinstance(error, EOFError) else "Replace it"
             raise InputError(
-                f"{self._path} is a damaged {self._kind} file ({error}). Copy it again."
+                f"{self._path} is a damaged {self._kind} file ({error}). {advice}."
             ) from error
         self._size += len(chunk)
         check_expansion(self._path, self._size, self._packed_size)

@@ -19,6 +19,7 @@ from . import Skipped
 from .columns import Column, Row
 from .delimited import Quotes
 from .folders import CLUTTER, FileKind, FileTable, kind_of
+from .lakes import refuse_lake_tables
 from .media import kind_by_name
 from .partitions import Concatenation, Partition, above_partitions, partitions_of
 from .table import Media, Table
@@ -102,6 +103,7 @@ class TableOpener:
         return TableFile(path, self.encoding, self.names, self.quotes)
 
     def _open_folder(self, folder: Path) -> Table:
+        refuse_lake_tables([folder])
         if saved := list(_saved_to_disk(folder)):
             return self._of_tables(folder, *zip(*saved, strict=True), beside=[])
         skip = self._outputs_below(folder)
@@ -193,6 +195,9 @@ class TableOpener:
                 chosen.append(file)
             else:
                 beside.append(Skipped(f"files other than {kind} tables"))
+        if kind == "parquet":
+            holders = {above_partitions(folder) for folder in {file.parent for file in chosen}}
+            refuse_lake_tables({above for each in holders for above in (each, *each.parents)})
         return self._of_tables(root, chosen, partitions_of(chosen, top), beside)
 
     def _of_tables(

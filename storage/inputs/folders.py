@@ -10,7 +10,8 @@ from typing import Any, Literal
 from ...common.errors import InputError
 from ..paths import is_clutter, walk
 from . import Skipped
-from .columns import ABSENT, Column, Row, cell_in, missing_column
+from .columns import ABSENT, Column, Row, cell_in, find_nested, missing_column
+from .folder_metadata import FolderMetadata
 from .images import image_files
 from .media import kind_by_name
 from .table import Media, Table
@@ -19,6 +20,11 @@ from .text import read_text
 
 FileKind = Media | Literal["text", "file"]
 CLUTTER = "hidden files and other clutter"
+_SEVERAL_ROWS = (
+    "the folder's metadata has several rows for it. To get a row for each, name that file as "
+    "--input, and file_name as the column of images or audio"
+)
+_NO_FILE = "rows of the folder's metadata whose file is missing"
 _PLURALS = {"image": "images", "audio": "recordings", "text": "texts", "file": "files"}
 
 
@@ -27,7 +33,10 @@ def kind_of(file: Path) -> FileKind:
 
 
 class FileTable(Table):
-    """Its columns are `id`, the path below the folder; `path`; and `image`, `audio` or `text`."""
+    """Its columns are `id`, the path below the folder; `path`; and `image`, `audio` or `text`.
+
+    Images and recordings also have those of the folder's metadata.
+    """
 
     def __init__(
         self,
@@ -58,13 +67,31 @@ class FileTable(Table):
 
     @functools.cached_property
     def files(self) -> Sequence[Path]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return list(self._walk()) if self.kind == "text" else ()
+        if self.kind == "text":
+            return list(self._walk())
+        return self._metadata.files if self.has_metadata else ()
+
+    @functools.cached_property
+    def listed(self) -> Sequence[Path]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return list(self._walk()) if self.has_metadata else ()
+
+    @functools.cached_property
+    def _metadata(self) -> FolderMetadata:
+        return FolderMetadata(self.path, self._own_names, self._encoding)
+
+    @property
+    def has_metadata(self) -> bool:
+        return self.kind in ("image", "audio") and bool(self._metadata.files)
+
+    @property
+    def _own_names(self) -> list[str]:
+        return ["id", "path", self.kind]
 
     def skipped(self) -> Iterable[Skipped]:
         return map(Skipped, self._skipped.elements())
 
     def header(self, columns: Sequence[Column]) -> list[str]:
-        return ["id", "path", self.kind]
+        return self._own_names + (self._metadata.header if self.has_metadata else [])
 
     def media_columns(self, kind: Media) -> list[str]:
         return [kind] if kind == self.kind else []
@@ -74,15 +101,25 @@ class FileTable(Table):
         for column in columns:
             if column.required and cell_in(dict.fromkeys(header), column, self.path) is ABSENT:
                 raise missing_column(self.path, [column], header)
-        kept = ("id", "text") if self.kind == "text" else ("id",)
-        for file in self.files or self._walk():
-            key, problem = self.prefix + "/".join(file.parts[depth:]), None
-            cells: dict[str, Any] = {"id": key, "path": file, self.kind: file}
+        described = header[len(self._own_names) :]
+        kept = ("id", "text") if self.kind == "text" else ("id", *described)
+        reads_metadata = any(find_nested(c, described, self.path)[0] is not None for c in columns)
+        unmet = set(self._metadata.rows if described and self._listed is None else ())
+        for file in self.listed or self.files or self._walk():
+            name, problem = "/".join(file.parts[depth:]), None
+            cells: dict[str, Any] = {"id": self.prefix + name, "path": file, self.kind: file}
             if self.kind == "text":
                 cells["text"], problem = self._text_of(file)
+            elif described:
+                unmet.discard(name)
+                about = self._metadata.rows.get(name, [])
+                cells |= dict.fromkeys(described) | (about[0] if len(about) == 1 else {})
+                problem = _SEVERAL_ROWS if len(about) > 1 and reads_metadata else None
             found = (cell_in(cells, column, self.path) for column in columns)
             values = [None if value is ABSENT else value for value in found]
             yield Row(None, values, kept, [cells[name] for name in kept], problem)
+        if unmet:
+            self._skipped[_NO_FILE] = len(unmet)
 
     def _text_of(self, file: Path) -> tuple[str | None, str | None]:
         try:

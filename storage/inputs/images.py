@@ -16,10 +16,10 @@ from .media import kind_by_name
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_TRANSPARENT = (
-    "transparent images that show whatever colour is stored there, often black "
-    "(--background white puts them on white)"
-)
+STORED = "stored"
+"""As a background: whatever colour the file has under its transparent pixels, often black."""
+
+_ON_WHITE = "transparent images laid on white (--background names another colour, or stored)"
 _FLAT = (
     "images of floats or of over 8 bits that come out nearly black or white "
     "(--stretch-levels spreads them)"
@@ -42,7 +42,7 @@ class Opened(NamedTuple):
     corrections: list[str]
     """The corrections that were made by default, for the summary."""
     doubts: list[str]
-    """Why it may not look as people see it, each with the flag that helps."""
+    """Where it may not look as the user expects, each with the flag that helps."""
 
 
 def is_image_name(path: Path) -> bool:
@@ -86,7 +86,7 @@ def _looks_like_one(file: Path) -> bool:
 def open_rgb(
     file: Path, *, raw: bool = False, background: str | None = None, stretch: bool = False
 ) -> Opened:
-    """Open an image in RGB. With `raw`, neither rotation nor 16-bit values are corrected."""
+    """Open an image in RGB. With `raw`, nothing is corrected unless another argument says so."""
     from PIL import Image
 
     warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -114,12 +114,11 @@ def open_rgb(
                     corrections.append("images scaled from 16 bits to 8")
                 if _loses_its_levels(values, np.asarray(image)):
                     doubts.append(_FLAT)
-        if image.has_transparency_data and _is_see_through(with_alpha := image.convert("RGBA")):
-            if background:
-                image = Image.new("RGB", image.size, background)
-                image.paste(with_alpha, mask=with_alpha)
-            else:
-                doubts.append(_TRANSPARENT)
+        is_wanted = background != STORED and (background or not raw) and image.has_transparency_data
+        if is_wanted and _is_see_through(with_alpha := image.convert("RGBA")):
+            image = Image.new("RGB", image.size, background or "white")
+            image.paste(with_alpha, mask=with_alpha)
+            doubts += [] if background else [_ON_WHITE]
         return Opened(image if image.mode == "RGB" else image.convert("RGB"), corrections, doubts)
     except Image.UnidentifiedImageError as error:
         raise InputError(
@@ -131,7 +130,8 @@ def open_rgb(
     except (OSError, SyntaxError, ValueError) as error:
         if blames_the_machine(error):
             raise
-        raise InputError(f"{file} is damaged ({error}). Copy it again") from error
+        advice = "Copy it again" if "truncated" in str(error).lower() else "Remove or replace it"
+        raise InputError(f"{file} is damaged ({error}). {advice}") from error
 
 
 def _orientation(image: "Image") -> int:

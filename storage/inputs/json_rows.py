@@ -21,6 +21,8 @@ class JsonTable:
     def __init__(self, path: Path, columns: Sequence[Column], names: Sequence[str]) -> None:
         """`names` are the column names, for rows that are lists."""
         self._path, self._columns, self._names = path, columns, names
+        self._spelled: set[str] = set()
+        """The wanted names that some row has exactly. Another spelling is then another column."""
 
     def rows(self, encoding: str, *, is_lines: bool) -> Iterator[Row]:
         items = self._items(encoding, is_lines)
@@ -37,6 +39,10 @@ class JsonTable:
                 names = names if is_list or type(first) is dict else ()
                 raise missing_column(self._path, self._columns, names, may_be_data=is_list)
         wanted = [column.name for column in self._columns]
+        head += itertools.islice(items, _SAMPLED_ITEMS if self._is_respelled(head) else 0)
+        for _, item in head:
+            self._spelled.update(item.keys() & wanted if type(item) is dict else ())
+        id_name = next((column.name for column in self._columns if column.is_id), "id")
         for line, item in itertools.chain(head, items):
             try:
                 values = [item[name] for name in wanted]
@@ -47,7 +53,15 @@ class JsonTable:
                 values = [None if value is ABSENT else value for value in self._values(item)]
             if not _AS_THEY_ARE.issuperset(map(type, values)):
                 values = list(map(_for_column, values, self._columns))
+            if type(id_ := item.get(id_name)) is Decimal and _is_changed_by_float(id_):
+                item = item | {id_name: str(id_)}  # As a float, 1.10 would be the id 1.1.
             yield Row(line, values, cast(Any, item), map(plain, item.values()))
+
+    def _is_respelled(self, head: list[tuple[int | None, Any]]) -> bool:
+        """Whether the first row has a wanted column, but not under its exact name."""
+        item = self._as_object(head[-1][1] if head else None) or {}
+        others = (column for column in self._columns if column.name not in item)
+        return any(self._value(item, column) is not ABSENT for column in others)
 
     def _items(self, encoding: str, is_lines: bool) -> Iterator[tuple[int | None, Any]]:
         values = read_values(self._path, encoding)
@@ -137,6 +151,8 @@ class JsonTable:
         return [self._value(item, column) for column in self._columns]
 
     def _value(self, item: dict[str, Any], column: Column) -> Any:
+        if column.name in self._spelled:
+            return item.get(column.name, ABSENT)
         return cell_in(item, column, self._path)
 
 
@@ -161,6 +177,10 @@ def _from_columns(document: dict[str, Any]) -> list[Any]:
         dict(zip(names, row, strict=False)) if isinstance(row, list | tuple) else row
         for row in rows
     ]
+
+
+def _is_changed_by_float(number: Decimal) -> bool:
+    return "E" not in str(number) and str(number) != repr(float(number))
 
 
 def _for_column(value: Any, column: Column) -> Any:

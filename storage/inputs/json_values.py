@@ -18,6 +18,10 @@ _MAX_DEPTH = 1000
 _decode = json.JSONDecoder(parse_float=Decimal).raw_decode
 _next_token = re.compile(r"[^ \t\r\n\ufeff\x1a]").search
 _LINE_BREAK = re.compile(r"[\r\n]")
+_LONE_HIGH_SURROGATE = re.compile(
+    rb"\\ud[89ab]..(?=[^\\]|\\[^u]|\\u[^d]|\\ud[^c-f])", re.IGNORECASE
+)
+_LONGEST_PAIR = len(r"\ud83d\ude00")
 _NOT_A_NUMBER = re.compile(r"[:,\[]\s*(NaN|-?Infinity)")
 
 
@@ -85,7 +89,7 @@ def _stream_array(path: Path, encoding: str) -> Iterator[Any]:
             if not _NOT_A_NUMBER.search(cause := " ".join(str(error).split())):
                 cause = cause.partition(" (right here)")[0]
                 raise _malformed(f"{path}, after item {count:,}", cause) from error
-        except (UnicodeDecodeError, RecursionError):
+        except (UnicodeError, RecursionError):
             pass
     # ijson has failed on NaN, a lone surrogate or deep nesting. Python's parser reads the rest.
     for _, items in _read_whole(path, encoding):
@@ -94,13 +98,16 @@ def _stream_array(path: Path, encoding: str) -> Iterator[Any]:
 
 class _Utf8:
     def __init__(self, file: TextIO) -> None:
-        self._file = file
+        self._file, self._tail = file, b""
 
     def read(self, size: int) -> bytes:
         chunk = self._file.read(size).encode().rstrip(b"\x1a")
         opened, closed = (sum(map(chunk.count, brackets)) for brackets in (b"[{", b"]}"))
         if opened - closed > _MAX_DEPTH:  # ijson's memory grows with the square of the depth.
             raise RecursionError
+        if _LONE_HIGH_SURROGATE.search(text := self._tail + chunk):  # ijson would give "?".
+            raise UnicodeError
+        self._tail = text[-_LONGEST_PAIR:]
         return chunk
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..paths import is_url, to_path
+from .audio import wav_of
 from .table import Media
 
 _SUFFIXES: dict[Media, str] = {
@@ -39,7 +40,14 @@ def file_in(cell: Any, table: Path) -> Any:
     `datasets`.
     """
     if isinstance(cell, dict):
+        has_samples = cell.get("array") is not None and cell.get("sampling_rate")
+        if has_samples and not (cell.get("bytes") or _is_file(cell.get("path"), table)):
+            return wav_of(cell["array"], cell["sampling_rate"])
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, str) and cell:
         return to_path(cell) if is_url(cell) else table.parent / cell
     return cell if isinstance(cell, bytes) or hasattr(cell, "read_bytes") else None
+
+
+def _is_file(path: Any, table: Path) -> bool:
+    return bool(path) and file_in(str(path), table).is_file()

@@ -120,6 +120,10 @@ class Concatenation(Table):
             return ()
         return [file for table in self._tables for file in table.files]
 
+    @property
+    def listed(self) -> Sequence[Path]:
+        return [file for table in self._tables for file in table.listed]
+
     def skipped(self) -> Iterable[Skipped]:
         return (each for table in self._tables for each in table.skipped())
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import Skipped
+from .arrow_cells import python_cells
 from .columns import Block, Column, Row, RowGroup, Unread, distinct_names
 from .in_memory import is_saved_copy
 
@@ -46,6 +47,11 @@ class Table(ABC):
         """The files that the rows come from. Empty if the table must be listed at each scan."""
         return ()
 
+    @property
+    def listed(self) -> Sequence[Path]:
+        """Further files, whose names decide the rows, though their contents do not."""
+        return ()
+
     def skipped(self) -> Iterable[Skipped]:
         """The files beside the table that were not read. Known once the rows have been read."""
         return ()
@@ -70,7 +76,7 @@ class Table(ABC):
         return None
 
     def made_types(self) -> Mapping[str, Any]:
-        """The Arrow types of the columns that earlier steps of a chain have made."""
+        """The `MadeType` of each column that earlier steps of a chain have made."""
         return {}
 
     def header(self, columns: Sequence[Column]) -> list[str]:
@@ -111,7 +117,7 @@ def length_of(frame: Frame) -> int:
 
 
 def as_list(column: Any) -> list[Any]:
-    return column if isinstance(column, list) else column.to_pylist()
+    return column if isinstance(column, list) else python_cells(column)
 
 
 def taken(frame: Frame, indexes: Any) -> Frame:

@@ -1,5 +1,6 @@
 """Rows from a WebDataset tar. The members with one key make a row, with a cell for each suffix."""
 
+import functools
 import itertools
 import json
 import tarfile
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...common.errors import InputError
+from ..digests import signature_of_files
 from ..paths import is_clutter
 from .columns import ABSENT, Column, Row, cell_in, fold, missing_column
 from .compression import open_bytes
@@ -18,7 +20,7 @@ from .table import Media
 _SAMPLED_ROWS = 100
 _PARSERS = {"txt": bytes.decode, "text": bytes.decode, "cls": int, "json": json.loads}
 _TABLES = ("csv", "tsv", "jsonl", "parquet", "xlsx")
-_DAMAGED = "the tar is damaged or cut off here, so samples may be missing. Copy it again"
+_DAMAGED = "the tar is damaged or cut off here, so samples may be missing. Replace it"
 
 
 class _Member(NamedTuple):
@@ -27,8 +29,11 @@ class _Member(NamedTuple):
     content: bytes
 
 
+_Sample = tuple[str, dict[str, _Member]]
+
+
 def read_tar(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
-    samples = _samples(path)
+    samples = _whole_samples(path)
     head = list(itertools.islice(samples, _SAMPLED_ROWS))
     parsed = [_cells_of(*sample)[0] for sample in head if sample[1]]
     for column in columns if parsed else ():
@@ -46,7 +51,7 @@ def read_tar(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
 
 def tar_media_columns(path: Path, kind: Media) -> list[str]:
     """The columns of a kind of media: just "image" or "audio", unless a sample has several."""
-    head = itertools.islice(_samples(path), _SAMPLED_ROWS)
+    head = itertools.islice(_whole_samples(path), _SAMPLED_ROWS)
     most = max((_of_kind(members, kind) for _, members in head), key=len, default=[])
     return [kind] if len(most) == 1 else most
 
@@ -93,10 +98,36 @@ def _cells_of(key: str, members: dict[str, _Member]) -> tuple[dict[str, Any], di
     return cells, unreadable
 
 
-def _samples(path: Path) -> Iterator[tuple[str, dict[str, _Member]]]:
-    """Each sample's key and members. A sample without members marks damage in the tar."""
+def _whole_samples(path: Path) -> Iterator[_Sample]:
+    """Where the members of a key lie apart, its sample comes with the last of them."""
+    sequels, waiting = _sequels(path, signature_of_files([path])), {}
+    for number, (key, members) in enumerate(_samples(path)):
+        members = waiting.pop(number, {}) | members
+        if number in sequels:
+            waiting[sequels[number]] = members
+        else:
+            yield key, members
+
+
+@functools.lru_cache(4096)
+def _sequels(path: Path, signature: str) -> dict[int, int]:
+    """For each run of members that a later one continues, the number of that."""
+    latest: dict[str, tuple[int, set[str]]] = {}
+    sequels = {}
+    for number, (key, members) in enumerate(_samples(path, has_contents=False)):
+        before, names = latest.get(key, (None, set()))
+        if before is not None and members and names.isdisjoint(members):
+            sequels[before] = number
+        else:  # A key that comes again with the same suffixes is another sample.
+            names = set()
+        latest[key] = number, names.union(members)
+    return sequels
+
+
+def _samples(path: Path, *, has_contents: bool = True) -> Iterator[_Sample]:
+    """Each run of members with one key. One without members marks damage in the tar."""
     key, members = "", {}
-    for member in _members(path):
+    for member in _members(path, has_contents):
         folder, slash, name = (member.name if member else "").removeprefix("./").rpartition("/")
         stem, _, column = name.partition(".")
         if members and (folder + slash + stem != key or column.lower() in members):
@@ -110,7 +141,7 @@ def _samples(path: Path) -> Iterator[tuple[str, dict[str, _Member]]]:
         yield key, members
 
 
-def _members(path: Path) -> Iterator[_Member | None]:
+def _members(path: Path, has_contents: bool) -> Iterator[_Member | None]:
     """The tar's files, and None for each damaged stretch, where tarfile would silently stop."""
     flaws: list[type[Exception]] = []
 
@@ -125,8 +156,9 @@ def _members(path: Path) -> Iterator[_Member | None]:
 
     errors: Any = tarfile  # Its stubs lack these classes.
     with open_bytes(path) as file:
+        mode: Any = "r|" if has_contents or not file.seekable() else "r:"
         try:
-            with tarfile.open(fileobj=file, mode="r|", ignore_zeros=True, tarinfo=Noting) as tar:
+            with tarfile.open(fileobj=file, mode=mode, ignore_zeros=True, tarinfo=Noting) as tar:
                 while info := tar.next():
                     vars(tar)["members"].clear()  # tarfile would keep every header in memory.
                     # Zeros end a tar and pad it to a whole record, where another tar may be
@@ -135,9 +167,11 @@ def _members(path: Path) -> Iterator[_Member | None]:
                     if is_hole or errors.InvalidHeaderError in flaws:
                         yield None
                     flaws.clear()
-                    content = info.isreg() and tar.extractfile(info)
-                    if content and not any(map(is_clutter, Path(info.name).parts)):
-                        yield _Member(info.name, info.offset_data, content.read())
+                    if info.isreg() and not any(map(is_clutter, Path(info.name).parts)):
+                        content = has_contents and tar.extractfile(info)
+                        yield _Member(
+                            info.name, info.offset_data, content.read() if content else b""
+                        )
         except tarfile.TarError:
             flaws.clear()
     if errors.EOFHeaderError not in flaws or errors.InvalidHeaderError in flaws:

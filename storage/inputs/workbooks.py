@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import InputError, require_extra
-from .columns import HEADER_SEARCH_ROWS, Column, Row, choose_header, missing_column, rows_below
+from .columns import (
+    HEADER_SEARCH_ROWS,
+    Blank,
+    Column,
+    Row,
+    choose_header,
+    missing_column,
+    rows_below,
+)
 from .compression import check_expansion, open_seekable
 
 
@@ -43,7 +51,8 @@ def read_workbook(path: Path, columns: Sequence[Column], names: Sequence[str]) -
                 f"{path} has such a table on several sheets ({', '.join(tables)}). "
                 "Save each one that you want as a file of its own."
             )
-        yield from tables.popitem()[1]
+        for row in tables.popitem()[1]:
+            yield row._replace(cells=[Blank() if cell == "" else cell for cell in row.cells])
 
 
 def _shown(cell: Any) -> Any:

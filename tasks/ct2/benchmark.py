@@ -151,7 +151,9 @@ class Ct2Benchmark(TranslationTask):
         for first in range(0, len(ordered), _GENERATE_BATCH):
             some = ordered[first : first + _GENERATE_BATCH]
             inputs = tokenizer(
-                [self.prefix + text for text in some], padding=True, return_tensors="pt"
+                [tokens.whole_prefix(self.prefix) + text for text in some],
+                padding=True,
+                return_tensors="pt",
             )
             outputs = models.source.generate(
                 **inputs.to(models.source.device),

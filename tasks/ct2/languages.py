@@ -1,7 +1,8 @@
-"""The language codes of mBART, NLLB and M2M100, as their tokenizers spell them."""
+"""The language codes of mBART, NLLB, M2M100 and Marian, as their tokenizers spell them."""
 
 import difflib
 import re
+from typing import NamedTuple
 
 from .. import InputError
 from ..models.tokenizing import Tokenizing
@@ -9,8 +10,20 @@ from ..models.tokenizing import Tokenizing
 _LANGUAGE_TOKEN = re.compile(r"[a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3}|__[a-z]{2,3}__")
 
 
-def set_languages(tokenizing: Tokenizing, source: str | None, target: str | None) -> list[str]:
-    """Make a tokenizer mark the source language. Gives the tokens that start the output."""
+class Prefixes(NamedTuple):
+    """The tokens that tell a model the target language, by where it expects them."""
+
+    source: list[str]
+    target: list[str]
+
+
+def set_languages(tokenizing: Tokenizing, source: str | None, target: str | None) -> Prefixes:
+    """Make a tokenizer mark the source language, if it does so."""
+    codes = {token.strip("<>"): token for token in tokenizing.target_codes()}
+    if codes and (target or len(codes) > 1):
+        if source:
+            raise InputError("This model takes no source language. Leave out --source-lang.")
+        return Prefixes([codes[_check(target and target.strip("<>"), "--target-lang", codes)]], [])
     known = tokenizing.added_pieces()
     tokens = {token.strip("_"): token for token in known if _LANGUAGE_TOKEN.fullmatch(token)}
     if not tokens:
@@ -19,7 +32,7 @@ def set_languages(tokenizing: Tokenizing, source: str | None, target: str | None
                 "This model takes no language codes. Leave out --source-lang and --target-lang. "
                 'T5 takes --prefix "translate English to German: ".'
             )
-        return []
+        return Prefixes([], [])
     source, target = (
         _check(source, "--source-lang", tokens),
         _check(target, "--target-lang", tokens),
@@ -30,7 +43,7 @@ def set_languages(tokenizing: Tokenizing, source: str | None, target: str | None
             f"The model's tokenizer ignores --source-lang {source}, as happens when its folder "
             "lacks tokenizer_config.json. Name the original model with --tokenizer."
         )
-    return [tokens[target]]
+    return Prefixes([], [tokens[target]])
 
 
 def _check(code: str | None, flag: str, tokens: dict[str, str]) -> str:

@@ -10,7 +10,7 @@ from ..models.loading import kept_while_unchanged
 from ..models.pins import read_settings
 from ..models.tokenizing import Tokenizing, load_tokenizing
 from .converter import MARK_FILE
-from .languages import set_languages
+from .languages import Prefixes, set_languages
 
 _MOST_TOKENS = 1024
 _MOST_CHARS_PER_TOKEN = 100
@@ -26,7 +26,7 @@ class TranslationTokens:
     def __init__(
         self, folder: Path, tokenizer: str | None, source_lang: str | None, target_lang: str | None
     ) -> None:
-        self.tokenizing, self.target_prefix = _load(
+        self.tokenizing, (self.source_prefix, self.target_prefix) = _load(
             Path(tokenizer or folder), source_lang, target_lang
         )
         marian = read_settings(Path(tokenizer or folder, "tokenizer_config.json"))
@@ -37,6 +37,7 @@ class TranslationTokens:
 
     def sources(self, texts: Sequence[str], prefix: str, most: int) -> list[list[str] | None]:
         """The tokens of each text: none for a blank one, and None for one with too many."""
+        prefix = self.whole_prefix(prefix)
         longest = most * _MOST_CHARS_PER_TOKEN
         encoded = self.tokenizing.encode([prefix + text[:longest] for text in texts])
         sources: list[list[str] | None] = []
@@ -48,6 +49,10 @@ class TranslationTokens:
             else:
                 sources.append(None)
         return sources
+
+    def whole_prefix(self, prefix: str) -> str:
+        """The user's, after the code of the target language unless it has one itself."""
+        return prefix if marian_code_in(prefix) else " ".join([*self.source_prefix, prefix])
 
     def has_unknown(self, source: Sequence[str]) -> bool:
         return self._unknown_piece in source
@@ -67,6 +72,10 @@ class TranslationTokens:
         return Translation(self.tokenizing.text_of(tokens), len(tokens), was_cut)
 
 
+def marian_code_in(prefix: str) -> str | None:
+    return prefix[2:].partition("<<")[0] if prefix.startswith(">>") and "<<" in prefix else None
+
+
 def too_long(most: int) -> str:
     return f"it has over {most:,} tokens. Split it, or raise --max-input-tokens"
 
@@ -74,7 +83,7 @@ def too_long(most: int) -> str:
 @kept_while_unchanged
 def _load(
     folder: Path, source_lang: str | None, target_lang: str | None
-) -> tuple[Tokenizing, list[str]]:
+) -> tuple[Tokenizing, Prefixes]:
     try:
         tokenizing = load_tokenizing(folder)
     except InputError as error:

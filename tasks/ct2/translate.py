@@ -126,7 +126,7 @@ class Translate(TranslationTask):
     @functools.cached_property
     def _prefix_length(self) -> int:
         encode = self._tokens.tokenizing.encode
-        return len(encode([self.prefix])[0]) - len(encode([""])[0])
+        return len(encode([self._tokens.whole_prefix(self.prefix)])[0]) - len(encode([""])[0])
 
     def decode_records(self, records: list[Record], /) -> Iterator[list[Tokens] | Rejection]:
         """The tokens of each sentence."""

@@ -24,7 +24,7 @@ from ..models.grouping import groups_of
 from ..models.pins import read_settings
 from ..reading import ReadsTables
 from .converter import Quantization, cached_conversion, is_converted, require_ctranslate2
-from .tokens import TranslationTokens
+from .tokens import TranslationTokens, marian_code_in
 
 Pending = Iterator[list[str] | None]
 """Waits for the tokens of each translation in turn. A blank text has None."""
@@ -45,7 +45,7 @@ class TranslationTask(ReadsTables):
     source_lang: str | None = None
     """Such as en_XX for mBART-50, eng_Latn for NLLB, or en for M2M100."""
     target_lang: str | None = None
-    """Likewise. Marian and T5 take neither."""
+    """Likewise, or such as fra for a Marian model with several target languages."""
     prefix: str = ""
     """Put before each text, such as "translate English to German: " for T5."""
     beam_size: PositiveInt = 2
@@ -61,7 +61,13 @@ class TranslationTask(ReadsTables):
     device: Device = "auto"
 
     def load_key(self) -> Any:
-        return [self.source_lang, self.target_lang, self.quantization, self.device]
+        return [
+            self.source_lang,
+            self.target_lang,
+            marian_code_in(self.prefix),
+            self.quantization,
+            self.device,
+        ]
 
     def converted_folder(self, model: str) -> Path:
         folder = Path(model)
@@ -70,7 +76,8 @@ class TranslationTask(ReadsTables):
         return cached_conversion(folder, self.quantization or "int8")
 
     def tokens_in(self, folder: Path) -> TranslationTokens:
-        return TranslationTokens(folder, self.tokenizer, self.source_lang, self.target_lang)
+        target = marian_code_in(self.prefix) or self.target_lang
+        return TranslationTokens(folder, self.tokenizer, self.source_lang, target)
 
     def open_translator(self, model: str, compute_type: str | None) -> "Translator":
         """Without a `compute_type`, the device's fastest is taken."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 
+from ...storage.formats.tables import names_a_file
 from ...storage.inputs.columns import holds_all
 from ...storage.inputs.folders import FileTable
 from ...storage.inputs.images import open_rgb
@@ -64,6 +65,8 @@ class Embed(EncoderTask, ReadsImages):
     """Run the code that comes with the model."""
 
     def sources(self) -> Iterable[Source]:
+        if names_a_file(self.output):
+            raise InputError(f"--output {self.output} names a file. Name a folder to write to.")
         id_ = Column(self.id_column or "id", "--id-column", required=bool(self.id_column))
         is_for_texts = self.text_column != "text"
         opener = self.opener("image", insists=not (is_for_texts or self.image_column))
@@ -83,6 +86,8 @@ class Embed(EncoderTask, ReadsImages):
         """Texts, unless the table has images alone."""
         text, name = Column(self.text_column, "--text-column"), self.image_column
         if isinstance(table, FileTable):
+            if self.text_column != "text" and table.has_metadata:
+                return text
             return Column("image", by_reference=True) if table.kind == "image" else Column("text")
         has_images = not name and self.text_column == "text" and table.media_columns("image")
         if has_images and not holds_all([text], table.header([])):

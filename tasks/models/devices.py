@@ -11,7 +11,7 @@ from ...common.cgroups import core_quota
 from ...common.errors import WorkerFault
 
 _UUID = re.compile(r"\(UUID: (\S+)\)")
-_BROKEN_DRIVER = re.compile("version mismatch|Unable to determine the device handle")
+_NO_DEVICES = re.compile(r"No devices (were )?found")
 # A GPU that is there but does not answer is to show as a fault, not as a slow run on the CPU.
 _UNNAMED_GPU = ["0"]
 THREAD_VARIABLES = (
@@ -46,12 +46,12 @@ def visible_gpus() -> list[str]:
         return []
     try:
         listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30)
-    except subprocess.TimeoutExpired:
+    except (subprocess.TimeoutExpired, OSError):
         return _UNNAMED_GPU
     gpus = []
     for gpu, *slices in map(_UUID.findall, filter(_UUID.search, listed.stdout.split("\nGPU "))):
         gpus += slices or [gpu]  # A GPU that is cut into MIG slices can be used only through them.
-    is_broken = _BROKEN_DRIVER.search(listed.stdout + listed.stderr)
+    is_broken = listed.returncode and not _NO_DEVICES.match(listed.stdout + listed.stderr)
     return gpus or (_UNNAMED_GPU if is_broken else [])
 
 
@@ -69,6 +69,6 @@ def torch_device(wanted: str = "auto") -> str:
     if device == "cuda" and not torch.cuda.is_available():
         raise WorkerFault(
             f"A GPU is visible, but torch {torch.__version__} cannot use it. "
-            "Install a CUDA build that suits the driver, or pass --device cpu."
+            "Check that nvidia-smi works and that torch suits the driver, or pass --device cpu."
         )
     return device

@@ -49,7 +49,10 @@ def fetch(name: str, revision: str | None, files: list[str]) -> Path:
         return folder
     with _downloading(name):
         patterns = list(map(glob.escape, files))
-        return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
+        folder = Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
+        for file in files:  # When the hub does not answer, that settles for whatever is cached.
+            (folder / file).stat()
+        return folder
 
 
 @contextlib.contextmanager

@@ -57,6 +57,11 @@ class Tokenizing:
         languages = getattr(self.full, "lang_token_to_id", [])
         return [*self.full.get_added_vocab(), *self.full.all_special_tokens, *languages]
 
+    def target_codes(self) -> list[str]:
+        """Those such as >>fra<<, with which a text for a Marian model begins."""
+        pieces = getattr(self.full, "encoder", ()) if "Marian" in type(self.full).__name__ else ()
+        return [piece for piece in pieces if piece.startswith(">>") and piece.endswith("<<")]
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         return self.full(texts, verbose=False)["input_ids"]
 
@@ -88,6 +93,9 @@ class _T5Tokenizing(Tokenizing):
 
     def added_pieces(self) -> list[str]:
         return [token.content for token in self._quick.get_added_tokens_decoder().values()]
+
+    def target_codes(self) -> list[str]:
+        return []
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._quick.encode_batch_fast(texts)]

@@ -13,12 +13,12 @@ from pydantic import PositiveInt
 
 from ...storage import cells
 from ...storage.digests import digest_value
-from ...storage.formats.tables import is_table_name
+from ...storage.formats.tables import is_table_name, names_a_file
 from ...storage.inputs.columns import Row, RowGroup, Unread, holds_all
 from ...storage.inputs.in_memory import is_saved_copy
 from ...storage.inputs.media import file_in
 from ...storage.inputs.table import Table
-from ...storage.inputs.tables import cell_text, suffix_of
+from ...storage.inputs.tables import cell_text
 from ...storage.paths import PLACEHOLDER, is_url
 from .. import (
     Artifact,
@@ -42,11 +42,11 @@ from ..reading import ReadsTables, media_column
 from ..watching.dependencies import dependencies_of
 from ..watching.old.code import code_digest
 from .files import file_content, path_for
+from .numbers import NumberColumn
 from .parameters import REQUIRED, Parameter
 from .pieces import SOURCE_ID
 from .plain import plain_records
 
-_NAMES_A_FILE = re.compile(r"txt|srt|vtt|np[yz]|png|jpe?g|wav|bin|pt|pkl|arrow|tar|zip|xls|pq")
 _AS_THEY_ARE = {str, bool, type(None)}
 _DROPPED = "rows dropped ("
 
@@ -66,6 +66,8 @@ class _Shape(NamedTuple):
     has_lines: bool
     has_ids: bool
     source_id: int | None
+    numbers: dict[int, NumberColumn]
+    """By the places of their cells."""
 
 
 class RowTask(ReadsTables):
@@ -153,11 +155,7 @@ class RowTask(ReadsTables):
             raise InputError(f"--output {output} is the input. Name a new file or folder.")
         if "{" in str(self.output_folder()) + PLACEHOLDER.sub("", output.name, 1):
             raise InputError(f"--output {output} takes one {{id}} or {{stem}}, in its last part.")
-        if (
-            self.form == "shards"
-            and _NAMES_A_FILE.fullmatch(suffix_of(output))
-            and not output.is_dir()
-        ):
+        if self.form == "shards" and names_a_file(output):
             raise InputError(
                 f"--output {output} names no table. Name a .parquet, .jsonl, .csv or .xlsx file, "
                 f"a folder for shards, or files such as 'out/{{id}}{output.suffix}'."
@@ -206,7 +204,8 @@ class RowTask(ReadsTables):
                 or holds_all([Column(columns[-1].name.partition(".")[0])], part.header(columns))
             )
             source_id = self._place_for_source_id(part, columns)
-            shape = _Shape(part, columns, files, has_lines, has_ids, source_id)
+            numbers = self._number_columns(part, columns, parameters)
+            shape = _Shape(part, columns, files, has_lines, has_ids, source_id, numbers)
             if not many or files or has_lines or part.format in ("files", "tar"):
                 for row in part.rows(columns):
                     yield self._record_of(row, number := number + 1, shape)
@@ -214,7 +213,8 @@ class RowTask(ReadsTables):
             for group in part.row_groups(columns):
                 read = functools.partial(self._records_in, group, number + 1, shape)
                 if isinstance(group, Unread):
-                    digest = digest_value([group.digest, number, has_ids, repr(columns)])
+                    reading = repr(columns) + (self._decimal_mark or "")
+                    digest = digest_value([group.digest, number, has_ids, reading])
                     yield Unread(group.length, group.size, digest, read)
                     number += group.length
                 else:
@@ -222,21 +222,43 @@ class RowTask(ReadsTables):
                     number += len(group.lines)
         yield from table.skipped()
 
+    @property
+    def _decimal_mark(self) -> Any:
+        return getattr(self, "decimal_mark", None)
+
+    def _number_columns(
+        self, table: Table, columns: list[Column], parameters: Sequence[Parameter]
+    ) -> dict[int, NumberColumn]:
+        def cells_at(place: int) -> Iterator[Any]:
+            return (row.values[place] for row in table.rows(columns))
+
+        return {
+            n: NumberColumn(columns[n].name, self._decimal_mark, functools.partial(cells_at, n))
+            for n, parameter in enumerate(parameters)
+            if parameter.is_number
+        }
+
     def _records_in(
         self, group: RowGroup | Unread[RowGroup], first: int, shape: _Shape
     ) -> Sequence[PlainRecords | Record]:
         rows = group.read() if isinstance(group, Unread) else group
-        if plain := plain_records(rows, first, has_ids=shape.has_ids):
+        is_as_written = all(each.are_plain(rows.values[n]) for n, each in shape.numbers.items())
+        if is_as_written and (plain := plain_records(rows, first, has_ids=shape.has_ids)):
             return [plain]
         return [self._record_of(row, n, shape) for n, row in enumerate(rows.rows(), first)]
 
     def _record_of(self, row: Row, number: int, shape: _Shape) -> Record:
-        table, columns, files, has_lines, has_ids, source_id = shape
+        table, columns, files, has_lines, has_ids, source_id, numbers = shape
         id_ = row.values[-1] if has_ids else None
         record = self._record(row, id_, row.values[-1] if has_lines else number, has_ids)
         values = list(row.values[:-1])
         for index in files:
             values[index] = self._file(record, values[index], columns[index], table)
+        for index, column in numbers.items():
+            try:
+                values[index] = column.plain(values[index])
+            except InputError as error:
+                record.problem = record.problem or str(error)
         if source_id is not None and values[source_id] is None:
             values[source_id] = str(record.key)
         if type(id_) is int and self.form == "shards":
@@ -264,7 +286,8 @@ class RowTask(ReadsTables):
 
     def _file(self, record: Record, cell: Any, column: Column, table: Table) -> Any:
         file = file_in(cell, table.path)
-        if file is None and cell and not isinstance(cell, dict):
+        is_null = not (any(v is not None for v in cell.values()) if type(cell) is dict else cell)
+        if file is None and not is_null:
             record.problem = record.problem or f'its "{column.name}" is neither a file nor a path'
         return file
 

@@ -5,7 +5,7 @@ import inspect
 import operator
 import time
 import typing
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, overload
 
@@ -13,15 +13,16 @@ from pydantic import Field, create_model
 
 from ...storage import cells
 from ...storage.digests import digest_files
-from ...storage.inputs.in_memory import is_in_memory
 from ...storage.inputs.table import Table
 from .. import Input, InputError, JobError, Note, Outcome, Record, Rejection
 from ..contract.calls import Answers, BulkCall, CallingTask
 from ..contract.task import Cells
 from ..reading import ReadsImages
 from .base import RowTask
+from .numbers import DecimalMark
 from .parameters import REQUIRED, Parameter, parameter_of
-from .returns import returned_columns
+from .returned import as_it_is_now, drained, one_for_each, row_of
+from .returned_columns import returned_columns
 
 _ASYNC_CONCURRENCY = 8
 _NOT_A_MODEL = "a name, and no files to pin"
@@ -168,7 +169,9 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
         try:
             started = self._bound(*arguments)
             returned = (
-                [row async for row in started] if inspect.isasyncgen(started) else await started
+                [as_it_is_now(row) async for row in started]
+                if inspect.isasyncgen(started)
+                else await started
             )
         except Drop as drop:
             returned = drop
@@ -179,21 +182,7 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
             return [self._answer(records[0], returned)]
         if isinstance(returned, Drop):
             raise JobError(f"{self.name} gave one Drop for a batch. Put it in its row's place.")
-        if is_in_memory(returned) and hasattr(returned, "columns"):
-            returned = _rows_of(returned)
-        columns = returned if isinstance(returned, Mapping) else {"": returned}
-        for name, column in columns.items():
-            is_sized = hasattr(column, "__len__") and not isinstance(column, str | bytes | Mapping)
-            if not is_sized or len(column) != len(records):
-                what = f"{len(column)} values" if is_sized else f"a {type(column).__name__}"
-                raise JobError(
-                    f"{self.name} gave {what}{name and f' as {name!r}'} for {len(records)} rows. "
-                    "Return a list with one dict for each row, or a dict of such lists."
-                )
-        if isinstance(returned, Mapping):
-            by_row = zip(*returned.values(), strict=True) if returned else [()] * len(records)
-            returned = [dict(zip(returned, row, strict=True)) for row in by_row]
-        return list(map(self._answer, records, returned))
+        return list(map(self._answer, records, one_for_each(returned, len(records), self.name)))
 
     def _answer(self, record: Record, returned: Any) -> list[Outcome]:
         outcomes: list[Outcome]
@@ -201,9 +190,9 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
             outcomes = self.outcomes(record, returned)
         elif isinstance(returned, Drop) or (type(returned) is list and not returned):
             outcomes = self.dropped(record, str(returned or "it gave no rows"))
-        elif (row := _row_of(returned)) is not None:
+        elif (row := row_of(returned)) is not None:
             outcomes = self.outcomes(record, row)
-        elif type(returned) is list and None not in (rows := list(map(_row_of, returned))):
+        elif type(returned) is list and None not in (rows := list(map(row_of, returned))):
             outcomes = self.outcomes(record, typing.cast(list[Cells], rows))
         else:
             advice = 'Return a dict of new columns, or Drop("why") to leave the row out'
@@ -214,33 +203,15 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
 
 def _drained(rows: Iterator[Any], records: list[Record]) -> Any:
     """The rows that a function yields. It may return a Drop, or rows if it has yielded none."""
-    made = []
-    try:
-        while True:
-            made.append(next(rows))
-    except StopIteration as end:
-        last = end.value
+    made, last = drained(rows)
     if last is None:
         return made
-    is_rows = type(last) is list or _row_of(last) is not None
+    is_rows = type(last) is list or row_of(last) is not None
     if isinstance(last, Drop) or (is_rows and not made):
         return last
     for record in records:
         record.decoded[1].append(f"its returned {type(last).__name__} is ignored. Yield every row")
     return made
-
-
-def _row_of(returned: Any) -> Cells | None:
-    return dict(returned) if isinstance(returned, Mapping) else cells.fields_of(returned)
-
-
-def _rows_of(table: Any) -> list[Cells]:
-    """Of a DataFrame or an Arrow table."""
-    import pyarrow
-
-    if hasattr(table, "reset_index"):  # Its index would be one more column.
-        table = table.reset_index(drop=True)
-    return pyarrow.table(table).to_pylist()
 
 
 @overload
@@ -310,6 +281,12 @@ def _make_task(
     has_images = any(parameter.media == "image" for parameter in parameters)
     bases = (FunctionTask, ReadsImages) if has_images else (FunctionTask,)
     fields = _column_flags(parameters)
+    if any(parameter.is_number for parameter in parameters):
+        about = "How to read 1,200 and 1.200 in text. By default, a doubtful number fails its row."
+        fields["decimal_mark"] = (
+            Annotated[DecimalMark | None, Input],
+            Field(None, description=about),
+        )
     for option in options | load_options:
         if option in fields or any(option in b.model_fields or hasattr(b, option) for b in bases):
             raise InputError(f'{title} has an option "{option}", which batchmill uses. Rename it.')

@@ -46,6 +46,10 @@ class Parameter:
     def names_a_file(self) -> bool:
         return self.kind in ("image", "audio", Path)
 
+    @property
+    def is_number(self) -> bool:
+        return self.kind in (int, float, Decimal)
+
     def takes_as_they_are(self, stored: Iterable[Any]) -> bool:
         """Whether `argument` would give each of these cells unchanged."""
         kinds = set(map(type, stored))

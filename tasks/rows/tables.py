@@ -21,6 +21,7 @@ from ...storage.formats.column_types import (
     common_types,
     for_arrow,
     pack_types,
+    stored_type,
 )
 from ...storage.formats.parquet import parquet_bytes
 from ...storage.formats.tables import as_text, packed_as_named, table_bytes
@@ -64,6 +65,8 @@ def write_table(
             ):
                 made[column] = results.types[column].holding(_type_of(types[column]))
         metadata = _without_columns((schema and schema.metadata) or {}, made)
+        earlier = {name: kind for name, kind in types.items() if name not in made}
+        metadata = _with_features(metadata, earlier | results.types)
         chunks = _parquet(frames, types | made, metadata, lambda: {_LAYOUT: members.layout})
         yield from packed_as_named(name, chunks)
 
@@ -83,8 +86,9 @@ def write_shard(members: Members, text_columns: Collection[str]) -> Iterator[byt
         types = {"id": pyarrow.string()} | {name: common[name] for name in own | common}
         members.layout = _layout_of(results, "parquet", results.keys())
         frames = results.beside(None, "id")
+        metadata = _with_features({}, results.types)
         yield from _parquet(
-            frames, types, {}, lambda: {_LAYOUT: members.layout, LABEL: members.label()}
+            frames, types, metadata, lambda: {_LAYOUT: members.layout, LABEL: members.label()}
         )
 
 
@@ -111,7 +115,7 @@ def _input_types(table: Table, columns: Sequence[Column]) -> dict[str, Any]:
             elif isinstance(column, list):
                 if not isinstance(found[name], ColumnType):  # A step has replaced it further down.
                     found[name] = ColumnType()
-                found[name].observe(for_arrow(column))
+                found[name].observe(column)
             else:
                 found.setdefault(name, declared.get(name, column.type))
     wanted = {column.name: pyarrow.string() for column in columns if column.required}
@@ -134,6 +138,17 @@ def _without_columns(metadata: Mapping[bytes, bytes], made: Collection[str]) -> 
     return kept
 
 
+def _with_features(metadata: dict[bytes, bytes], types: Mapping[str, Any]) -> dict[bytes, bytes]:
+    """So that `datasets` decodes the columns of images."""
+    found = {name: kind.feature for name, kind in types.items() if getattr(kind, "feature", None)}
+    if not found:
+        return metadata
+    about = json.loads(metadata.get(b"huggingface", b"{}"))
+    info = about.setdefault("info", {})
+    info["features"] = (info.get("features") or {}) | found
+    return metadata | {b"huggingface": json.dumps(about).encode()}
+
+
 def _rows(frames: Iterator[Frame], header: list[str]) -> Iterator[list[tuple[str, Any]]]:
     for frame in frames:
         empty = [None] * length_of(frame)
@@ -149,7 +164,7 @@ def _parquet(
 ) -> Iterator[bytes]:
     """Each of the `types` is an Arrow type, or has one."""
     fields = [
-        kind if isinstance(kind, pyarrow.Field) else (name, _type_of(kind))
+        kind if isinstance(kind, pyarrow.Field) else (name, stored_type(_type_of(kind)))
         for name, kind in types.items()
     ]
     schema = pyarrow.schema(fields, dict(metadata))
@@ -170,10 +185,16 @@ def _array(frame: Frame, field: Any, kind: Any) -> Any:
         return pyarrow.nulls(length_of(frame), field.type)
     try:
         if isinstance(kind, ColumnType):
-            return kind.array(for_arrow(as_list(column)), as_text)
+            return kind.array(as_list(column), as_text)
         if isinstance(column, list):
             return pyarrow.array(for_arrow(column), field.type)
         return column.cast(field.type)
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f'the column "{field.name}" has half a surrogate pair, which Parquet cannot hold: '
+            f"{error.object[max(error.start - 30, 0) : error.end]!a}. Mend that cell, or name a "
+            ".jsonl output"
+        ) from error
     except (pyarrow.ArrowException, OverflowError) as error:
         raise TypeClash(field.name, f"not all its values fit {field.type} ({error})") from error
 

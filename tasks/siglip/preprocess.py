@@ -65,7 +65,7 @@ class SiglipPreprocess(ReadsImages):
     full_names: Annotated[bool, Input] = False
     """Name a.1.jpg's tensor a.1.jpg.bin, not a.bin."""
     raw_pixels: bool = False
-    """Ignore EXIF rotation, and let 16-bit images turn white."""
+    """Ignore EXIF rotation and transparency, and let 16-bit images turn white."""
     fast_resize: bool = False
     """Resize with SIMD. A value may then be off by 2 of its 255 levels."""
     encoding: Encoding = None
@@ -189,8 +189,8 @@ class SiglipPreprocess(ReadsImages):
         """The script's tensor is wrong for an image that needs a correction, so each is opened."""
         if not record.files or file.stat().st_size != self.expected_bytes(record):
             return False
-        _, corrections, doubts = open_rgb(record.path, raw=self.raw_pixels)
-        return not (corrections or (doubts and (self.background or self.stretch_levels)))
+        ours, as_stored = self._open(record).image, open_rgb(record.path, raw=True).image
+        return (ours.size, ours.tobytes()) == (as_stored.size, as_stored.tobytes())
 
     def expected_bytes(self, record: Record, /) -> int | None:
         if not record.files:

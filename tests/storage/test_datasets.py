@@ -555,3 +555,17 @@ def test_what_the_hub_lacks_is_refused(mill, hub, name, words):
 def test_a_name_that_is_no_dataset_is_refused_as_it_is_parsed(name):
     with pytest.raises(InputError, match="hf://datasets/owner/name"):
         to_path(name).at(None)
+
+
+def test_a_part_of_a_dataset_in_the_cache_is_not_taken_for_the_whole(mill, hub):
+    commit = hub.commit({f"{n}.csv": b"text\nrow %d\n" % n for n in range(2)})
+    cached = Path("hub/hub", f"datasets--{NAME.replace('/', '--')}", "snapshots", commit)
+    cached.mkdir(parents=True)
+    (cached / "0.csv").write_bytes(hub.commits[commit]["0.csv"])
+    Path("same.py").write_text("from batchmill.tasks import task\nsame = task(lambda text: {})\n")
+    arguments = ["run", "same.py:same", "--input", f"hf://datasets/{NAME}@{commit}"]
+    arguments += ["--output", "out.csv", "--workers", 0]
+    hub.is_down = True
+    assert "The hub did not give" in mill.refuses(*arguments)
+    hub.is_down = False
+    assert mill.json(*arguments)["done"] == 2

@@ -165,6 +165,8 @@ def test_images_that_turn_black_are_counted_and_flags_bring_them_out(mill):
         note.rpartition("(")[2].split()[0]: sorted(keys) for note, keys in results.examples.items()
     }
     assert (found["--background"], found["--stretch-levels"]) == (["drawing"], ["floats", "twelve"])
+    assert (mill.output / "drawing.bin").read_bytes() == (mill.output / "opaque.bin").read_bytes()
+    preprocess(mill, background="stored")
     assert (mill.output / "drawing.bin").read_bytes() == expected(drawing)
     assert not preprocess(mill, background="white", stretch_levels=True).results().notes
     tensors = [file.read_bytes() for file in mill.output.iterdir()]

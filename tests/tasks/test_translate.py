@@ -346,3 +346,27 @@ def test_the_benchmark_saves_and_shows_its_comparison(mill, converted):
     assert saved["converted"]["size_mb"] < saved["source"]["size_mb"] / 3
     shown = mill("wait").out
     assert "sentences/s" in shown and "Das Haus ist klein." in shown
+
+
+def test_a_marian_model_with_several_targets_needs_one_named(mill, captions, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(mill.folder / "cache"))
+    texts = list(captions.values())
+    folder, model, tokenizer = tiny_translators.build("marian for several", mill.folder, texts)
+    (mill.folder / "in.txt").write_text("\n".join(texts))
+    options = {"model": str(folder), "input": mill.folder / "in.txt", "quantization": "float32"}
+    options |= {"max_output_tokens": 6, "allow_cut": True, "beam_size": 1, "split_sentences": False}
+
+    def translated(name, **languages):
+        task = Translate(**options, **languages, output=mill.folder / name)
+        why = api.run(task, workers=0).outcome.why
+        return why or task.output.read_text().splitlines()
+
+    def generated(code):
+        limits = {"forced_eos_token_id": None, "max_new_tokens": 6}
+        inputs = (tokenizer(f"{code} {text}", return_tensors="pt") for text in texts)
+        outputs = (model.generate(**each, **limits)[0] for each in inputs)
+        return [tokenizer.decode(ids, skip_special_tokens=True) for ids in outputs]
+
+    assert "needs --target-lang, such as fra, spa" in translated("none.txt")
+    assert translated("fra.txt", target_lang="fra") == generated(">>fra<<") != generated(">>spa<<")
+    assert translated("spa.txt", prefix=">>spa<< ") == generated(">>spa<<")

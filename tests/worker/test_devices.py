@@ -1,12 +1,15 @@
 """Finding GPUs, and a GPU that cannot be used. A script stands in for nvidia-smi."""
 
 import os
+import weakref
 
 import ctranslate2
 import pytest
 import tiny_translators
 from services import wait_until
 
+from batchmill import api
+from batchmill.tasks import task
 from batchmill.tasks.ct2 import translator
 from batchmill.tasks.ct2.translate import Translate
 from batchmill.tasks.models.devices import visible_gpus
@@ -27,9 +30,11 @@ GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-b)"""
         (SLICED, 0, ["MIG-1", "MIG-2", "GPU-b"]),
         (ONE_LOST, 255, ["GPU-b"]),
         ("Failed to initialize NVML: Driver/library version mismatch", 18, ["0"]),
+        ("Failed to initialize NVML: Unknown Error", 255, ["0"]),
+        ("NVIDIA-SMI has failed because it could not communicate with the driver.", 9, ["0"]),
         ("No devices found.", 6, []),
     ],
-    ids=["slices", "one lost", "broken driver", "none"],
+    ids=["slices", "one lost", "broken driver", "lost", "no driver", "none"],
 )
 def test_gpus_and_their_slices_are_found(tmp_path, monkeypatch, listing, code, gpus):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\nexit {code}\n")
@@ -59,6 +64,55 @@ def test_a_record_is_still_blamed_for_an_assert_or_for_words_in_its_text():
     with pytest.raises(ProcessBroken):
         charge(RuntimeError("CUDA error: device-side assert triggered"), debug=False)
     assert isinstance(charge(ValueError("bad text: my GPU is lost"), debug=False), Raised)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA failure 700: an illegal memory access was encountered ; GPU=0",
+        "cudaErrorIllegalAddress: an illegal memory access was encountered",
+        "INTERNAL: Failed to launch CUDA kernel: CUDA_ERROR_ILLEGAL_ADDRESS",
+        "Triton Error [CUDA]: an illegal memory access was encountered",
+    ],
+    ids=["onnxruntime", "CuPy", "JAX", "Triton"],
+)
+def test_a_sticky_error_of_any_library_replaces_the_child(message):
+    with pytest.raises(ProcessBroken):
+        charge(RuntimeError(message), debug=False)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "parallel_for failed: cudaErrorInvalidDevice: invalid device ordinal",
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":995',
+        "RESOURCE_EXHAUSTED: CUDA_ERROR_OUT_OF_MEMORY",
+    ],
+    ids=["CTranslate2", "MIG", "JAX"],
+)
+def test_a_function_learns_a_smaller_batch_and_other_models_make_room(mill, message):
+    sizes, loaded = [], weakref.WeakSet()
+
+    class Model:
+        def __init__(self):
+            loaded.add(self)
+
+    @task(load=Model)
+    def first(model, text):
+        return {"n": len(text)}
+
+    @task(load=Model, batch_size=32)
+    def hungry(model, n):
+        sizes.append(len(n))
+        if len(n) > 8 or len(loaded) > 1:
+            raise RuntimeError(message)
+        return {"twice": [2 * each for each in n]}
+
+    (mill.folder / "in.csv").write_text("text\n" + "abc\n" * 500)
+    before = first(input=mill.folder / "in.csv", output=mill.folder / "1.parquet")
+    job = api.run(hungry(input=before, output=mill.folder / "2.parquet"), workers=0)
+    assert job.to_arrow()["twice"].to_pylist() == [6] * 500
+    assert max(sizes[20:]) == 8
 
 
 def test_a_job_outlasts_a_lost_gpu_with_no_record_charged(sqlite_cluster):

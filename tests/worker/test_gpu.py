@@ -12,12 +12,13 @@ import tiny_translators
 import torch
 import transformers
 from harness import TOYS
-from PIL import Image
 
 from batchmill import api
+from batchmill.storage.inputs.audio import wav_of
 from batchmill.tasks.ct2.translate import Translate
 from batchmill.tasks.encoders.embed import Embed
 from batchmill.tasks.encoders.t5 import T5Encode
+from batchmill.tasks.speech.transcribe import Transcribe
 
 LOOK_UP = f"{TOYS.with_name('gpu_tasks.py')}:LookUp"
 
@@ -73,6 +74,8 @@ def test_embed_matches_transformers_on_texts(mill, captions, device):
 
 
 def test_embed_matches_transformers_on_images(mill, device):
+    from PIL import Image  # The other tests run without it.
+
     folder = random_models.clip(mill.folder / "model", tiny=True)
     files = make_samples.images(mill.folder / "images", 12)
     task = Embed(input=[files[0].parent], output=mill.output, model=str(folder), device=device)
@@ -108,6 +111,23 @@ def test_translate_matches_generate_and_is_current_on_any_device(
     if (family, device) != ("t5", "cpu"):
         assert sum(ours == theirs for ours, theirs in pairs) >= len(texts) / 4
     assert api.plan(usual.model_copy(update={"device": "auto"})).to_run == 0
+
+
+def test_transcribe_gives_in_batches_what_the_cpu_gives_for_each_clip(mill, monkeypatch, device):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(mill.folder / "cache"))
+    (folder := mill.folder / "clips").mkdir()
+    for n in range(1, 5):
+        times = np.arange(n * 16_000) / 16_000
+        (folder / f"{n}.wav").write_bytes(wav_of(np.sin(2000 * n * times**2) * times / n, 16_000))
+    options = {"input": [folder], "model": str(random_models.whisper(mill.folder / "model"))}
+
+    def texts(name, batch_size, **more):
+        task = Transcribe(**options, **more, beam_size=1, output=mill.folder / f"{name}.parquet")
+        return api.run(task, workers=0, batch_size=batch_size).to_arrow()["text"].to_pylist()
+
+    expected = texts("alone", 1, device="cpu", quantization="float32")
+    assert texts("exact", 4, device=device, quantization="float32") == expected
+    assert len(set(expected)) > 1 and any(texts("usual", 4, device=device))
 
 
 def test_an_assert_on_the_device_in_mid_job_fails_its_record_alone(mill, device):

@@ -1,6 +1,5 @@
 """An outage costs no row, a row that is always refused fails alone, and answers are saved early."""
 
-import itertools
 import math
 import random
 import threading
@@ -207,19 +206,3 @@ def test_slow_calls_hold_up_neither_other_calls_nor_the_saving_of_their_answers(
     mill("verify")
     if output == "out.csv":
         assert column() == [text.upper() for text in texts]
-
-
-def test_a_function_learns_a_smaller_batch_from_running_out_of_memory():
-    sizes = []
-
-    @task(batch_size=32)
-    def hungry(text):
-        sizes.append(len(text))
-        if len(text) > 8:
-            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return {"answer": text}
-
-    texts = write_input(1000)
-    run(hungry)
-    assert column() == texts
-    assert max(itertools.islice(sizes, 20, None)) == 8

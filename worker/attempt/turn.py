@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from ...common.errors import BatchmillError, JobError, RetryLater, describe
-from ...db import Scope, jobs, workers
+from ...db import LedgerFull, Scope, jobs, workers
 from ...db.rows import JobRow
 from ...scheduler.recovery import end_back_off
 from ...tasks.watching import remembered
@@ -56,6 +56,8 @@ class Turns:
         except JobError as error:
             _log.error("Job %d halts: %s", job.id, error)
             ledger.write(jobs.halt, job.id, describe(error))
+        except LedgerFull:
+            raise
         except Exception as error:
             tally.fault = describe(error)
             expected = isinstance(error, BatchmillError | OSError)

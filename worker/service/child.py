@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ...scheduler.task_spec import PackedClass
     from .supervisor import WorkerInfo
 
+EXIT_LEDGER_FULL = 74
 _IDLE_SECONDS = 0.05
 
 
@@ -34,7 +35,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # Until the handlers can be imported.
     gc.disable()  # Until the imports are done.
-    from ...db import jobs, progress
+    from ...db import LedgerFull, jobs, progress
     from ...db.schema import JobState
     from ...scheduler import task_secrets
     from ...scheduler.task_spec import unpack_class
@@ -69,9 +70,12 @@ def main() -> None:
         job = child.ledger.read(jobs.get, job_id) if has_work else None
         return bool(job and job.state == JobState.ACTIVE and turns.take(job, scope).records)
 
-    while not child.heartbeat.must_stop():
-        if not sum(map(take_a_turn, config.scopes)):
-            time.sleep(_IDLE_SECONDS)
+    try:
+        while not child.heartbeat.must_stop():
+            if not sum(map(take_a_turn, config.scopes)):
+                time.sleep(_IDLE_SECONDS)
+    except LedgerFull:
+        os._exit(EXIT_LEDGER_FULL)
     os._exit(0)
 
 

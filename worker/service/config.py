@@ -16,6 +16,7 @@ _OVERRIDES = ("CELERY_BROKER_URL", "CELERY_BROKER_READ_URL", "CELERY_BROKER_WRIT
 def celery_settings() -> dict[str, Any]:
     return {
         "imports": [f"{__package__}.service"],
+        "worker_consumer": f"{__package__}.consumer:Consumer",
         "broker_url": _choose_broker(),
         "broker_transport_options": transport_options(),
         "broker_connection_retry_on_startup": True,

@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 import threading
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -17,6 +18,7 @@ from . import sweeper
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
+_REPLY_SECONDS = 0.5  # For the child to tell its pool that the task has ended.
 _before_fork = threading.local()
 
 
@@ -30,6 +32,20 @@ def outlast_stop_signals(signals: tuple[int, ...] = STOP_SIGNALS) -> None:
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
     _reset_signals_after_forks()
+
+
+@contextlib.contextmanager
+def putting_off_sigterm(meanwhile: Callable[[], object]) -> Iterator[None]:
+    """Celery's handler would end a child in mid-batch. It gets the signal once that is saved."""
+    later = threading.Timer(_REPLY_SECONDS, os.kill, [os.getpid(), signal.SIGTERM])
+    received = []
+    usual = signal.signal(signal.SIGTERM, lambda *_: received.append(meanwhile()))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+        if received:
+            later.start()
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from ...db import Ledger, Scope, jobs, progress, workers, writes
 from ...scheduler import task_secrets
 from ...scheduler.task_spec import pack_class
 from ...tasks import Task
-from .child import ChildConfig
+from .child import EXIT_LEDGER_FULL, ChildConfig
 from .spawning import spawn
 from .supervisor import Supervisor
 
@@ -39,6 +39,7 @@ class LocalPool:
         with self._lock:
             for index, child in list(self._children.items()):
                 if child.poll() is not None and supervisor.has_reaped(child.pid):
+                    self._ledger.was_full |= child.returncode == EXIT_LEDGER_FULL
                     if child.returncode == 1 and child.pid not in self._died_at_work:
                         self._failed_starts += 1
                     _close(self._children.pop(index))

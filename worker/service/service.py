@@ -41,6 +41,7 @@ class _Parent:
     def __init__(self, name: str, queues: list[str], concurrency: int, broker_url: str) -> None:
         tasks = task_names()  # A mistake in BATCHMILL_TASKS shows now.
         self._ledger, self._broker = Ledger(wait=True), Broker(broker_url)
+        self._ledger.waits_for_room = True
         self._queues = queues
         self._idle_limit = number("BATCHMILL_EXIT_WHEN_IDLE")
         self._needed_at = time.monotonic()
@@ -112,6 +113,7 @@ def _start_parent(sender: str, conf: Any, options: dict[str, Any], **_: Any) -> 
 
     def stop_soon(**_: Any) -> None:
         parent.supervisor.stop_soon()
+        logging.getLogger("celery.worker.request").addFilter(_is_about_no_lost_child)
 
     def stop(**_: Any) -> None:
         parent.later_scans.close()
@@ -122,6 +124,11 @@ def _start_parent(sender: str, conf: Any, options: dict[str, Any], **_: Any) -> 
     signals.celeryd_after_setup.connect(start, weak=False)
     signals.worker_shutting_down.connect(stop_soon, weak=False)
     signals.worker_shutdown.connect(stop, weak=False)
+
+
+def _is_about_no_lost_child(record: logging.LogRecord) -> bool:
+    """A stopping worker ends the children that take long, and their batches are simply redone."""
+    return "WorkerLostError" not in record.getMessage()
 
 
 @contextlib.contextmanager
@@ -136,6 +143,7 @@ class _ChildState:
     def __init__(self) -> None:
         worker_info = WorkerInfo(**json.loads(os.environ[_INFO_VARIABLE]))
         self.child = new_child(worker_info, take_gpu(getattr(current_process(), "index", 0)))
+        self.child.ledger.waits_for_room = True
         set_up_process(self.child)
         descendants.allow_multiprocessing()
         self.threads = ThreadShare(worker_info)
@@ -170,7 +178,8 @@ def turn(ledger: str, job: int) -> dict[str, Any]:
     state.threads.apply(state.child)
     # Celery has the child ignore it, and does so after our signal for the child's start.
     descendants.outlast_stop_signals((signal.SIGINT,))
-    tally = state.turns.take(row, Scope())
+    with descendants.putting_off_sigterm(state.child.heartbeat.stop_soon):
+        tally = state.turns.take(row, Scope())
     if tally.records:
         try:
             state.broker.top_up(own, [row])  # At the back of the queue, so that jobs take turns.
