@@ -77,8 +77,9 @@ class TorchDevice:
 @contextlib.contextmanager
 def _with_tf32(is_allowed: bool) -> Iterator[None]:
     """By default, cuDNN rounds to tf32's 10 bits. The child's next job may be a user's own task."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    backends: list[Any] = [matmul, cudnn.conv, cudnn.rnn, torch.backends.mkldnn.matmul]  # pyright: ignore
+    settings: Any = torch.backends
+    matmul, cudnn = settings.cuda.matmul, settings.cudnn
+    backends = [matmul, cudnn.conv, cudnn.rnn, settings.mkldnn.matmul]
     before = [backend.fp32_precision for backend in backends]
     # `allow_tf32` sets both of torch's interfaces, but raises when it is read after the newer.
     matmul.allow_tf32 = cudnn.allow_tf32 = is_allowed

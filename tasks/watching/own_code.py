@@ -20,9 +20,17 @@ _packages: set[str] = set()
 def library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders += [*site.getsitepackages(), site.getusersitepackages()]
+    folders += [each for entry in {*sys.path} - {*folders} for each in _installed_in(Path(entry))]
     package = Path(__file__).parents[2]
     folders += [str(package / layer) for layer in LAYERS]
     return tuple({f"{form(each)}/" for each in folders for form in (str, os.path.realpath)})
+
+
+def _installed_in(folder: Path) -> set[str]:
+    """The packages that an installer has put on the path, as `pip --target` and Spack do."""
+    listings = (record.read_text() for record in folder.glob("*.dist-info/RECORD"))
+    names = {line.partition("/")[0] for listing in listings for line in listing.splitlines()}
+    return {str(folder.absolute() / name) for name in names - {"", ".."}}
 
 
 def count_as_own(module: str) -> None:
