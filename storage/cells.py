@@ -27,6 +27,7 @@ _U, _DOLLAR = b"u$"
 _AS_THEY_ARE = {str, bool, type(None)}
 _NULLS = ("NAType", "NaTType", "MaskedConstant")  # Null types of pandas and NumPy.
 _NANOSECONDS = re.compile(r"\.\d{9}")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _INT64 = range(-(1 << 63), 1 << 63)
 _ONLY_PLAIN = (
     orjson.OPT_PASSTHROUGH_DATETIME
@@ -153,7 +154,7 @@ def _rare_to_json(value: Any) -> Any:
         tensor = value.detach().cpu()
         return to_json((tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy())
     if hasattr(value, "getbands"):  # An image, which is stored as `datasets` stores it.
-        value.save(content := io.BytesIO(), "PNG")
+        value.save(content := io.BytesIO(), "PNG" if value.mode in _PNG_MODES else "TIFF")
         return to_json({"bytes": content.getvalue(), "path": None})
     if (fields := fields_of(value)) is not None:
         return to_json(fields)

@@ -63,7 +63,8 @@ class Refused:
 
     @property
     def summary(self) -> str:
-        return self.error.partition("\n")[0][:300].rstrip(".")
+        line, reason = self.error.partition("\n")[0][:300].rstrip("."), self.refusal.reason
+        return line if reason.removeprefix("HTTP ") in line else f"{reason}; {line}"
 
 
 @dataclass(slots=True)

@@ -86,8 +86,8 @@ def open_audio(file: Path, rate: int = DEFAULT_RATE) -> Audio:
         raise InputError(f"{file} ends {missing:.1f} s too early. Copy it again")
     if content.startswith(b"OggS") and not _ends_with_a_whole_page(content):
         raise InputError(f"{file} ends too early. Copy it again")
-    if content.startswith(b"RIFF") and content.startswith(b"RIFF", _end_of_riff(content)):
-        raise InputError(f"{file} is several WAV files in one. Join them with an audio tool")
+    if kind := _joined_kind(content):
+        raise InputError(f"{file} is several {kind} files in one. Join them with an audio tool")
     if not np.isfinite(audio.samples.sum(dtype=np.float64)):
         raise InputError(f"{file} has samples that are not numbers. Export it again")
     return audio
@@ -244,8 +244,17 @@ def _ends_with_a_whole_page(ogg: bytes) -> bool:
     return at <= len(ogg)
 
 
-def _end_of_riff(content: bytes) -> int:
-    return 8 + int.from_bytes(content[4:8], "little")
+def _joined_kind(content: bytes) -> str | None:
+    """Of these formats, FFmpeg would read only the first of the files that `cat` has joined."""
+    if (magic := content[:4]) in (b"RIFF", b"FORM"):
+        size = int.from_bytes(content[4:8], "little" if magic == b"RIFF" else "big")
+        is_joined = content.startswith(magic, 8 + size)
+        return ("WAV" if magic == b"RIFF" else "AIFF") if is_joined else None
+    boxes, at = [], 0
+    while content[4:8] == b"ftyp" and (size := int.from_bytes(content[at : at + 4])) >= 8:
+        boxes.append(content[at + 4 : at + 8])
+        at += size
+    return "MP4" if boxes.count(b"moov") > 1 else None
 
 
 def _seconds_in_header(content: bytes) -> float:

@@ -104,6 +104,8 @@ def open_rgb(
         if not raw and (turn := _UPRIGHTING.get(_orientation(image))):
             image = image.transpose(Image.Transpose[turn])
             corrections.append("images turned upright by their EXIF")
+        is_wanted = background != STORED and (background or not raw) and image.has_transparency_data
+        alpha = image.convert("RGBA").getchannel("A") if is_wanted else None
         if image.mode.startswith(("I", "F")) or (was_narrowed and image.mode == "RGB"):
             values = np.asarray(image)
             if stretch:
@@ -114,10 +116,9 @@ def open_rgb(
                     corrections.append("images scaled from 16 bits to 8")
                 if _loses_its_levels(values, np.asarray(image)):
                     doubts.append(_FLAT)
-        is_wanted = background != STORED and (background or not raw) and image.has_transparency_data
-        if is_wanted and _is_see_through(with_alpha := image.convert("RGBA")):
-            image = Image.new("RGB", image.size, background or "white")
-            image.paste(with_alpha, mask=with_alpha)
+        if alpha and np.asarray(alpha).min() < 255:
+            drawing, image = image, Image.new("RGB", image.size, background or "white")
+            image.paste(drawing.convert("RGB"), mask=alpha)
             doubts += [] if background else [_ON_WHITE]
         return Opened(image if image.mode == "RGB" else image.convert("RGB"), corrections, doubts)
     except Image.UnidentifiedImageError as error:
@@ -160,7 +161,3 @@ def _stretched(values: np.ndarray) -> np.ndarray:
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
     scaled = (np.nan_to_num(values.astype(np.float64), nan=low).clip(low, high) - low) * 255
     return np.rint(scaled / ((high - low) or 1)).astype(np.uint8)
-
-
-def _is_see_through(image: "Image") -> bool:
-    return bool(np.asarray(image.getchannel("A")).min() < 255)

@@ -117,7 +117,12 @@ def length_of(frame: Frame) -> int:
 
 
 def as_list(column: Any) -> list[Any]:
-    return column if isinstance(column, list) else python_cells(column)
+    if isinstance(column, list):
+        return column
+    if column.type == "time64[ns]":  # Python's times of day end at microseconds.
+        pairs = zip(column.to_pylist(), column.cast("string").to_pylist(), strict=True)
+        return [text if text and not text.endswith("000") else time for time, text in pairs]
+    return python_cells(column)
 
 
 def taken(frame: Frame, indexes: Any) -> Frame:

@@ -49,6 +49,8 @@ from .plain import plain_records
 
 _AS_THEY_ARE = {str, bool, type(None)}
 _DROPPED = "rows dropped ("
+_Numbers = dict[int, NumberColumn]
+"""By the places of their cells."""
 
 
 def drop_reason(notes: Iterable[str]) -> str | None:
@@ -66,8 +68,7 @@ class _Shape(NamedTuple):
     has_lines: bool
     has_ids: bool
     source_id: int | None
-    numbers: dict[int, NumberColumn]
-    """By the places of their cells."""
+    numbers: _Numbers
 
 
 class RowTask(ReadsTables):
@@ -132,18 +133,21 @@ class RowTask(ReadsTables):
     def sources(self) -> Iterable[Source]:
         self._check_output()
         table = self.open_input()
+        numbers = self._number_columns(table)
         if self.form == "table":
             table.arrow_schema()  # Files that do not fit together are refused now.
             if len({part.format == "files" for part in table.parts}) > 1:
                 raise InputError("--input has both tables and other files. Give only one kind.")
             name = table.name if len(self.input) == 1 else ", ".join(map(str, self.input))
-            return [self._source(table, name, gathered_into=self._output.name, on_clash=None)]
+            return [
+                self._source(table, name, numbers, gathered_into=self._output.name, on_clash=None)
+            ]
         fields: dict[str, Any] = {"numbered": True}
         if self.form == "shards":
             schema = {"format": "parquet", "--keep-columns": list(self.keep_columns)}
             fields |= {"gathered_into": "part-{}.parquet", "shard_size": self.shard_size}
             fields |= {"schema": lambda _: schema}
-        return [self._source(part, part.name, **fields) for part in table.parts]
+        return [self._source(part, part.name, numbers, **fields) for part in table.parts]
 
     def _check_output(self) -> None:
         output = self._output
@@ -165,9 +169,9 @@ class RowTask(ReadsTables):
         if self.keep_columns and self.form == "files":
             raise InputError("--keep-columns needs shards. Name a folder as --output.")
 
-    def _source(self, table: Table, name: str, **fields: Any) -> Source:
+    def _source(self, table: Table, name: str, numbers: _Numbers, **fields: Any) -> Source:
         columns = self._columns(table)
-        read = functools.partial(self._records, table, columns)
+        read = functools.partial(self._records, table, columns, numbers)
         if self.form == "table":
             fields["read_many"] = functools.partial(read, many=True)
         return Source.of_table(table, columns, read, name=name, **fields)
@@ -194,7 +198,9 @@ class RowTask(ReadsTables):
         id_ = Column(self.id_column or "id", "--id-column", bool(self.id_column), is_id=True)
         return [*columns, id_]
 
-    def _records(self, table: Table, columns: list[Column], *, many: bool = False) -> Iterator[Any]:
+    def _records(
+        self, table: Table, columns: list[Column], numbers: _Numbers, *, many: bool = False
+    ) -> Iterator[Any]:
         parameters, number = self.parameters(table), 0
         files = [index for index, parameter in enumerate(parameters) if parameter.names_a_file]
         for part in table.parts:
@@ -204,7 +210,6 @@ class RowTask(ReadsTables):
                 or holds_all([Column(columns[-1].name.partition(".")[0])], part.header(columns))
             )
             source_id = self._place_for_source_id(part, columns)
-            numbers = self._number_columns(part, columns, parameters)
             shape = _Shape(part, columns, files, has_lines, has_ids, source_id, numbers)
             if not many or files or has_lines or part.format in ("files", "tar"):
                 for row in part.rows(columns):
@@ -226,16 +231,14 @@ class RowTask(ReadsTables):
     def _decimal_mark(self) -> Any:
         return getattr(self, "decimal_mark", None)
 
-    def _number_columns(
-        self, table: Table, columns: list[Column], parameters: Sequence[Parameter]
-    ) -> dict[int, NumberColumn]:
+    def _number_columns(self, table: Table) -> _Numbers:
         def cells_at(place: int) -> Iterator[Any]:
-            return (row.values[place] for row in table.rows(columns))
+            return (row.values[place] for row in table.rows(self._columns(table)))
 
         return {
-            n: NumberColumn(columns[n].name, self._decimal_mark, functools.partial(cells_at, n))
-            for n, parameter in enumerate(parameters)
-            if parameter.is_number
+            n: NumberColumn(each.name, self._decimal_mark, functools.partial(cells_at, n))
+            for n, each in enumerate(self.parameters(table))
+            if each.is_number
         }
 
     def _records_in(

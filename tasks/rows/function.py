@@ -182,7 +182,8 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
             return [self._answer(records[0], returned)]
         if isinstance(returned, Drop):
             raise JobError(f"{self.name} gave one Drop for a batch. Put it in its row's place.")
-        return list(map(self._answer, records, one_for_each(returned, len(records), self.name)))
+        given = list(map(list, zip(*(record.decoded[0] for record in records), strict=True)))
+        return list(map(self._answer, records, one_for_each(returned, given, self.name)))
 
     def _answer(self, record: Record, returned: Any) -> list[Outcome]:
         outcomes: list[Outcome]

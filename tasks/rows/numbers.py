@@ -1,7 +1,6 @@
 """Numbers as spreadsheets save them, with a decimal comma or with groups of thousands."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -10,7 +9,6 @@ from .. import InputError
 
 DecimalMark = Literal["point", "comma"]
 
-_SAMPLED_ROWS = 1000
 _SPACES = " '\u2019\u00a0\u202f"
 
 
@@ -71,9 +69,9 @@ class NumberColumn:
 
     @property
     def _has_decimal_commas(self) -> bool:
-        return self._has_met_decimal_comma or self._begins_with_commas
+        return self._has_met_decimal_comma or self._has_decimal_comma_anywhere
 
     @functools.cached_property
-    def _begins_with_commas(self) -> bool:
-        texts = (str(cell).strip() for cell in itertools.islice(self._cells(), _SAMPLED_ROWS))
+    def _has_decimal_comma_anywhere(self) -> bool:
+        texts = (str(cell).strip() for cell in self._cells() if type(cell) is str and "," in cell)
         return any(_WITH_COMMA.fullmatch(t) and not _WITH_POINT.fullmatch(t) for t in texts)

@@ -1,5 +1,6 @@
 """From what a function returns or yields, to rows."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -39,9 +40,10 @@ def drained(rows: Iterator[Any]) -> tuple[list[Any], Any]:
         return made, end.value
 
 
-def one_for_each(returned: Any, count: int, task_name: str) -> Any:
-    """The results of a function that takes `count` rows at once, in the order of those rows."""
-    _require_in_order(returned, count, task_name)
+def one_for_each(returned: Any, given: list[list[Any]], task_name: str) -> Any:
+    """The results of a function that was `given` some columns, in the order of their rows."""
+    count = len(given[0])
+    _require_in_order(returned, given, task_name)
     if is_in_memory(returned) and hasattr(returned, "columns"):
         returned = _rows_of(returned)
     columns = returned if isinstance(returned, Mapping) else {"": returned}
@@ -53,21 +55,25 @@ def one_for_each(returned: Any, count: int, task_name: str) -> Any:
                 f"{task_name} gave {what}{name and f' as {name!r}'} for {count} rows. "
                 "Return a list with one dict for each row, or a dict of such lists."
             )
-        _require_in_order(column, count, task_name)
+        _require_in_order(column, given, task_name)
     if not isinstance(returned, Mapping):
         return returned
     by_row = zip(*returned.values(), strict=True) if returned else [()] * count
     return [dict(zip(returned, row, strict=True)) for row in by_row]
 
 
-def _require_in_order(result: Any, count: int, task_name: str) -> None:
+def _require_in_order(result: Any, given: list[list[Any]], task_name: str) -> None:
     """A shuffled index may name the input's rows, or by chance those of a table of labels."""
-    index = result.index.tolist() if hasattr(result, "sort_index") else []
-    if index != (in_order := list(range(count))) and set(index) == set(in_order):
+    if not hasattr(result, "sort_index"):
+        return
+    index, count = result.index.tolist(), len(given[0])
+    plain = (column for column in given if _IMMUTABLE.issuperset(map(type, column)))
+    orders = [list(range(count)), list(range(1, count + 1)), *plain]
+    if index not in orders and Counter(index) in map(Counter, orders):
         raise JobError(
-            f"{task_name} gave a {type(result).__name__} whose index is out of order, as after "
-            "sorting. End with .sort_index() to match rows by that index, or with "
-            ".reset_index(drop=True) to match them by position."
+            f"{task_name} gave a {type(result).__name__} whose index is not in the order of the "
+            "rows, as after sorting or grouping. Restore that order with .sort_index() or "
+            ".reindex(), or end with .reset_index(drop=True) to match the rows by position."
         )
 
 

@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pytest
 
+from batchmill.common.errors import InputError
 from batchmill.storage.inputs.audio import open_audio, wav_of
 from batchmill.storage.inputs.media import file_in
 
@@ -57,6 +58,12 @@ def test_sound_lies_where_the_container_has_it(heard, container, codec, starts, 
 def test_joined_mp3s_of_two_rates_are_whole(heard):
     parts = [recorded("mp3", "mp3", range(3), rate=rate) for rate in (16_000, RATE)]
     assert heard(b"".join(parts)).duration == pytest.approx(6, abs=0.3)
+
+
+@pytest.mark.parametrize(("container", "codec"), [("aiff", "pcm_s16be"), ("mp4", "aac")])
+def test_joined_files_of_which_only_the_first_would_play_are_refused(heard, container, codec):
+    with pytest.raises(InputError, match="files in one"):
+        heard(2 * recorded(container, codec, [0]))
 
 
 def test_a_piece_that_was_copied_out_of_a_flac_is_not_cut_off(heard):

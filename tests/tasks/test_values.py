@@ -139,6 +139,11 @@ def test_text_formats_hold_bytes_as_base64_and_json_is_strict():
     assert [(row["score"], *row["all"]) for row in rows] == [(None, None)] * 2 + [(1.5, 1.5)]
 
 
+def test_a_time_of_day_keeps_its_nanoseconds_in_text():
+    run(words, parquet(text=["a", "b"], at=pa.array([1, 10**9], pa.time64("ns"))), "out.csv")
+    assert column("at", "out.csv") == ["00:00:00.000000001", "00:00:01"]
+
+
 def test_the_cells_of_json_that_no_function_reads_are_not_changed():
     Path("in.jsonl").write_text(
         '{"id": 2.50, "text": "x", "flags": [true], "count": "", "none": {}}\n'
@@ -195,11 +200,12 @@ def test_a_generator_may_change_what_it_has_yielded(is_async):
     assert (column("so_far"), column("sum")) == ([["p"], ["p", "q"]], [[1], [2]])
 
 
-@pytest.mark.parametrize("as_series", [False, True])
-def test_a_shuffled_index_is_refused(as_series):
+@pytest.mark.parametrize(("as_series", "is_named"), [(False, False), (True, False), (False, True)])
+def test_a_shuffled_index_is_refused(as_series, is_named):
     @task(batch_size=8)
     def ranked(text):
-        frame = pd.DataFrame({"upper": [each.upper() for each in text]}).sort_values("upper")
+        frame = pd.DataFrame({"upper": [each.upper() for each in text]}, text if is_named else None)
+        frame = frame.sort_values("upper")
         return {"upper": frame["upper"]} if as_series else frame
 
     assert "sort_index()" in run(ranked, texts("b", "c", "a"), code=2).outcome.why
@@ -211,10 +217,16 @@ def test_returned_images_are_images_in_a_dataset(output):
     @task
     def paint(text):
         image = PIL.Image.new("RGB", (3, 2), text)
-        return {"image": image, "crops": [image, image], "sound": {"bytes": b"RIFF", "path": None}}
+        return {
+            "image": image,
+            "crops": [image.convert("CMYK"), image],
+            "sound": {"bytes": b"RIFF", "path": None},
+        }
 
     (row,) = run(paint, texts("red"), output).to_dataset()
-    assert {image.getpixel((0, 0)) for image in (row["image"], *row["crops"])} == {(255, 0, 0)}
+    assert {image.convert("RGB").getpixel((0, 0)) for image in (row["image"], *row["crops"])} == {
+        (255, 0, 0)
+    }
     assert row["sound"] == {"bytes": b"RIFF", "path": None}
 
 
@@ -232,9 +244,12 @@ def test_numbers_are_read_as_spreadsheets_save_them(output):
     assert ["--decimal-mark" in failure.error for failure in job.failures()] == [True, True]
     run(priced, "in.csv", output, decimal_mark="comma")
     assert sorted(column("plain", output)) == sorted(["1200", *clear.values(), "1.200"])
-    Path("other.csv").write_text("price\n1.200\n")
-    run(priced, "other.csv", "other.parquet")
+    Path("parts").mkdir()
+    Path("parts/a.csv").write_text("price\n1.200\n")
+    run(priced, "parts", "other.parquet")
     assert column("plain", "other.parquet") == ["1.200"]
+    Path("parts/b.csv").write_text("price\n4,5\n")
+    assert run(priced, "parts", "other.parquet", code=1).outcome.failed == 1
 
 
 @pytest.mark.parametrize("name", ["in.tar", "in.tar.gz"])
