@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ...common.errors import InputError
 from ..cells import Map
 
 
@@ -19,7 +20,7 @@ def _shaped(cell: Any, kind: Any) -> Any:
         return None
     if getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor":
         stored = np.array(cell, kind.value_type.to_pandas_dtype()).reshape(kind.shape)
-        return stored.transpose(kind.permutation)
+        return stored.transpose(_axes_of(kind))
     if hasattr(kind, "item_type"):
         return Map((key, _shaped(item, kind.item_type)) for key, item in cell)
     if hasattr(kind, "value_field"):
@@ -27,3 +28,13 @@ def _shaped(cell: Any, kind: Any) -> Any:
     if hasattr(kind, "fields"):
         return {field.name: _shaped(cell[field.name], field.type) for field in kind.fields}
     return cell
+
+
+def _axes_of(kind: Any) -> list[int] | None:
+    """pyarrow writes the inverse of the order that the format defines. Often the two are equal."""
+    if (axes := kind.permutation) and axes != np.argsort(axes).tolist():
+        raise InputError(
+            f"A tensor column has its axes in the order {axes}, which programs read in different "
+            "ways. Save it again from np.ascontiguousarray(tensors)."
+        )
+    return axes

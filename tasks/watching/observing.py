@@ -15,7 +15,7 @@ from .own_code import LAYERS, is_own_namespace, library_folders
 
 _EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.putenv", "exec"}
 _WRITING = os.O_WRONLY | os.O_CREAT
-_COMPUTING = ("batchmill.worker.attempt", "batchmill.worker.helpers")
+_COMPUTING = ("batchmill.worker.attempt", "batchmill.worker.calls", "batchmill.worker.helpers")
 _LOADING = "batchmill.worker.attempt.job_context"
 _LONGEST_ARGUMENT = 1000
 _ENGINE = tuple(f"batchmill.{name}" for name in LAYERS[LAYERS.index("tasks") + 1 :])

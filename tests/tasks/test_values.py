@@ -99,11 +99,16 @@ def test_numpys_nanoseconds_and_empty_dicts_are_kept():
 @pytest.mark.parametrize("turned", [False, True])
 def test_a_tensor_column_gives_arrays_of_its_shape(turned):
     tensors = np.arange(48, dtype=np.float32).reshape(2, 2, 3, 4)
-    tensors = tensors.transpose(0, 2, 3, 1) if turned else tensors
+    tensors = tensors.transpose(0, 1, 3, 2) if turned else tensors
     given = pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)
     run(echo, parquet(cell=given), "out.jsonl")
-    expected = given.to_numpy_ndarray().tolist()
-    assert column("copy", "out.jsonl") == column("cell", "out.jsonl") == expected
+    assert column("copy", "out.jsonl") == column("cell", "out.jsonl") == tensors.tolist()
+
+
+def test_a_tensor_column_whose_order_of_axes_is_in_doubt_is_refused():
+    tensors = np.zeros((2, 2, 3, 4), np.float32).transpose(0, 2, 3, 1)
+    with pytest.raises(InputError, match="ascontiguousarray"):
+        run(echo, parquet(cell=pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)), "out.jsonl")
 
 
 @pytest.mark.parametrize(
