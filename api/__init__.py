@@ -8,28 +8,45 @@ from ..scheduler.status.audit import Audit, ManifestRow
 from ..scheduler.status.results import Failure, Results
 from ..scheduler.status.row_audit import Damage
 from ..scheduler.status.status import Status
+from ..scheduler.versions.changes import ColumnChange
+from ..scheduler.versions.results import Row
+from ..scheduler.versions.standing import Version
+from .history import Diff, diff, restore, versions
 from .job import Job, job, jobs
+from .showing import Rows, show
 from .stores import clean
 from .submit import enqueue, plan, run
+from .trial import Trial, try_sample
 
 __all__ = [
     "Audit",
     "BatchmillError",
     "Cleaning",
+    "ColumnChange",
     "Damage",
+    "Diff",
     "Failure",
     "InputError",
     "Job",
     "ManifestRow",
     "Plan",
     "Results",
+    "Row",
+    "Rows",
     "Status",
     "Stop",
+    "Trial",
+    "Version",
     "WorkerFault",
     "clean",
+    "diff",
     "enqueue",
     "job",
     "jobs",
     "plan",
+    "restore",
     "run",
+    "show",
+    "try_sample",
+    "versions",
 ]

@@ -10,15 +10,16 @@ from sqlalchemy import Connection
 from ..common.errors import InputError, ScanError, describe
 from ..common.failpoints import Failpoint
 from ..common.periodic import Periodic
-from ..db import Scope, jobs, links
+from ..db import Ledger, Scope, jobs, links
 from ..db.rows import JobRow
 from ..db.scope import PREVIEW
-from ..scheduler.chains.specs import check_later_step, make_step_specs, plan_steps
+from ..scheduler.chains.specs import StepSpecs, check_later_step, make_step_specs, plan_steps
 from ..scheduler.chains.steps import Step
 from ..scheduler.plan import Plan
 from ..scheduler.recovery import recover
 from ..scheduler.scan.scan import Scan
 from ..scheduler.settings import Settings
+from ..scheduler.versions.history import NewVersion, StepNote, note_texts_read, notes_of
 from ..tasks import Task
 from ..tasks.contract.overriding import in_order
 from ..tasks.registry import resolve_task
@@ -53,9 +54,9 @@ class SettingsArguments(TypedDict, total=False):
 
 def plan(task: TaskLike, *, ledger: LedgerLike = None, **arguments: Any) -> Plan:
     """What would run, and why. Changes nothing, and neither loads nor downloads a model."""
-    task, settings = _task_and_settings(task, arguments)
+    task, settings = task_and_settings(task, arguments)
     opened = open_ledger(ledger, create=False)
-    with _sparing_caches(task):
+    with sparing_caches(task):
         specs = make_step_specs(opened, task, settings, lambda _: None, download=False)
         return plan_steps(opened, specs)
 
@@ -75,10 +76,32 @@ def run(
     With `workers=0` the task runs in this process. With `debug` too, and an exception opens pdb.
     `helpers` is the number of processes that decode and encode for each worker child.
     """
-    task, settings = _task_and_settings(task, arguments)
-    with _sparing_caches(task):
-        submission = _Submission(task, ledger, settings, lambda _: None)
-    job = submission.job
+    task, settings = task_and_settings(task, arguments)
+    opened = open_ledger(ledger)
+    with sparing_caches(task):
+        specs = make_step_specs(opened, task, settings, lambda _: None, download=True)
+        submission = _Submission(opened, specs, notes_of(opened, specs))
+    job = _run(submission, workers, helpers, on_progress, debug=debug)
+    note_texts_read(opened, specs)
+    return job
+
+
+def run_again(
+    ledger: Ledger, specs: StepSpecs, notes: list[StepNote], on_progress: OnProgress | None
+) -> Job:
+    """Run the steps of a recorded version in this process."""
+    return _run(_Submission(ledger, specs, notes), 0, 0, on_progress, debug=False)
+
+
+def _run(
+    submission: "_Submission",
+    workers: int | None,
+    helpers: int | None,
+    on_progress: OnProgress | None,
+    *,
+    debug: bool,
+) -> Job:
+    job, settings = submission.job, submission.settings
     worker = LocalWorker(job.ledger, job.kinds, workers, helpers, debug=debug)
     # Which records a limit selects is known only once they are read.
     early = None if settings.limit else job.scope
@@ -101,10 +124,12 @@ def enqueue(
     """Record a job and call Celery workers to it. They start while its input is being read."""
     from ..scheduler.broker import Broker
 
-    task, settings = _task_and_settings(task, arguments)
-    with contextlib.closing(Broker(broker)) as redis, _sparing_caches(task):
+    task, settings = task_and_settings(task, arguments)
+    with contextlib.closing(Broker(broker)) as redis, sparing_caches(task):
         redis.check()
-        submission = _Submission(task, ledger, settings, lambda step: queue or step.queue)
+        opened = open_ledger(ledger)
+        specs = make_step_specs(opened, task, settings, lambda t: queue or t.queue, download=True)
+        submission = _Submission(opened, specs, notes_of(opened, specs))
         job = submission.job
         job.count_anew()
 
@@ -118,11 +143,11 @@ def enqueue(
     return job
 
 
-def _sparing_caches(last: Task) -> contextlib.AbstractContextManager[None]:
+def sparing_caches(last: Task) -> contextlib.AbstractContextManager[None]:
     return allowing_for_caches({type(task) for task in in_order(last)})
 
 
-def _task_and_settings(task: TaskLike, arguments: dict[str, Any]) -> tuple[Task, Settings]:
+def task_and_settings(task: TaskLike, arguments: dict[str, Any]) -> tuple[Task, Settings]:
     """A task that is named, or is still a class, takes its options from among the arguments."""
     named = resolve_task(task) if isinstance(task, str) else task
     if isinstance(named, Task):
@@ -135,19 +160,16 @@ def _task_and_settings(task: TaskLike, arguments: dict[str, Any]) -> tuple[Task,
 class _Submission:
     """All steps are checked, and then recorded at once. Their workers scan for the later ones."""
 
-    def __init__(
-        self,
-        task: Task,
-        ledger: LedgerLike,
-        settings: Settings,
-        queue_of: Callable[[Task], str | None],
-    ) -> None:
-        opened = open_ledger(ledger)
-        self._specs = make_step_specs(opened, task, settings, queue_of, download=True)
+    def __init__(self, opened: Ledger, specs: StepSpecs, notes: list[StepNote]) -> None:
+        self._specs = specs
+        self.settings = settings = [*specs.values()][-1].settings
         recover(opened)
         for step, spec in self._specs.items():
             check_later_step(opened, step, spec)
         self._scans = {s: Scan(opened, spec) for s, spec in self._specs.items() if not s.before}
+        self._versions = {step: NewVersion(opened, notes, step.output) for step in specs}
+        for version in self._versions.values():
+            version.note_displaced_rows()
         self.rows = opened.write(self._record)
         self.job = job = Job(opened, self.rows[-1])
         Failpoint.AFTER_JOB_RECORDED.reach()
@@ -167,6 +189,7 @@ class _Submission:
         for step, spec in self._specs.items():
             spec.chosen.record(db)
             rows[step] = row = jobs.submit(db, spec.fields, step.number)
+            self._versions[step].record_run(db, row.id)
             if step.before:
                 before = [rows[each].id for each in step.before]
                 links.link(db, row.id, before, spec.settings.model_dump(exclude_defaults=True))

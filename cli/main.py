@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..common.errors import BatchmillError, InputError, describe
-from . import job_commands, setup_commands, store_commands, task_commands
+from . import job_commands, setup_commands, store_commands, task_commands, version_commands
 from .terminal import warn
 
 
@@ -22,7 +22,7 @@ def batchmill() -> None:
     """
 
 
-for module in (task_commands, job_commands, store_commands, setup_commands):
+for module in (task_commands, job_commands, version_commands, store_commands, setup_commands):
     for command in module.COMMANDS:
         batchmill.add_command(command)
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from .. import api
 from ..api.job import open_ledger
+from ..common.wording import inert
 from ..db import jobs
 from ..db.status import store_bytes
 from ..scheduler.status.status import WorkerStatus, describe_worker, live_workers
 from ..scheduler.status.status_reader import statuses_of
 from .summary import status_lines
-from .terminal import inert, say, say_json
+from .terminal import say, say_json
 
 _LOOKED_AT = 200
 _AT_REST_SHOWN = 10

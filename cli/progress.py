@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..api import Status
-from ..common.wording import duration
-from .terminal import inert, rate, warn
+from ..common.wording import duration, inert
+from .terminal import rate, warn
 
 _LINE_SECONDS = 10
 _PATIENCE_SECONDS = 2

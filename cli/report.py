@@ -1,25 +1,23 @@
 """`report`: one HTML page about a job, with no script and nothing to fetch."""
 
 import collections
-import datetime
 import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
-
-from ..api import Job
+from ..api import Diff, Job
+from ..api.display import templates
+from ..api.showing import data_of
 from ..common.secrets import MASK, masked, names_a_secret
-from ..common.wording import duration
 from ..db import progress
 from ..db.rows import ClosedAttemptRow, JobRow
 from ..scheduler.status.results import by_cause
 from ..tasks.models.pins import revision_of
 from .chains import busy_rate, drawn
 from .summary import model_line
-from .terminal import inert, rate
+from .terminal import rate
 
 _BARS = 60
 _STAGES = ("load", "decode", "prepare", "process", "encode", "write")
@@ -43,19 +41,8 @@ def render(job: Job) -> str:
                 stages[stage] += seconds
         lost = attempt.seconds is None
         workers[attempt.name or "?"].update(records=attempt.done, batches=not lost, lost=lost)
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=inert,
-        trim_blocks=True,
-    )
-    environment.filters |= {
-        "duration": duration,
-        "rate": rate,
-        "moment": _moment,
-        "count": "{:,}".format,
-    }
+    environment = templates(Path(__file__).parent)
+    environment.filters["rate"] = rate
     status, results = job.status(), job.results()
     return environment.get_template("report.html").render(
         status=status,
@@ -71,8 +58,14 @@ def render(job: Job) -> str:
         more_verdicts=len(results.verdicts) - _MAX_VERDICTS,
         options={name: _shown(name, value) for name, value in row.options.items()},
         row=row,
+        data=data_of(job.ledger, row.output, job.id) if row.output else None,
         revision=revision_of,
     )
+
+
+def render_diff(output: str, found: Diff) -> str:
+    page = templates(Path(__file__).parent).get_template("diff.html")
+    return page.render(output=output, found=found)
 
 
 def _moments(job: JobRow, history: Sequence[ClosedAttemptRow]) -> dict[str, float]:
@@ -103,7 +96,3 @@ def _throughput(history: Sequence[ClosedAttemptRow]) -> Throughput | None:
         for bar in range(first, last + 1):
             rates[bar] += attempt.done / (last + 1 - first) / step
     return Throughput(rates, began, ended)
-
-
-def _moment(seconds: float) -> str:
-    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

@@ -1,4 +1,4 @@
-"""run, enqueue and plan: the commands that take a task and its options."""
+"""try, run, enqueue and plan: the commands that take a task and its options."""
 
 import dataclasses
 import time
@@ -35,7 +35,7 @@ class _ByTask(click.Group):
     """A command whose subcommands are the tasks."""
 
     def __init__(self, action: Callable[..., int]) -> None:
-        self._plain = click.command()(action)
+        self._plain = click.command(action.__name__.rstrip("_"))(action)
         super().__init__(
             self._plain.name,
             help=f"{self._plain.help}\n\nTASK is a name from `batchmill tasks`, or file.py:name. "
@@ -156,4 +156,33 @@ def plan(task: "Task", settings: Any, as_json: bool, explain: bool, ledger: str 
     return 0
 
 
-COMMANDS = [run, enqueue, plan]
+@_ByTask
+@click.option("-n", type=int, default=10, show_default=True, help="How many rows to try.")
+@click.option("--sample-seed", type=int, default=0, help="Another number draws another sample.")
+@click.option("--ids", metavar="A,B", default="", help="Try the rows with these ids.")
+@workers_flag
+@click.option("--debug", is_flag=True, help="Run in this process, and open pdb at an exception.")
+@ledger_flag
+@json_flag
+def try_(task: "Task", settings: Any, as_json: bool, ids: str, **how: Any) -> int:
+    """Compute a sample, and print it beside the output, which stays as it is."""
+    import csv
+
+    from .. import api
+    from .progress import showing_progress
+    from .row_lines import as_data, row_lines
+
+    named = next(csv.reader([ids], skipinitialspace=True), [])
+    with showing_progress(enabled=not how["debug"]) as show:
+        found = api.try_sample(task, ids=named, on_progress=show, **how, **settings)
+    if as_json:
+        say_json(as_data(found) | {"computed": found.computed, "failed": found.failed})
+    for step in () if as_json else found.steps:
+        is_news = step.computed or any(row.reason or row.published for row in step.rows)
+        if is_news or step is found.steps[-1]:
+            say(*row_lines(step.rows, is_whole=bool(named)))
+        say(step.summary())
+    return int(found.failed > 0)
+
+
+COMMANDS = [try_, run, enqueue, plan]

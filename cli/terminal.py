@@ -1,7 +1,6 @@
 """Printing. Users' text stays text: it cannot move the cursor, and is never read as markup."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,7 @@ from typing import Any
 import click
 
 from ..common.secrets import redact
-
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def inert(text: object) -> str:
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], redact(str(text)))
+from ..common.wording import inert
 
 
 def say(*lines: str, err: bool = False) -> None:

@@ -14,6 +14,8 @@ from .rows import PackRow
 from .schema import packs, roots, shards, tables
 from .sql import among
 
+TRIED = "(tried)"
+"""Names the shard that holds a folder's tried results. It has no ids, and so is never written."""
 _BLOBS = ("entries", "notes", "listing", "content")
 
 
@@ -35,7 +37,13 @@ def of_shard(db: Connection, shard_id: int) -> Sequence[PackRow]:
 
 
 def of_tables(db: Connection, table_ids: Collection[int]) -> Sequence[PackRow]:
-    return PackRow.fetch_all(db, _described().where(among(db, shards.c.table_id, table_ids)))
+    """Oldest first, but a shard's own results count before those that were only tried."""
+    found = PackRow.fetch_all(db, _described().where(among(db, shards.c.table_id, table_ids)))
+    return sorted(found, key=is_tried)
+
+
+def is_tried(pack: PackRow) -> bool:
+    return not pack.is_whole_table and TRIED in pack.path
 
 
 def entries_of(db: Connection, pack: PackRow) -> Entries | None:

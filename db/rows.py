@@ -96,6 +96,19 @@ class JobStatusRow(JobRow):
     clock: float
 
 
+class HistoryRow(TypedRow):
+    output: str
+    number: int
+    identity: str
+    recipe: str
+    job_id: int | None
+    created_at: float
+    used_at: float
+    steps: list[Any]
+    was_run: bool
+    noted: int
+
+
 class ScanRow(TypedRow):
     token: str
     job_id: int

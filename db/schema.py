@@ -177,6 +177,24 @@ observations = Table(
     Column("signature", Text, nullable=False),
 )
 
+# An output's versions, as users number them.
+history = Table(
+    "history",
+    metadata,
+    Column("output", Text, primary_key=True),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("identity", Text, nullable=False),  # Digest of the recipes along its chain.
+    Column("recipe", Text, nullable=False),
+    Column("job_id", Integer),  # The job whose records are its rows.
+    Column("created_at", Double, nullable=False),
+    Column("used_at", Double, nullable=False),
+    Column("steps", JSON, nullable=False),  # See scheduler/versions/history.py.
+    _flag("was_run"),
+    _counter("noted"),  # The rows in `listing`.
+    Column("listing", LargeBinary),  # Rows that were tried, or that its job no longer has.
+    UniqueConstraint("output", "identity"),
+)
+
 # A row stands for a scan that is not sealed.
 scans = Table(
     "scans",

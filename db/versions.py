@@ -59,6 +59,10 @@ def of_all_rows(db: Connection, key: VersionKey) -> list[Observation]:
     return list(map(Observation._make, db.execute(query)))
 
 
+def all_observed(db: Connection, key: VersionKey) -> list[Observation]:
+    return list(map(Observation._make, db.execute(select(*_FIELDS).filter_by(**key._asdict()))))
+
+
 def of_single_rows(db: Connection, key: VersionKey, after: str) -> list[Observation]:
     """The next page, which has all the observations of each of its names."""
     own = select(*_FIELDS).filter_by(**key._asdict()).where(observations.c.name > after)

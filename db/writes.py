@@ -97,6 +97,11 @@ def drop(db: Connection, job_id: int, shard_ids: Collection[int]) -> None:
     db.execute(change.where(~_has_run()))
 
 
+def drop_all(db: Connection, job_id: int) -> None:
+    """The job then computes its results, and publishes no table."""
+    db.execute(delete(writes).filter_by(job_id=job_id))
+
+
 def request(db: Connection, job_id: int, shard_ids: Collection[int], **values: Any) -> None:
     if shard_ids:
         change = update(writes).filter_by(job_id=job_id)

@@ -163,6 +163,13 @@ class StoredResults:
             own = slice(ends[index], ends[index + 1])
             yield self.sources[index], ascending[own] - self._starts[index], order[own]
 
+    def are_tried(self, numbers: np.ndarray) -> np.ndarray:
+        """Such a result must be copied to its row's shard."""
+        found = np.full(len(numbers), False)
+        for source, _, places in self.by_source(numbers):
+            found[places] = bool(source.pack and packs.is_tried(source.pack))
+        return found
+
     def entries(self, numbers: np.ndarray) -> Entries:
         """For -1, the entry is blank."""
         found = Entries.blank(len(numbers))

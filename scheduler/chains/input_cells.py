@@ -25,14 +25,16 @@ Group = tuple[Sequence[Sequence[Any]], int]
 """Some rows by column, and roughly their size in bytes."""
 
 
+def id_column_of(columns: Sequence[Column]) -> Column:
+    return as_given(next((each for each in columns if each.is_id), Column("id", is_id=True)))
+
+
 class InputCells:
     def __init__(self, origins: Origins, columns: Iterable[Column]) -> None:
         self._origins = origins
-        self.id_column = as_given(
-            next((each for each in origins.step.columns if each.is_id), Column("id", is_id=True))
-        )
+        self.id_column = id_column_of(origins.step.columns)
         self._columns = list(dict.fromkeys([self.id_column, *map(as_given, columns)]))
-        self._spool = ColumnSpool()
+        self._spool, self._reader = ColumnSpool(), ColumnReader(self._columns)
         self.digests: dict[str, str] = {}
         self.row_sizes: dict[str, int] = {}
         """By section, as the `digests` are."""
@@ -40,7 +42,7 @@ class InputCells:
         for name, sections in itertools.groupby(origins.sections.values(), lambda s: s.source):
             source = origins.step.sources[name]
             table = table_of(source)
-            groups = _Groups(self._groups_of(source, table)) if table else None
+            groups = _Groups(self._reader.groups_of(source, table)) if table else None
             for section in sections:
                 self._add(
                     section, groups.take(section.length) if groups else [self._listed(section)]
@@ -62,7 +64,17 @@ class InputCells:
         self.digests[section.name] = digest_value(digests)
         self.row_sizes[section.name] = total // max(section.length, 1)
 
-    def _groups_of(self, source: Source, table: Table) -> Iterator[Group]:
+    def _listed(self, section: Section) -> Group:
+        keys, files = (self._origins.field(section, name) for name in ("key", "files"))
+        source = self._origins.step.sources[section.source]
+        return self._reader.listed(source, section.path, keys, files)
+
+
+class ColumnReader:
+    def __init__(self, columns: list[Column]) -> None:
+        self._columns = columns
+
+    def groups_of(self, source: Source, table: Table) -> Iterator[Group]:
         lead = [] if table.format in _DECLARE_COLUMNS else list(source.columns)
         has_columns = table.has_columns(source.columns[:1])
         if not has_columns or WHOLE_ROW in self._columns:
@@ -90,16 +102,16 @@ class InputCells:
                 values = dict(zip(named, row.values[len(lead) :], strict=True))
                 yield [values.get(column, whole) for column in self._columns]
 
-    def _listed(self, section: Section) -> Group:
+    def listed(
+        self, source: Source, path: Path, keys: Sequence[Any], files: Sequence[Any]
+    ) -> Group:
         """The rows of a source that is no table, or only a listing of files."""
-        table, rows = self._origins.step.sources[section.source].table, []
+        table, rows = source.table, []
         names = table.header([])[1:] if table else ["path"]
-        for key, files in zip(
-            *(self._origins.field(section, n) for n in ("key", "files")), strict=True
-        ):
-            file = unpack_files(files)[0] if files else None
+        for key, packed in zip(keys, files, strict=True):
+            file = unpack_files(packed)[0] if packed else None
             file = file or (table.path / key if table and key else None)
-            rows.append(self._among({"id": key}, section.path, dict.fromkeys(names, file)))
+            rows.append(self._among({"id": key}, path, dict.fromkeys(names, file)))
         return list(zip(*rows, strict=True)), 0
 
     def _among(self, whole: dict[str, Any], path: Path, more: dict[str, Any]) -> list[Any]:

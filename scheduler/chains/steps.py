@@ -69,6 +69,10 @@ class Step:
         return StepTable(self.inputs[0] if self.streams else Path(), given, made, media)
 
     @property
+    def output(self) -> str:
+        return str(output_of(self.task))
+
+    @property
     def inputs(self) -> list[Path]:
         given = vars(self.task)["input"]
         return list(given) if isinstance(given, tuple | list) else [given]

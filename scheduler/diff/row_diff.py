@@ -371,7 +371,8 @@ class RowDiff:
             labels = labels_of([e.key for e in entries], [e.digest for e in entries])
             if (table.results.find(labels) < 0).any():  # Workers may have been at it since.
                 table.results.refresh()
-            is_there = table.results.find(labels) >= 0
+            numbers = table.results.find(labels)
+            is_there = (numbers >= 0) & ~table.results.are_tried(numbers)
             if has_files(run.result):
                 is_there &= table.published_labels(run.shard_id).has(labels)
             # Another input may have put its own rows in the place of these.
@@ -469,7 +470,7 @@ class RowDiff:
         labels = labels_of(keys, [finding.entry.digest for finding in findings])
         numbers = table.results.find(labels)
         notes = table.results.entries(numbers).notes
-        is_found = numbers >= 0
+        is_found = (numbers >= 0) & ~table.results.are_tried(numbers)
         is_published = np.full(len(keys), False)
         if (with_files := list(map(has_files, notes))) and (any(with_files) or not table.is_whole):
             is_published = table.published_labels(shard_id).has(labels)

@@ -23,11 +23,11 @@ from .scanner import Scanner
 class Scan:
     """Checking, beginning and running are apart, so that a chain is checked before it starts."""
 
-    def __init__(self, ledger: Ledger, spec: JobSpec) -> None:
+    def __init__(self, ledger: Ledger, spec: JobSpec, input_: Input | None = None) -> None:
         """Check that the job may start."""
         self._ledger, self._spec, self.token = ledger, spec, new_token(ledger)
         self._selection = str([spec.settings.start, spec.settings.end, spec.settings.limit])
-        self._input = Input.of(spec)
+        self._input = input_ or Input.of(spec)
         check_consent(ledger, spec, self._input)
         prepare_outputs(ledger, spec, self._input.sources.values())
         self.pruned = 0

@@ -20,6 +20,7 @@ from ...tasks import Task
 from ...tasks.models.pins import revision_of
 from ..diff.findings import output_paths
 from ..paging import pages, runs_of, with_members
+from .results import reason_dropped
 from .row_audit import REPLACED, Damage, TableAudit
 
 _HASHING_THREADS = 8
@@ -70,7 +71,7 @@ def _items(
     """Without `rows`, the records that have only a row in a table are left out."""
     sources = {row.id: row for row in ledger.read(scans.sources_of, job_id)}
     shard_paths = {write.id: write.path for write in ledger.read(writes.of_job, job_id)}
-    columns = ("key", "source_id", "shard_id", "digest", "outputs", "error", "state")
+    columns = ("key", "source_id", "shard_id", "digest", "outputs", "error", "state", "result")
     single = (
         [(r, r.key, r.digest) for r in page] for page in pages(ledger, job_id, states, *columns)
     )
@@ -103,15 +104,16 @@ def manifest(ledger: Ledger, job: JobRow) -> Iterator[ManifestRow]:
             if state not in (State.DONE, State.GONE):
                 artifact = None
             is_replaced = state == State.DONE and artifact and _is_replaced(item, job)
+            reason = reason_dropped(row.result) if state == State.DONE else None
             yield ManifestRow(
                 key=item.key,
                 path=item.path and f"{item.location}/{item.path}",
                 bytes=artifact.size if artifact else None,
                 checksum=artifact.checksum if artifact else None,
-                state="replaced" if is_replaced else state,
+                state="replaced" if is_replaced else "dropped" if reason else state,
                 adopted=bool(artifact and artifact.adopted),
                 model_revision=None if is_replaced else revision,
-                error=row.error and redact(row.error).partition("\n")[0],
+                error=(why := row.error or reason) and redact(why).partition("\n")[0],
             )
 
 

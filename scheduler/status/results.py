@@ -13,6 +13,7 @@ from ...db import Ledger, progress, runs, scans, writes
 from ...db.schema import State, Trouble
 from ...db.scope import WHOLE
 from ...tasks import Table
+from ...tasks.rows.base import DROPPED, drop_reason
 from ..paging import pages, runs_of, with_members
 
 _VARYING = re.compile(r"""  "[^"]*" | '[^']*' | \S*/\S+ | \S*\d\S*  """, re.VERBOSE)
@@ -57,6 +58,10 @@ class Cause:
 
 def differs(result: str | None) -> bool:
     return bool(result) and orjson.loads(result).get("differs", False)
+
+
+def reason_dropped(result: str | None) -> str | None:
+    return drop_reason(orjson.loads(result)["notes"]) if result and DROPPED in result else None
 
 
 def has_files(result: str | None) -> bool:

@@ -48,14 +48,14 @@ from .pieces import SOURCE_ID
 from .plain import plain_records
 
 _AS_THEY_ARE = {str, bool, type(None)}
-_DROPPED = "rows dropped ("
+DROPPED = "rows dropped ("
 _Numbers = dict[int, NumberColumn]
 """By the places of their cells."""
 
 
 def drop_reason(notes: Iterable[str]) -> str | None:
     """The reason that a function gave to `Drop`, from the notes on its record."""
-    return next((note[len(_DROPPED) : -1] for note in notes if note.startswith(_DROPPED)), None)
+    return next((note[len(DROPPED) : -1] for note in notes if note.startswith(DROPPED)), None)
 
 
 class _Shape(NamedTuple):
@@ -340,7 +340,7 @@ class RowTask(ReadsTables):
         return cells.has_array(part)
 
     def dropped(self, record: Record, reason: str) -> list[Outcome]:
-        return [*self.outcomes(record, []), Note(record, f"{_DROPPED}{reason[:200]})")]
+        return [*self.outcomes(record, []), Note(record, f"{DROPPED}{reason[:200]})")]
 
     def _as_file(self, record: Record, made: Cells | list[Cells]) -> Outcome:
         if isinstance(made, list):

@@ -54,6 +54,10 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
     def parameters(self, table: Table) -> Sequence[Parameter]:
         return self._parameters
 
+    def arguments(self) -> Sequence[Parameter]:
+        """Its `parameters`, which do not depend on the table."""
+        return self._parameters
+
     def parameter_count(self) -> int:
         return len(self._parameters)
 

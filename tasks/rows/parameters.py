@@ -25,6 +25,10 @@ from .. import InputError
 
 REQUIRED = inspect.Parameter.empty
 _PARSED = (int, float, bool, Decimal, datetime.datetime, datetime.date)
+KINDS: dict[str, Any] = {"image": "image", "audio": "audio"} | {
+    kind.__name__: kind for kind in (*_PARSED, str, bytes, Path, np.ndarray)
+}
+"""What a cell can be converted to, by name."""
 _NUMBER = re.compile(r"\s*[-+]?[\d.]+\s*")
 _BY_NAME = {"Image": "image", "Audio": "audio"}
 
@@ -63,7 +67,7 @@ class Parameter:
                 raise InputError(f'its "{self.name}" is null or empty')
             return None if self.default is REQUIRED else self.default
         if self.media:
-            file: Any = _Content(cell, self.name) if type(cell) is bytes else cell
+            file: Any = Content(cell, self.name) if type(cell) is bytes else cell
             if self.media == "audio":
                 return open_audio(file, self.rate)
             opened = open_rgb(file, **image)
@@ -94,7 +98,7 @@ class Parameter:
             ) from None
 
 
-class _Content(NamedTuple):
+class Content(NamedTuple):
     """Bytes that the step before has made."""
 
     content: bytes

@@ -7,8 +7,10 @@ import shutil
 import subprocess
 import urllib.error
 import urllib.request
+import wave
 
 import make_samples
+import PIL.Image
 import pytest
 from harness import REPOSITORY
 from playwright.sync_api import expect, sync_playwright
@@ -162,3 +164,44 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(mill, browser):
     for words in ["50\ndone", f"cannot shout {HOSTILE}", f"</table>{HOSTILE}", "process", "run@"]:
         assert words in text
     assert page.locator("svg rect").count() > 10 and page.locator("svg").is_visible()
+
+
+MEASURING = """
+from batchmill.tasks import Audio, Drop, Image, task
+
+@task
+def measure(image: Image, audio: Audio, text, *, scale: int = 1):
+    if image.width == 40:
+        return Drop(text)
+    return {"width": image.width * scale, "said": text * scale}
+"""
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_report_and_the_diff_show_the_data(mill, browser, width):
+    with wave.open(str(mill.folder / "tone.wav"), "wb") as tone:
+        tone.setparams((1, 2, 8000, 0, "NONE", ""))
+        tone.writeframes(bytes(range(200)) * 80)
+    with (mill.folder / "rows.jsonl").open("w") as rows:
+        for number in range(1, 13):
+            PIL.Image.new("RGB", (40 * number, 90), "teal").save(mill.folder / f"{number}.png")
+            row = {"id": f"{HOSTILE}{number}", "image": f"{number}.png", "audio": "tone.wav"}
+            print(json.dumps(row | {"text": HOSTILE}), file=rows)
+    (mill.folder / "m.py").write_text(MEASURING)
+    command = ["m.py:measure", "--input", "rows.jsonl", "--output", "out.parquet", "--workers", 0]
+    mill("run", *command)
+    mill("run", *command, "--scale", 2, "--overwrite")
+    mill("report", "--output", "report.html")
+    mill("diff", "out.parquet", "--html", "diff.html")
+    for name, words in {"report.html": f"dropped: {HOSTILE}", "diff.html": "11 of 12 rows"}.items():
+        page, requests = browser.new_page(viewport={"width": width, "height": 900}), []
+        page.on("request", lambda request, requests=requests: requests.append(request.url))
+        page.goto((mill.folder / name).as_uri())
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
+        assert page.title() != "run" and words in page.inner_text("body")
+        widths = page.locator("img").evaluate_all("all => all.map(each => each.naturalWidth)")
+        assert len(widths) >= 11 and 0 < min(widths) <= max(widths) <= 192
+        expect(page.locator("audio").first).to_have_js_property("duration", 1)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    old, new = (page.locator(tag).first.bounding_box() for tag in ("del", "ins"))
+    assert (old["y"] == new["y"]) == (width == 1280)
