@@ -113,7 +113,9 @@ class ShardColumns:
                 for row in self._first_rows(table, columns)
             ]
             (found := ColumnType()).observe(values)
-            fields.append(pyarrow.field(column.name, found.type))
+            # Empty dicts among the first rows say nothing of the others' fields.
+            kind = pyarrow.string() if "map<" in str(found.type) else found.type
+            fields.append(pyarrow.field(column.name, kind))
         return fields
 
     def wanted(self, table: Table, columns: list[Column]) -> list[Column]:
