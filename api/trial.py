@@ -116,7 +116,7 @@ def try_sample(
 
 
 class _Workers(NamedTuple):
-    count: int
+    children: int
     debug: bool
     on_progress: OnProgress | None
 
@@ -224,7 +224,7 @@ class _Trying:
     ) -> tuple[dict[str, Listed], float | None]:
         """As a job of a scratch ledger, which gives it the isolation and the retries of any job."""
         with tempfile.TemporaryDirectory(prefix="batchmill-") as name:
-            folder, count = Path(name), self._workers.count
+            folder, count = Path(name), self._workers.children
             settings = spec.settings.model_copy(update={"store": folder / "store"})
             own = dataclasses.replace(spec, settings=settings, job=None, siblings=())
             unread = dict.fromkeys(["file", "table", "read_many"])

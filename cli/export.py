@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from ..api import Diff, ManifestRow, Row
 from ..api.job import open_ledger
 from ..common.errors import InputError
@@ -46,7 +48,7 @@ def write_changed_rows(found: Diff, output: Path) -> None:
         cell = str(cell) if hasattr(cell, "read_bytes") else cell
         if is_for_a_spreadsheet and isinstance(cell, str) and _NOT_TEXT.match(cell):
             return f"'{cell}"
-        return cell.tolist() if hasattr(cell, "tolist") else cell
+        return cell.tolist() if isinstance(cell, np.ndarray) else cell
 
     def cells_of(row: Row) -> list[tuple[str, Any]]:
         sides = {"old": row.published or {}, "new": row.cells()}

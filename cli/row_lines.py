@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from ..api import Diff, Row, Version
 from ..api.display import in_words, moment, spread_in_words
-from ..scheduler.versions.changes import are_equal
+from ..scheduler.versions.changes import Spread, are_equal
 from ..storage.formats.tables import json_line
 from .terminal import table
 
@@ -76,7 +76,8 @@ def as_data(value: Any) -> Any:
     """Cells are written as in a JSON output, and a file as its path."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    value = value._asdict() if hasattr(value, "_asdict") else value
+    elif isinstance(value, Row | Spread):
+        value = value._asdict()
     if isinstance(value, Mapping):
         return {name: as_data(part) for name, part in value.items()}
     if isinstance(value, list | tuple):

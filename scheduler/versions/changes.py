@@ -25,7 +25,7 @@ class Spread(NamedTuple):
     def of(cls, values: np.ndarray) -> "Spread | None":
         if not len(finite := values[np.isfinite(values)]):
             return None
-        return cls(*np.percentile(finite, [0, 5, 50, 95, 100]).tolist(), float(finite.mean()))
+        return cls._make(map(float, [*np.percentile(finite, [0, 5, 50, 95, 100]), finite.mean()]))
 
 
 @dataclass

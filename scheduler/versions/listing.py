@@ -97,7 +97,7 @@ class Listing:
     def hashes(self) -> np.ndarray:
         """Two rows: the hashes of the keys, and of the digests."""
         keys, digests = [r.key for r in self._single], [r.digest for r in self._single]
-        in_runs = (np.stack(self._chunks.of(run).hashes(run)) for run in self._runs)
+        in_runs = (self._chunks.of(run).hashes(run) for run in self._runs)
         return np.hstack([*in_runs, np.stack([hashes_of(keys), hashes_of(digests)])])
 
     def places_of(self, keys: Sequence[str]) -> np.ndarray:

@@ -83,7 +83,7 @@ def _refuse_gaps(ledger: Ledger, version: HistoryRow, specs: StepSpecs) -> None:
     whole = plan_steps(ledger, specs)
     for spec, plan in zip(specs.values(), whole.steps or [whole], strict=True):
         failed = spec.job.failed if spec.job and plan.current == spec.job.done else 0
-        if lacking := plan.to_run + max(failed, plan.bad_input):
+        if lacking := max(plan.to_run + plan.bad_input, failed):
             keys = [key for reason in plan.reasons for key in plan.examples[reason]][:3]
             raise InputError(
                 f"Version {version.number} lacks {counted(lacking, 'row')} of today's input"

@@ -187,14 +187,14 @@ def test_two_models_are_compared_by_their_cosines(mill, form):
     ]
     assert found.columns[0].cosines.mean == pytest.approx(np.mean(cosines), abs=1e-5)
     assert "model1" in api.versions("vectors")[1].changes[0]
-    if form == "files":
-        assert not api.versions("vectors")[0].is_kept
-        with pytest.raises(InputError, match="not kept"):
-            api.diff("vectors", 1, 2)
-        with pytest.raises(InputError, match="lacks 60 rows"):
-            api.restore("vectors", 1)
-    else:
-        assert api.restore("vectors", 1).outcome.computed == 0 and vectors() == old
+    assert api.restore("vectors", 1).outcome.exit_code == 0
+    assert all(np.array_equal(vector, old[id_]) for id_, vector in vectors().items())
+    api.clean("vectors")
+    assert [each.is_kept for each in api.versions("vectors")] == [True, False]
+    with pytest.raises(InputError, match="not kept"):
+        api.diff("vectors", 1, 2)
+    with pytest.raises(InputError, match="lacks 60 rows"):
+        api.restore("vectors", 2)
 
 
 def test_rows_without_ids_are_compared_by_content_after_they_have_moved():
