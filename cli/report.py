@@ -1,6 +1,7 @@
 """`report`: one HTML page about a job, with no script and nothing to fetch."""
 
 import collections
+import contextlib
 import json
 import time
 from collections.abc import Sequence
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ..api import Diff, Job
 from ..api.display import templates
-from ..api.showing import data_of
+from ..api.showing import Data, data_of
+from ..common.errors import BatchmillError
 from ..common.secrets import MASK, masked, names_a_secret
 from ..db import progress
 from ..db.rows import ClosedAttemptRow, JobRow
@@ -58,7 +60,7 @@ def render(job: Job) -> str:
         more_verdicts=len(results.verdicts) - _MAX_VERDICTS,
         options={name: _shown(name, value) for name, value in row.options.items()},
         row=row,
-        data=data_of(job.ledger, row.output, job.id) if row.output else None,
+        data=_data_of(job, row),
         revision=revision_of,
     )
 
@@ -66,6 +68,13 @@ def render(job: Job) -> str:
 def render_diff(output: str, found: Diff) -> str:
     page = templates(Path(__file__).parent).get_template("diff.html")
     return page.render(output=output, found=found)
+
+
+def _data_of(job: Job, row: JobRow) -> Data | None:
+    """The rest of a report needs only the ledger, and not the output's disk."""
+    with contextlib.suppress(BatchmillError, OSError):
+        return data_of(job.ledger, row.output, job.id) if row.output else None
+    return None
 
 
 def _moments(job: JobRow, history: Sequence[ClosedAttemptRow]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _MOST_PAIRS, _PAIRS_SHOWN, _LABEL_CHARS = 2000, 20, 60
-_MOST_LABELS = 30
+_MOST_LABELS, _MOST_GRADES = 100, 11
 _PLAIN = {str, int, bool, type(None)}
 
 
@@ -100,7 +100,8 @@ class Tally:
         change, labels = self._change, set(itertools.chain(*self._pairs or ()))
         change.share = change.changed / max(compared, 1)
         is_short = all(len(str(label)) <= _LABEL_CHARS for label in labels)
-        if self._pairs and len(labels) <= _MOST_LABELS and is_short:
+        most = _MOST_GRADES if set(map(type, labels)) == {int} else _MOST_LABELS
+        if self._pairs and len(labels) <= most and is_short:
             change.labels = [(*pair, n) for pair, n in self._pairs.most_common(_PAIRS_SHOWN)]
         change.shapes = [(*pair, n) for pair, n in self._shapes.most_common(_PAIRS_SHOWN)]
         change.differences = Spread.of(np.concatenate(self._differences))

@@ -13,6 +13,8 @@ from ...tasks.models.pins import identity_of, revision_of
 # Settings files are left out, since they often hold keys.
 _KEPT = {".py", ".txt", ".md", ".j2", ".jinja", ".jinja2", ".prompt", ".tmpl", ".sql"}
 _MOST_BYTES = 256 << 10
+_LONE_WORD = re.compile(r"\A\s*[!-~]{16,}\s*\Z")
+"""A file with nothing else is more likely a key than a prompt."""
 _GIVEN_TEXT = re.compile(r"""([\w-]+)["']?\]?\s*(?::\s*\w+\s*)?[=:]\s*\w?(["'])([^"'\n]+)\2""")
 
 
@@ -21,7 +23,8 @@ def text_to_keep(file: Path) -> str | None:
         return None
     if not file.is_file() or file.stat().st_size > _MOST_BYTES:
         return None
-    return redact(_GIVEN_TEXT.sub(_without_secret, file.read_text("utf-8", "replace")))
+    text = file.read_text("utf-8", "replace")
+    return redact(_LONE_WORD.sub(MASK, _GIVEN_TEXT.sub(_without_secret, text)))
 
 
 def _without_secret(given: re.Match[str]) -> str:
