@@ -11,7 +11,7 @@ from ..db import Ledger
 from ..db.rows import HistoryRow
 from ..scheduler.versions.changes import ColumnChange
 from ..scheduler.versions.compare import Comparison, Side
-from ..scheduler.versions.history import version_numbered, versions_of
+from ..scheduler.versions.history import version_numbered, version_within, versions_of
 from ..scheduler.versions.restoring import specs_to_restore
 from ..scheduler.versions.results import Row
 from ..scheduler.versions.standing import Version, shown_version, standings
@@ -41,19 +41,24 @@ class Diff(Displayed):
     """Rows that both have, and whose results are gone on one side."""
     columns: list[ColumnChange]
     examples: list[Row]
+    earlier: list[str]
+    """The commands that compare the columns of earlier steps, where those have changed too."""
     comparison: dataclasses.InitVar[Comparison]
 
     def __post_init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
 
     def summary(self) -> str:
+        earlier = " and ".join(self.earlier)
         share = self.changed / max(self.compared, 1)
         others = {f"only in {self.old}": self.only_old, f"only in {self.new}": self.only_new}
         others["whose results are not kept"] = self.not_kept
         left_out = ", ".join(f"{count:,} {what}" for what, count in others.items() if count)
         return (
             f"From {self.old} to {self.new}, {self.changed:,} of {self.compared:,} rows have "
-            f"changed ({share:.1%})." + (f" Not compared: {left_out}." if left_out else "")
+            f"changed ({share:.1%})."
+            + (f" Not compared: {left_out}." if left_out else "")
+            + f" For the changes in earlier steps' columns, see {earlier}." * bool(earlier)
         )
 
     def changed_rows(self) -> Iterator[Row]:
@@ -82,8 +87,11 @@ def diff(
     """
     opened = open_ledger(ledger, create=False)
     pair = _sides(opened, output, old, new)
+    earlier = list(_earlier_diffs(opened, *pair))
     sides = [Side(opened, version) for version in pair]
     found = Comparison(*sides)
+    if earlier and not found.columns():
+        raise InputError(f"Its last step adds no column to compare. See {' and '.join(earlier)}.")
     names = [f"version {v.number}" if pair[0].output == pair[1].output else v.output for v in pair]
     spread = np.linspace(0, len(found.changed) - 1, min(examples, len(found.changed))).astype(int)
     return Diff(
@@ -93,8 +101,18 @@ def diff(
         not_kept=found.paired - found.compared,
         columns=found.columns(),
         examples=list(found.rows(found.changed[spread])),
+        earlier=earlier,
         comparison=found,
     )
+
+
+def _earlier_diffs(ledger: Ledger, old: HistoryRow, new: HistoryRow) -> Iterator[str]:
+    theirs = {step["job"]["output"] for step in old.steps[:-1]}
+    for output in (step["job"]["output"] for step in new.steps[:-1]):
+        if output in theirs:
+            one, other = (version_within(ledger, each, output) for each in (old, new))
+            if one and other and one.number != other.number:
+                yield f"`batchmill diff {output} {one.number} {other.number}`"
 
 
 def _sides(

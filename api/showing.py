@@ -93,7 +93,9 @@ def _is_of(id_: str, wanted: str) -> bool:
 def _in_the_table(version: HistoryRow, count: int, ids: Sequence[str]) -> list[Row]:
     """A single table is read itself, since it has the input's other columns too."""
     file, options = remap(version.output), version.steps[-1]["job"]["options"]
-    if not (version.job_id and is_table_name(file.name) and file.is_file()):
+    if not (
+        version.job_id and "as_text" in options and is_table_name(file.name) and file.is_file()
+    ):
         return []
     with contextlib.closing(_rows_in(file, options.get("id_column") or "id", ids)) as rows:
         return list(rows if ids else itertools.islice(rows, count))

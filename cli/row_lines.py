@@ -29,7 +29,10 @@ def row_lines(rows: Sequence[Row], *, is_whole: bool = False) -> Iterator[str]:
             if old is not None and not (
                 name in old and name in new and are_equal(old[name], new[name])
             ):
-                text = f"{in_words(old[name], most) if name in old else '(none)'} → {text}"
+                was = in_words(old[name], most) if name in old else "(none)"
+                if was == text and type(old.get(name)) is not type(new.get(name)):
+                    was, text = repr(old.get(name)), repr(new.get(name))
+                text = f"{was} → {text}"
             cells.append((name, text))
         width = max((len(name) for name, _ in cells), default=0)
         yield from (f"  {name:{width}}  {text}" for name, text in cells)

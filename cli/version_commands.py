@@ -58,6 +58,8 @@ def diff(
     from .report import render_diff
     from .row_lines import as_data, diff_lines
 
+    if html and html.suffix.lower() not in (".html", ".htm"):
+        raise click.BadParameter("Name a file that ends in .html.", param_hint="--html")
     for file in filter(None, [output, html]):
         refuse_known_file(file, ledger)
     usual = _EXAMPLES_IN_HTML if html else _EXAMPLES

@@ -76,8 +76,9 @@ class Tally:
         self._change.changed += len(old)
         kinds = _kinds_in(old) | _kinds_in(new)
         if kinds <= {int, float, type(None)}:
-            with np.errstate(invalid="ignore"):
-                self._differences.append(new.astype(float) - old.astype(float))
+            exact = object if kinds == {int} else float
+            with np.errstate(all="ignore"):
+                self._differences.append((new.astype(exact) - old.astype(exact)).astype(float))
         elif kinds & {np.ndarray, list}:
             self._cosines.append(np.fromiter(map(self._cosine, old, new), float, len(old)))
         if self._pairs is not None and kinds <= _PLAIN:

@@ -77,8 +77,9 @@ class Comparison:
         is_free = self.old.numbers >= 0
         is_free[found[found >= 0]] = False
         free, lacking = np.flatnonzero(is_free), np.flatnonzero((found < 0) & self.new.is_kept)
-        equal = HashIndex([self.old.fields["content"][free]])
-        found[lacking] = np.append(free, -1)[equal.find(self.new.fields["content"][lacking])]
+        equal = HashIndex([_told_apart(self.old.fields["content"][free])])
+        wanted = _told_apart(self.new.fields["content"][lacking])
+        found[lacking] = np.append(free, -1)[equal.find(wanted)]
 
     def _portions(self) -> Iterator[np.ndarray]:
         sizes = self.old.fields["size"][self._theirs] + self.new.fields["size"][self._ours]
@@ -126,6 +127,13 @@ class Comparison:
             new._replace(inputs=new.inputs or old.inputs, published=old.cells())
             for old, new in both
         ]
+
+
+def _told_apart(hashes: np.ndarray) -> np.ndarray:
+    """Equal hashes are numbered in order, so that equal rows pair up one with one."""
+    order, numbers = hashes.argsort(kind="stable"), np.empty(len(hashes), np.uint64)
+    numbers[order] = np.arange(len(hashes)) - hashes[order].searchsorted(hashes[order])
+    return paired(hashes, numbers)
 
 
 def reads_the_same(old: HistoryRow, new: HistoryRow) -> bool:

@@ -104,6 +104,12 @@ class NewVersion:
         return self._ledger.write(history.put, self._output, self._identity, values)
 
 
+def version_within(ledger: Ledger, version: HistoryRow, output: str) -> HistoryRow | None:
+    """The version of an earlier step's output that belongs to this one."""
+    identity = _identity_of(_up_to(version.steps, output))
+    return next((v for v in ledger.read(history.of_output, output) if v.identity == identity), None)
+
+
 def _identity_of(steps: Sequence[StepNote]) -> str:
     return digest_value([step["job"]["recipe"] for step in steps])
 

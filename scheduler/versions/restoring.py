@@ -15,8 +15,9 @@ from ..recipes import Recipe
 from ..scan.row_files import RowFiles
 from ..settings import Settings
 from ..task_spec import submitted_here
-from .history import StepNote
+from .history import StepNote, version_within
 from .stand_in import task_of
+from .standing import standings
 
 
 def specs_to_restore(ledger: Ledger, version: HistoryRow) -> StepSpecs:
@@ -82,6 +83,8 @@ def _refuse_unknown_output(ledger: Ledger, output: str) -> None:
 def _refuse_gaps(ledger: Ledger, version: HistoryRow, specs: StepSpecs) -> None:
     whole = plan_steps(ledger, specs)
     for spec, plan in zip(specs.values(), whole.steps or [whole], strict=True):
+        if plan.is_upper_bound and _was_whole(ledger, version, spec):
+            continue
         failed = spec.job.failed if spec.job and plan.current == spec.job.done else 0
         if lacking := max(plan.to_run + plan.bad_input, failed):
             keys = [key for reason in plan.reasons for key in plan.examples[reason]][:3]
@@ -93,3 +96,14 @@ def _refuse_gaps(ledger: Ledger, version: HistoryRow, specs: StepSpecs) -> None:
             )
         if plan.refusal:
             raise InputError(plan.refusal)
+
+
+def _was_whole(ledger: Ledger, version: HistoryRow, spec: JobSpec) -> bool:
+    """A plan cannot see past a step whose records another version has taken over.
+
+    The steps up to there lack nothing, so the same rows will come as when the version was run.
+    """
+    own = version_within(ledger, version, spec.fields["output"])
+    if not (own and own.was_run):
+        return False
+    return standings(ledger, ledger.read(history.of_output, own.output))[own.number - 1].is_kept

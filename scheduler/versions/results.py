@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
+from sqlalchemy import Connection
 
 from ...common.secrets import redact
 from ...db import Ledger, artifacts, packs, scans, stored_files
 from ...db.rows import HistoryRow
 from ...results.files import is_as_written
 from ...results.lookup import StoredResults, kept_columns, labels_of
-from ...results.outputs import output_at
+from ...results.outputs import KnownOutput, output_at
 from ...storage import cells
 from ...storage.inputs.embedded import unpack_files
 from ...storage.paths import remap, to_path
@@ -67,7 +68,7 @@ class RecipeResults:
         reads: Sequence[str],
     ) -> None:
         self._ledger, self._job, self.task, self._reads = ledger, job, task, reads
-        self._known = known = ledger.read(output_at, to_path(job["output"]))
+        self._known = known = ledger.read(known_output, job["output"])
         table_ids = [table.id for table in known.tables] if known else []
 
         def list_packs() -> list[Any]:
@@ -173,6 +174,14 @@ class RecipeResults:
         folder = tempfile.mkdtemp(prefix="batchmill-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return Path(folder)
+
+
+def known_output(db: Connection, output: str) -> KnownOutput | None:
+    """An output may also be the one file of a task that has a single record."""
+    if found := output_at(db, path := to_path(output)):
+        return found
+    around = output_at(db, path.parent)
+    return around and around._replace(tables=[])
 
 
 def by_column(rows: Sequence[Cells]) -> dict[str, np.ndarray]:

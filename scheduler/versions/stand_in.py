@@ -70,6 +70,7 @@ def _function_like(
     own = {name: (Any, None) for name in job["options"] if name not in StandIn.model_fields}
     kind: Any = create_model(job["task"], __base__=StandIn, **own)  # pyright: ignore
     kind.name, kind.version, kind.queue, kind.is_pure = job["task"], job["version"], "cpu", is_pure
+    kind._only_stands_in = True
     kind._options, kind._load_options = [], []
     kind._parameters = [
         Parameter(name, KINDS.get(kind_name), REQUIRED if is_required else None)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ...db import Ledger, history, jobs, packs, shards
 from ...db.rows import HistoryRow
-from ...results.outputs import KnownOutput, output_at
-from ...storage.paths import to_path
+from ...results.outputs import KnownOutput
+from .results import known_output
 from .texts import changes_between
 
 PUBLISHED, PARTLY_PUBLISHED = "published", "partly published"
@@ -30,8 +30,9 @@ class Version:
 
 
 def standings(ledger: Ledger, known: Sequence[HistoryRow]) -> list[Version]:
-    output = ledger.read(output_at, to_path(known[0].output))
+    output = ledger.read(known_output, known[0].output)
     counts, sizes, published = _holdings(ledger, output)
+    published &= {version.recipe for version in known}  # A folder may hold other outputs too.
     found = []
     for version, before in zip(known, [None, *known], strict=False):
         job = ledger.read(jobs.get, version.job_id or 0)

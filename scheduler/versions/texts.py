@@ -15,7 +15,13 @@ _KEPT = {".py", ".txt", ".md", ".j2", ".jinja", ".jinja2", ".prompt", ".tmpl", "
 _MOST_BYTES = 256 << 10
 _LONE_WORD = re.compile(r"\A\s*[!-~]{16,}\s*\Z")
 """A file with nothing else is more likely a key than a prompt."""
-_GIVEN_TEXT = re.compile(r"""([\w-]+)["']?\]?\s*(?::\s*\w+\s*)?[=:]\s*\w?(["'])([^"'\n]+)\2""")
+_AFTER_A_SECRETS_NAME = re.compile(
+    r"(key|secret|passw[a-z]*|pwd|token|credential|cookie)s?\b([^\n\[({]*[\[({][^\])}]*)?.*",
+    re.IGNORECASE,
+)
+"""The rest of the line, and of a bracket that opens there."""
+_GIVEN_TEXT = re.compile(r"""\A(\w+["'\]]*\s*(?::\s*\w+\s*)?[=:]\s*\w?["'])[^"'\n]+""")
+_QUOTED_WORD = re.compile(r"""(["'])(?![A-Z_]+\1)[^\s"']{6,}\1""")
 
 
 def text_to_keep(file: Path) -> str | None:
@@ -24,12 +30,11 @@ def text_to_keep(file: Path) -> str | None:
     if not file.is_file() or file.stat().st_size > _MOST_BYTES:
         return None
     text = file.read_text("utf-8", "replace")
-    return redact(_LONE_WORD.sub(MASK, _GIVEN_TEXT.sub(_without_secret, text)))
+    return redact(_LONE_WORD.sub(MASK, _AFTER_A_SECRETS_NAME.sub(_without_words, text)))
 
 
-def _without_secret(given: re.Match[str]) -> str:
-    before = given[0][: given.start(3) - given.start()]
-    return before + MASK + given[2] if names_a_secret(given[1]) else given[0]
+def _without_words(found: re.Match[str]) -> str:
+    return _GIVEN_TEXT.sub(rf"\1{MASK}", _QUOTED_WORD.sub(rf"\1{MASK}\1", found[0]))
 
 
 def changes_between(old: Sequence[Any], new: Sequence[Any]) -> tuple[list[str], list[str]]:

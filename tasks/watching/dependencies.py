@@ -44,8 +44,11 @@ class Dependencies(NamedTuple):
 
 
 def dependencies_of(kind: type[Task]) -> Dependencies:
-    """A built-in task has none: it raises its `version` when its results change."""
-    if is_built_in(kind):
+    """A built-in task has none: it raises its `version` when its results change.
+
+    Nor has one that stands in for code which is gone, and computes nothing.
+    """
+    if is_built_in(kind) or getattr(kind, "_only_stands_in", False) is True:
         return Dependencies({}, {})
     found, copy, reach = _found(kind)
     unfilled = {name: _filled.get((name, digest), digest) for name, digest in found.items()}

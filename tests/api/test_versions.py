@@ -11,6 +11,7 @@ import torch
 from pyarrow.parquet import read_table
 
 from batchmill import api
+from batchmill.scheduler.versions.texts import text_to_keep
 from batchmill.tasks import Drop, InputError, Join, task
 
 CALLS = []
@@ -148,6 +149,30 @@ def test_in_a_chain_only_the_changed_steps_cost(output):
     assert published("pieces.parquet", "word").keys() == by_a_loop().keys()
 
 
+def test_a_long_chain_goes_back_and_a_join_names_the_steps_to_compare():
+    def joined(most):
+        judged = judge(input="in.jsonl", output="judged.parquet")
+        marked = mark(input=chain(most), output="marked.parquet")
+        return Join(input=[marked, judged], output="all.parquet")
+
+    @task
+    def mark(word):
+        return {"marked": word + "*"}
+
+    @task
+    def judge(text):
+        return {"length": len(text)}
+
+    run(joined(2))
+    first = read_table("all.parquet")
+    run(joined(3), overwrite=True)
+    with pytest.raises(InputError, match=r"diff \S+pieces.parquet 1 2"):
+        api.diff("all.parquet")
+    assert "pieces.parquet 1 2" in api.diff("shouted.parquet").summary()
+    assert api.restore("all.parquet", 1).outcome.exit_code == 0
+    assert read_table("all.parquet") == first and published("all.parquet") == by_a_loop()
+
+
 def test_branches_are_joined_in_a_sample():
     judged = judge(input="in.jsonl", output="a.parquet")
     both = Join(input=[judged, pieces(input="in.jsonl", output="b.parquet")], output="c.parquet")
@@ -240,7 +265,7 @@ def test_two_outputs_are_compared_by_id():
 ASKING = """
 from pathlib import Path
 from batchmill.tasks import Drop, task
-API_KEY = "a-key-that-nobody-may-see"
+API_KEY = __import__("os").getenv("ASK_KEY", "a-key-that-nobody-may-see")
 
 @task
 def ask(text):
@@ -288,6 +313,21 @@ def test_the_commands_show_edits_and_restore_without_the_code(mill):
     assert [(row["id"], row["results"]) for row in shown] == [("r3", {"label": "=old1"})]
     dropped = [(r.key, r.error) for r in api.job().manifest() if r.state == "dropped"]
     assert dropped == [("r0", "nothing to ask")]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'PASSWORD = "my hidden words"',
+        'API_KEYS = [\n    "other-one",\n    "hidden-one",\n]',
+        'os.environ.setdefault("HF_TOKEN", "hidden-one")',
+        'headers = {"x-api-key": "hidden"}',
+    ],
+)
+def test_the_kept_text_has_no_secrets(line):
+    Path("a.py").write_text(f'{line}\nMODEL = "gpt-4o-mini-2024"\n')
+    kept = text_to_keep(Path("a.py"))
+    assert "hidden" not in kept and 'MODEL = "gpt-4o-mini-2024"' in kept
 
 
 def test_the_jobs_of_a_ledger_without_versions_get_their_numbers(mill):
