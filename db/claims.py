@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, case, func, insert, select, update
 
 from ..storage.formats.chunk import positions_of
 from . import outages, runs, writes
@@ -26,6 +26,10 @@ from .sql import among, now
 
 _SPARE_RUNS = 16
 _MAX_OVERSHOOT = 1.25
+_PROBES_OF_REFUSED = 0.125
+# What is claimed of a run gets a new id. If an outage sent that behind the rest, bad rows would
+# gather at the end, where no good row is left to show that the service is up.
+_PUT_BACK_FIRST = case((records.c.chunk_id.is_(None), records.c.id), else_=-records.c.id)
 
 
 class Claimed(NamedTuple):
@@ -97,7 +101,7 @@ def claim(
         return _claim_of(db, token, earlier.root_id, own, held) if own or held else None
     is_deferred = (jobs.c.not_before > now()).label("is_deferred")
     seconds_down = (now() - jobs.c.down_since).label("seconds_down")
-    query = select(*jobs.c["state", "batch_ceiling"], is_deferred, seconds_down)
+    query = select(*jobs.c["state", "batch_ceiling", "wait_reason"], is_deferred, seconds_down)
     job = db.execute(query.filter_by(id=job_id)).first()
     if not job or job.state != JobState.ACTIVE or job.is_deferred:
         return None
@@ -108,7 +112,8 @@ def claim(
         if job.batch_ceiling:
             limits = limits._replace(size=min(limits.size, job.batch_ceiling), is_exact=True)
         if job.seconds_down is None:
-            rows = _next_batch(db, job_id, scope, limits)
+            order = _PUT_BACK_FIRST if job.wait_reason else records.c.id
+            rows = _next_batch(db, job_id, scope, limits, order)
         else:
             rows = _probe(db, job_id, scope, job.seconds_down)
         if not rows:
@@ -145,8 +150,9 @@ def _claim_of(
 def _probe(db: Connection, job_id: int, scope: Scope, seconds_down: float) -> list[Claimed]:
     """One record from anywhere, since those that come next may all be bad ones."""
     is_fresh = records.c.refused_at.is_(None)
-    # Either kind may be the only one that the service would answer.
-    order = (random.choice([is_fresh.asc(), is_fresh.desc()]), func.random())
+    # A row that was never refused is the best witness, unless all those that are left are bad.
+    kind = is_fresh.asc() if random.random() < _PROBES_OF_REFUSED else is_fresh.desc()
+    order = (kind, records.c.size.desc(), func.random())
     query = select(*_CLAIMED).filter_by(job_id=job_id, state=State.PENDING)
     query = query.where(*scope.conditions(db)).order_by(*order).with_for_update(skip_locked=True)
     found = db.execute(query.limit(1)).first()
@@ -158,9 +164,12 @@ def _probe(db: Connection, job_id: int, scope: Scope, seconds_down: float) -> li
     return _rows(db, id=id_)
 
 
-def _next_batch(db: Connection, job_id: int, scope: Scope, limits: BatchLimits) -> list[Claimed]:
+def _next_batch(
+    db: Connection, job_id: int, scope: Scope, limits: BatchLimits, order: Any
+) -> list[Claimed]:
     def pending(limit: int) -> list[Claimed]:
-        return _rows(db, *scope.conditions(db), limit=limit, job_id=job_id, state=State.PENDING)
+        own = {"job_id": job_id, "state": State.PENDING}
+        return _rows(db, *scope.conditions(db), limit=limit, order=order, **own)
 
     first = next(iter(pending(1)), None)
     if first is None or (first.max_batch and not limits.is_alone):
@@ -201,10 +210,14 @@ def _fill(db: Connection, rows: list[Claimed], size: int, chars: int | None) -> 
 
 
 def _rows(
-    db: Connection, *conditions: Any, limit: int | None = None, **equal: Any
+    db: Connection,
+    *conditions: Any,
+    limit: int | None = None,
+    order: Any = records.c.id,
+    **equal: Any,
 ) -> list[Claimed]:
     query = select(*_CLAIMED).filter_by(**equal).where(*conditions)
-    query = query.order_by(records.c.chunk_number, records.c.id).with_for_update(skip_locked=True)
+    query = query.order_by(records.c.chunk_number, order).with_for_update(skip_locked=True)
     return list(map(Claimed._make, db.execute(query.limit(limit))))
 
 

@@ -116,9 +116,7 @@ def test_many_bad_rows_in_a_row_are_no_outage_nor_when_only_they_are_tried_again
     service.trouble = lambda text: "reset" if text.startswith("dead") else None
     texts = write_input(5, *(f"dead {n}" for n in range(24)), *(f"more {n}" for n in range(100)))
     for _ in range(2):
-        job = run(with_httpx, code=1, base_url=service.url, allow_partial=True, max_outage=60)
-        if "--max-outage" in (job.outcome.why or ""):
-            pytest.xfail("Known fault: many bad rows are at times taken for an outage.")
+        job = run(with_httpx, code=1, base_url=service.url, allow_partial=True)
         assert (job.outcome.state, job.outcome.failed) == ("finished", 24)
     assert column() == ["" if "dead" in text else text.upper() for text in texts]
 

@@ -67,6 +67,7 @@ class ServiceWatch:
             hold = self._ledger.read(outages.hold_on, self._job_id)
             self._is_down, self._looked = hold.seconds_down is not None, time.monotonic()
             self._paused_until = self._looked + hold.seconds_paused
+            self._has_relented |= self._is_down  # It will have, by the time that this matters.
 
     def answered(self, batch: Batch, row: Claimed | None, began: float, seconds: float) -> None:
         # A row that is done far sooner than any refusal comes back has not reached the service.
@@ -98,12 +99,12 @@ class ServiceWatch:
                 self._ledger.write(outages.pause, self._job_id, pause, refusal.reason)
                 self._halt_if_too_long(refused, pause)
                 self._look()
-            if len(items) == 1:
-                items[0].outcome = Postponed() if is_down else self._count_against(row, refused)
+            if len(items) == 1 and not is_down:
+                items[0].outcome = self._count_against(row, refused)
                 return
-        # One of them may be the cause, or they may be too many at once.
         changes: dict[str, Any] = {"refused_at": row.refused_at or time.time()}
-        if row.refused_at:
+        # One of them may be the cause, or they may be too many at once.
+        if row.refused_at and len(items) > 1:
             changes["max_batch"] = len(items) // 2
         for item in items:
             item.outcome = Postponed(changes)
@@ -126,7 +127,7 @@ class ServiceWatch:
         """Begin an outage or go on with it, and halt the job if there is no more hope."""
         refusal = refused.refusal
         with self._lock:
-            self._is_down = True
+            self._is_down = self._has_relented = True
             self._streak.clear()
             before = self._ledger.write(
                 outages.note_down, self._job_id, refusal.seconds, refusal.reason
@@ -152,15 +153,19 @@ class ServiceWatch:
     def _count_against(self, row: Claimed, refused: Refused) -> RecordOutcome:
         if row.refusals:
             self._retries.append(False)
-        count, since = row.refusals + 1, row.refused_at or time.time()
-        changes = {"refusals": count, "refused_at": since}
-        is_overdue = time.time() - since >= self._patience(row, refused.refusal)
+        count = row.refusals + 1
+        changes = {"refusals": count, "refused_at": row.refused_at or time.time()}
+        asked = min(refused.refusal.seconds or 0, _LONGEST_ASKED_DELAY)
+        delays = [
+            max(min(_FIRST_DELAY * 2 ** min(earlier, 10), _LONGEST_DELAY), asked)
+            for earlier in range(count)
+        ]
+        # Not by the clock, which has also run during outages.
+        is_overdue = sum(delays[:-1]) >= self._patience(row, refused.refusal)
         # While other refused rows get through, this one may just have been unlucky.
         if is_overdue and count >= _FEWEST_REFUSALS and not any(self._retries):
             return Rejected(refused.error, changes)
-        delay = min(_FIRST_DELAY * 2 ** min(row.refusals, 10), _LONGEST_DELAY)
-        asked = min(refused.refusal.seconds or 0, _LONGEST_ASKED_DELAY)
-        return Postponed(changes, max(delay, asked))
+        return Postponed(changes, delays[-1])
 
     def _patience(self, row: Claimed, refusal: Refusal) -> float:
         """It outlasts a short outage or a minute's quota, unless the row is plainly at fault."""
