@@ -8,6 +8,7 @@ from ..scheduler.status.audit import Audit, ManifestRow
 from ..scheduler.status.results import Failure, Results
 from ..scheduler.status.row_audit import Damage
 from ..scheduler.status.status import Status
+from ..scheduler.status.usage import Usage
 from ..scheduler.versions.changes import ColumnChange
 from ..scheduler.versions.results import Row
 from ..scheduler.versions.standing import Version
@@ -36,6 +37,7 @@ __all__ = [
     "Status",
     "Stop",
     "Trial",
+    "Usage",
     "Version",
     "WorkerFault",
     "clean",

@@ -54,15 +54,14 @@ class LocalWorker:
         groups: dict[str | int, list[JobRow]] = collections.defaultdict(list)
         for job in filter(None, (ledger.read(jobs.get, job_id) for job_id in kinds)):
             kind = kinds[job.id]
-            calls_at_once = job.concurrency or getattr(kind, "default_concurrency", 1) > 1
-            groups[job.id if calls_at_once else kind.queue].append(job)
+            calls_at_once = job.concurrency or getattr(kind, "default_concurrency", 1) != 1
+            groups[job.id if calls_at_once else kind.queue_for(job.options)].append(job)
         self._ledger, self._is_chain = ledger, len(kinds) > 1
         self._kinds = kinds
         self._workers: list[_QueueWorker] = []
         self._on_all_cores: list[_QueueWorker] = []
         for queue, own in groups.items():
-            # A child that makes its own calls at once is enough for its job.
-            usual = default_concurrency([queue]) if isinstance(queue, str) else 1
+            usual = _usual_children(queue, own[0], kinds[own[0].id])
             count = usual if children is None else children
             self._workers.append(_QueueWorker(ledger, own, kinds, count, helpers, debug))
             if children is None and queue == "cpu" and count > 1:
@@ -112,6 +111,14 @@ class LocalWorker:
     def computed(self) -> int:
         rows = (self._ledger.read(workers.get, id_) for id_ in self.ids)
         return sum(row.computed for row in rows if row)
+
+
+def _usual_children(queue: str | int, job: JobRow, kind: type[Task]) -> int:
+    if isinstance(queue, str):
+        return default_concurrency([queue])
+    # A child that makes its own calls at once is enough for its job, unless the model is in it.
+    is_resident = job.pins and kind.queue_for(job.options) == "gpu"
+    return default_concurrency(["gpu"]) if is_resident else 1
 
 
 class _QueueWorker:

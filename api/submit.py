@@ -50,6 +50,10 @@ class SettingsArguments(TypedDict, total=False):
     concurrency: int | None
     rate: float | None
     max_outage: float | None
+    input_price: float | None
+    output_price: float | None
+    max_total_tokens: int | None
+    max_cost: float | None
 
 
 def plan(task: TaskLike, *, ledger: LedgerLike = None, **arguments: Any) -> Plan:
@@ -128,7 +132,9 @@ def enqueue(
     with contextlib.closing(Broker(broker)) as redis, sparing_caches(task):
         redis.check()
         opened = open_ledger(ledger)
-        specs = make_step_specs(opened, task, settings, lambda t: queue or t.queue, download=True)
+        specs = make_step_specs(
+            opened, task, settings, lambda t: queue or t.queue_for(vars(t)), download=True
+        )
         submission = _Submission(opened, specs, notes_of(opened, specs))
         job = submission.job
         job.count_anew()

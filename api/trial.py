@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..common.errors import InputError
 from ..common.wording import counted, duration
-from ..db import Ledger, jobs, progress, writes
+from ..db import Ledger, jobs, progress, usage, writes
 from ..db.rows import HistoryRow
 from ..db.schema import State
 from ..results.outputs import output_at
@@ -21,6 +21,7 @@ from ..scheduler.scan.entries import entry_of, read_files
 from ..scheduler.scan.reading import Input
 from ..scheduler.scan.scan import Scan
 from ..scheduler.settings import Settings
+from ..scheduler.status.usage import Usage, usage_of
 from ..scheduler.versions.changes import are_equal
 from ..scheduler.versions.compare import reads_the_same
 from ..scheduler.versions.history import NewVersion, note_texts_read, notes_of, versions_of
@@ -37,8 +38,10 @@ from .job import Job, LedgerLike, OnProgress, open_ledger
 from .local import LocalWorker
 from .submit import TaskLike, sparing_caches, task_and_settings
 
+_UNREACHED = "it was not reached."
 _STAGES = ("decode", "prepare", "process", "encode")
 _OF_A_TRIAL = {"store", "batch_size", "timeout", "concurrency", "rate", "max_outage"}
+_OF_A_TRIAL |= {"input_price", "output_price", "max_total_tokens", "max_cost"}
 
 
 @dataclasses.dataclass
@@ -56,6 +59,10 @@ class TriedStep:
     """For a full run by one worker child, from what was computed just now."""
     bytes: int | None
     """Of a full run's results."""
+    usage: Usage | None = None
+    """Of what was computed just now."""
+    projected_usage: Usage | None = None
+    """Of all rows, at that rate."""
 
     def summary(self) -> str:
         from rich.filesize import decimal
@@ -68,6 +75,8 @@ class TriedStep:
             f"{self.computed:,} computed."
             + f" {differing:,} of {self.compared:,} differ from the output." * bool(self.compared)
             + f" All {self.total:,} would take about {' and '.join(costs)}." * bool(costs)
+            + f" Used {self.usage}." * bool(self.usage)
+            + f" For all rows, expect {self.projected_usage}." * bool(self.projected_usage)
         )
 
 
@@ -151,7 +160,7 @@ class _Trying:
         lacking = [
             r for r, row, has in zip(records, listed, found, strict=True) if not (has or row.error)
         ]
-        ended, pace = self._compute(spec, source, lacking) if lacking else ({}, None)
+        ended, pace, used = self._compute(spec, source, lacking) if lacking else ({}, None, None)
         listed = [ended.get(row.key, row) for row in listed]
         results = self._results(step, version)
         found = results.find(listed)
@@ -169,10 +178,13 @@ class _Trying:
         rows, compared = self._beside_published(step, recorded, results, listed, found)
         sample = self._samples[step.first][0]
         total = round(sample.total * len(records) / len(sample.rows))
+        reached = sum(not (row.error or "").startswith(_UNREACHED) for row in ended.values())
         return TriedStep(
             *(step.task.name, step.output, recorded.number, rows, len(lacking), compared, total),
             seconds=pace and pace * total,
             bytes=total * sum(result.size for _, result in done) // len(done) if done else None,
+            usage=used,
+            projected_usage=used and used.scaled(total / max(reached, 1)),
         )
 
     def _results(self, step: Step, version: NewVersion) -> RecipeResults:
@@ -221,7 +233,7 @@ class _Trying:
 
     def _compute(
         self, spec: JobSpec, source: Source, records: Sequence[Record]
-    ) -> tuple[dict[str, Listed], float | None]:
+    ) -> tuple[dict[str, Listed], float | None, Usage | None]:
         """As a job of a scratch ledger, which gives it the isolation and the retries of any job."""
         with tempfile.TemporaryDirectory(prefix="batchmill-") as name:
             folder, count = Path(name), self._workers.children
@@ -235,6 +247,10 @@ class _Trying:
                 scan = Scan(scratch, own, Input(settings, [sample]))
                 scratch.write(spec.chosen.record)
                 job = Job(scratch, row := scratch.write(jobs.submit, spec.fields))
+                key = (row.command, row.recipe)
+                sharing = self._ledger.read(usage.by_job, row.budget["jobs"] if row.budget else [])
+                earlier = {each.id: each for own in sharing.values() for each in own}
+                scratch.write(usage.copy, earlier.values())  # They count against the budget.
                 scratch.write(scan.begin, row)
                 scan.run()
                 scratch.write(writes.drop_all, job.id)
@@ -245,17 +261,19 @@ class _Trying:
                     with job.worked_on_by(worker):
                         job.finish_with(worker, self._workers.on_progress)
                 finally:
+                    new = [m for m in scratch.read(usage.by_job, [key])[key] if m.id not in earlier]
+                    self._ledger.write(usage.copy, new)
                     keep_results(self._ledger, spec, source, scratch, job.id)
                 ended = {
                     r.key: r
                     for r in Listing.of_job(scratch, job.id, [State.DONE, State.FAILED]).all()
                 }
-                why = f"it was not reached. {job.outcome.why}"
+                why = f"{_UNREACHED} {job.outcome.why}"
                 unreached = (
                     _listed(r, source)._replace(error=why) for r in records if r.key not in ended
                 )
                 pace = _seconds_per_record(scratch, job.id)
-                return ended | {each.key: each for each in unreached}, pace
+                return ended | {e.key: e for e in unreached}, pace, usage_of(new, row.prices)
 
     def _beside_published(
         self,

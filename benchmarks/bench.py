@@ -17,6 +17,7 @@ def main():
     import chains
     import engine
     import functions
+    import language_models
     import shards
     import stages
     import workloads
@@ -33,6 +34,7 @@ def main():
             *(shards.texts, shards.rows, shards.bulk),
             *(functions.function, functions.cheap_function, functions.speech),
             *(chains.chain, chains.cheap_chain),
+            *(language_models.full_server, language_models.resident),
         ]
     }
     options = parse_options(benchmarks)

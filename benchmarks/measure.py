@@ -25,7 +25,7 @@ class Measured:
     output: str
 
 
-def measure(*command, also=(), **settings):
+def measure(*command, also=(), code=0, **settings):
     """`also` names processes that are already running, whose memory counts too."""
     os.sync()  # So that nobody pays for the writes of the one before.
     started, peak = time.perf_counter(), 0
@@ -44,7 +44,9 @@ def measure(*command, also=(), **settings):
         except subprocess.TimeoutExpired:
             peak = max(peak, sum(map(_memory, [process.pid, *also])))
     seconds = time.perf_counter() - started
-    assert process.returncode == 0, f"{command} failed:\n{output[-1000:]}\n{errors[-3000:]}"
+    assert code in (None, process.returncode), (
+        f"{command} failed:\n{output[-1000:]}\n{errors[-3000:]}"
+    )
     return Measured(seconds, peak / 1e6, output)
 
 

@@ -427,5 +427,23 @@ def speech_faster_whisper(clips, folder, model, threads):
     pyarrow.parquet.write_table(pyarrow.table({"text": texts}), f"{folder}/out.parquet")
 
 
+def chat_pipeline(model, source, target, batch_size, max_tokens):
+    import pyarrow.parquet
+    import torch
+    import transformers
+
+    texts = pyarrow.parquet.read_table(source)["text"].to_pylist()
+    chat = transformers.pipeline("text-generation", model, dtype=torch.float32)
+    chat.tokenizer.padding_side = "left"
+    order = sorted(range(len(texts)), key=lambda n: len(texts[n]))
+    chats = [[{"role": "user", "content": texts[n]}] for n in order]
+    greedy = {"do_sample": False, "max_new_tokens": int(max_tokens)}
+    replies = chat(chats, batch_size=int(batch_size), **greedy)
+    answers = (reply[0]["generated_text"][-1]["content"] for reply in replies)
+    Path(target).write_text(
+        json.dumps([text for _, text in sorted(zip(order, answers, strict=True))])
+    )
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

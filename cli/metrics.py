@@ -13,6 +13,14 @@ from ..db import Ledger, jobs
 from ..scheduler.status.status import live_workers
 from ..scheduler.status.status_reader import statuses_of
 
+_USAGE = {
+    "calls": "Calls that a language model has answered.",
+    "unknown_calls": "Calls whose tokens are not known.",
+    "input_tokens": "Tokens of prompts.",
+    "output_tokens": "Tokens of answers.",
+    "cost": "What the tokens cost, at the job's prices.",
+}
+
 
 class _LedgerCollector(Collector):
     def __init__(self, ledger: Ledger) -> None:
@@ -29,6 +37,10 @@ class _LedgerCollector(Collector):
         faults = GaugeMetricFamily(
             "batchmill_faults", "Workers that cannot do a job.", labels=per_job
         )
+        usage = {
+            name: CounterMetricFamily(f"batchmill_{name}", about, labels=per_job)
+            for name, about in _USAGE.items()
+        }
         backlog = collections.Counter({"gpu": 0, "cpu": 0})
         rows = self._ledger.read(jobs.newest_first)
         queues = {job.id: job.queue for job in rows}
@@ -40,12 +52,15 @@ class _LedgerCollector(Collector):
                 records.add_metric([*labels, state], count)
             computed.add_metric(labels, status.computed)
             faults.add_metric(labels, len(status.faults))
+            for name, counter in usage.items():
+                if (count := getattr(status.usage, name, None)) is not None:
+                    counter.add_metric(labels, count)
             if queue and not status.is_at_rest and status.state != "paused":
                 backlog[queue] += max(left, 1)  # Writing a table may be all that is left.
         children = collections.Counter(dict.fromkeys(backlog, 0))
         for worker in self._ledger.read(live_workers):
             children.update(dict.fromkeys(worker.queues, worker.concurrency))
-        yield from (records, computed, faults)
+        yield from (records, computed, faults, *usage.values())
         yield _per_queue("batchmill_backlog_records", "Records that wait for a queue.", backlog)
         yield _per_queue("batchmill_worker_children", "Children that listen on a queue.", children)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from ..api import Status
 from ..common.wording import duration, inert
+from ..scheduler.status.usage import money
 from .terminal import rate, warn
 
 _LINE_SECONDS = 10
@@ -33,6 +34,8 @@ def figures(status: Status) -> str:
         parts.append(rate(status.rate))
     if status.seconds_left is not None:
         parts.append(f"{duration(status.seconds_left)} left")
+    if status.usage and status.usage.cost is not None:
+        parts.append(f"cost {money(status.usage.cost)}")
     doings = [child["doing"] for worker in status.workers for child in worker.children]
     if f"loading for job {status.job}" in doings and not status.rate:
         parts.append("loading the model")

@@ -54,6 +54,7 @@ def version_lines(versions: Sequence[Version], *, is_whole: bool) -> Iterator[st
     yield header
     for line, version in zip(lines, versions, strict=True):
         yield line
+        yield from [f"    used {version.usage}"] if version.usage else []
         yield from (f"    {each}" for each in version.edit[: None if is_whole else _EDIT_LINES])
         if not is_whole and len(version.edit) > _EDIT_LINES:
             yield "    … --all shows the rest"

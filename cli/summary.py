@@ -42,6 +42,7 @@ def conclude(
     lines += [_computed_by_step(status.steps)] if status.steps and status.computed else []
     lines += graph_lines(status.steps) if status.steps else []
     lines += filter(None, [status.why, model_line(status) if status.computed else None])
+    lines += [f"Usage so far: {status.usage}."] if status.usage else []
     if status.steps and not job.scope.is_whole:
         lines.append(
             "With --limit, only the first rows were brought up to date. The counts of later steps "
@@ -137,6 +138,7 @@ def status_lines(
     # In a list, the advice for jobs that have ended would bury what needs attention.
     advised = [s for s in statuses if s.bottleneck and (len(shown) == 1 or not s.is_at_rest)]
     notes += [f"job {s.job}: {model_line(s)}" for s in advised]
+    notes += [f"job {s.job} has used {s.usage}." for s in statuses if s.usage]
     stores = {s.output: store_bytes[s.job] for s in statuses if store_bytes[s.job]}
     notes += [
         f"{output} has {decimal(size)} of results in its store." for output, size in stores.items()

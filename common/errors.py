@@ -14,6 +14,14 @@ class InputError(BatchmillError):
     """An option or a file cannot be used as it is. Raised for one record, it fails that record."""
 
 
+class HaltIfCommon(InputError):
+    """It fails its record. If most records of a job fail so, the job halts with the `advice`."""
+
+    def __init__(self, cause: str, advice: str = "Mend the cause") -> None:
+        super().__init__(cause)
+        self.advice = advice
+
+
 class ScanError(BatchmillError):
     """An error in the input came to light after the job had started."""
 

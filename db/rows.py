@@ -72,6 +72,8 @@ class JobRow(JobProgressRow):
     wait_reason: str | None
     down_since: float | None
     max_outage: float | None
+    prices: list[float] | None
+    budget: dict[str, Any] | None
     refused_before: int
     follow: dict[str, Any] | None
     derived_from: str | None
@@ -94,6 +96,26 @@ class JobStatusRow(JobRow):
     has_trouble: bool
     last_batch_at: float | None
     clock: float
+
+
+class MeterRow(TypedRow):
+    id: str
+    command: str
+    target: str
+    recipe: str
+    process: str
+    seen_at: float
+    calls: int
+    known_calls: int
+    unknown_calls: int
+    open_calls: int
+    input_tokens: int
+    output_tokens: int
+    guessed_input: int
+    guessed_output: int
+    held_input: int
+    held_output: int
+    silent_seconds: float
 
 
 class HistoryRow(TypedRow):

@@ -139,6 +139,10 @@ jobs = Table(
     Column("wait_reason", Text),
     Column("down_since", Double),  # See outages.py.
     Column("max_outage", Double),
+    Column("prices", JSON(none_as_null=True)),  # Of a million input tokens, and output tokens.
+    Column(
+        "budget", JSON(none_as_null=True)
+    ),  # Its "tokens", "cost", and the "jobs" that share it.
     _counter("refused_before"),  # The records that had failed by refusals when it was submitted.
     Column("follow", JSON(none_as_null=True)),  # A later step's settings for its scan.
     Column("derived_from", Text),  # Digest of all that came to a later step at its last scan.
@@ -193,6 +197,20 @@ history = Table(
     _counter("noted"),  # The rows in `listing`.
     Column("listing", LargeBinary),  # Rows that were tried, or that its job no longer has.
     UniqueConstraint("output", "identity"),
+)
+
+# The tokens that one worker child has used for a job. See usage.py.
+meters = Table(
+    "meters",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *(Column(name, Text, nullable=False) for name in ["command", "target", "recipe", "process"]),
+    Column("seen_at", Double, nullable=False),
+    *map(_counter, ["calls", "known_calls", "unknown_calls", "open_calls"]),
+    *map(_counter, ["input_tokens", "output_tokens"]),
+    *map(_counter, ["guessed_input", "guessed_output"]),  # What a budget takes unknown calls for.
+    *map(_counter, ["held_input", "held_output"]),  # The most that its open calls can use.
+    Index("meters_by_recipe", "recipe"),
 )
 
 # A row stands for a scan that is not sealed.

@@ -112,6 +112,8 @@ def make_job_spec(
         "reuse": settings.reuse and str(settings.reuse),
         **settings.model_dump(include={"batch_size", "timeout", "allow_partial", "prune"}),
         **settings.model_dump(include={"concurrency", "rate", "max_outage"}),
+        "prices": settings.prices or (job and job.prices),
+        "budget": None,
     }
     folders = {name: local_folder(pin) for name, pin in pins.items() if pin}
     located = task.with_models({name: folder for name, folder in folders.items() if folder})
@@ -209,7 +211,7 @@ def _files(pin: Pin | None) -> dict[str, str] | None:
 def _pin_models(task: Task, related: Sequence[JobRow], download: bool) -> dict[str, Pin | None]:
     pins: dict[str, Pin | None] = {}
     paths = [path for path in (*task.paths(), task.output_folder()) if isinstance(path, Path)]
-    for option, kind in task.model_options().items():
+    for option, kind in task.model_options(vars(task)).items():
         if not (name := getattr(task, option)):
             continue
         # --revision is for the first model only.

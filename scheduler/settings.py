@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import (
     BaseModel,
     ConfigDict,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -50,11 +51,19 @@ class Settings(BaseModel):
     timeout: PositiveFloat | None = None
     """Seconds after which a batch counts as hung, and is split."""
     concurrency: PositiveInt | None = None
-    """Calls of a function at once in each worker child. By default 8 if it is async, else 1."""
+    """Calls at once in each worker child. By default 1, 8 if async, and for generate it adapts."""
     rate: PositiveFloat | None = None
     """The most calls of a function in a second, over all workers."""
     max_outage: PositiveFloat | None = None
     """Seconds to wait for a service that is down, before the job halts. By default an hour."""
+    input_price: NonNegativeFloat | None = None
+    """What a million input tokens cost, so that usage is shown as cost too."""
+    output_price: NonNegativeFloat | None = None
+    """What a million output tokens cost."""
+    max_total_tokens: PositiveInt | None = None
+    """Halt once the job has used this many tokens, over all its runs and workers."""
+    max_cost: PositiveFloat | None = None
+    """Halt once the job has cost this much, over all its runs and workers. Needs the prices."""
 
     @field_validator("reuse", "store", mode="plain")
     @classmethod
@@ -73,12 +82,26 @@ class Settings(BaseModel):
             raise InputError("--overwrite and --keep contradict each other. Give one of them.")
         if self.prune and self.append:
             raise InputError("--prune and --append contradict each other. Give one of them.")
+        if (self.input_price is None) != (self.output_price is None):
+            raise InputError("Give both --input-price and --output-price. One of them may be 0.")
+        if self.max_cost and not any(self.prices or ()):
+            raise InputError(
+                "--max-cost needs --input-price and --output-price, per million tokens."
+            )
         if self.prune and not self.selects_all:
             raise InputError(
                 "--prune needs the whole input, to see what has left it. "
                 "Leave out --start, --end and --limit."
             )
         return self
+
+    @property
+    def prices(self) -> list[float] | None:
+        return None if self.input_price is None else [self.input_price, self.output_price or 0]
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.max_total_tokens or self.max_cost)
 
     @property
     def selects_all(self) -> bool:

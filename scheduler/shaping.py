@@ -48,7 +48,7 @@ def input_options(task: Task) -> list[str]:
 
 def shaping_options(task: Task) -> list[str]:
     """Apart from models."""
-    others = {*input_options(task), *task.options_marked(Tuning), *task.model_options()}
+    others = {*input_options(task), *task.options_marked(Tuning), *task.model_options(vars(task))}
     return [name for name in task.options() if name not in others and not task.is_secret(name)]
 
 

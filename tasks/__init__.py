@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ..common.errors import InputError, JobError, RetryLater, WorkerFault
+from ..common.errors import HaltIfCommon, InputError, JobError, RetryLater, WorkerFault
 from ..storage.inputs import Skipped
 from ..storage.inputs.audio import Audio
 from ..storage.inputs.columns import Column, Row
@@ -33,6 +33,7 @@ from .contract.outcomes import (
 )
 from .contract.records import Member, Members, Record, Source
 from .contract.task import Task
+from .contract.usage import report_usage
 from .models.devices import thread_count, torch_device
 from .watching import observing as observing  # It watches from its import on.
 
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from .dna.tokenize import DnaTokenize
     from .encoders.embed import Embed
     from .encoders.t5 import T5Encode
+    from .generate.generate import Generate
     from .parity.check import OnnxParity
     from .rows.function import Drop, task
     from .rows.join import Join
@@ -57,6 +59,7 @@ _IMPORTED_WHEN_USED = {
     "DnaTokenize": ".dna.tokenize",
     "Drop": ".rows.function",
     "Embed": ".encoders.embed",
+    "Generate": ".generate.generate",
     "Image": "PIL.Image",
     "Join": ".rows.join",
     "OnnxParity": ".parity.check",
@@ -86,6 +89,8 @@ __all__ = [
     "Embed",
     "Encoding",
     "Folder",
+    "Generate",
+    "HaltIfCommon",
     "Input",
     "InputError",
     "JobError",
@@ -120,6 +125,7 @@ __all__ = [
     "read_lines",
     "read_table",
     "read_text",
+    "report_usage",
     "task",
     "thread_count",
     "torch_device",

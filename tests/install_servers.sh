@@ -25,6 +25,7 @@ want chromium chromium ""
 [[ $EUID != 0 ]] || want ip iproute2 ""
 want weed "" seaweedfs
 want docker-compose "" docker-compose
+want llama-server "" "llama.cpp=*=cpu*"
 want npm npm nodejs
 
 if ((${#debian[@]})); then

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..common.errors import InputError, JobError, RetryLater, describe
 
-_TOO_MANY_REQUESTS, _OVERLOADED = 429, 529
+_TOO_MANY_REQUESTS, _UNAVAILABLE, _OVERLOADED = 429, 503, 529
 _NOT_NOW = (408, _TOO_MANY_REQUESTS, *range(500, 600))
 _DENIED = (401, 402, 403)
 _SPENT_CREDIT = ("insufficient_quota", "credit balance is too low to access")
@@ -41,6 +41,10 @@ class Refusal(NamedTuple):
     def is_denial(self) -> bool:
         """Waiting would not help."""
         return self.status in _DENIED
+
+    @property
+    def may_be_crowding(self) -> bool:
+        return self.status in (_TOO_MANY_REQUESTS, _UNAVAILABLE, _OVERLOADED)
 
     @property
     def asks_for_a_pause(self) -> bool:

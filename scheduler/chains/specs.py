@@ -53,6 +53,8 @@ def make_step_specs(
         step = next(same, None) or Step(len(specs), spec.task, spec.job, before, spec.row_files)
         steps[id(task)] = step
         specs.setdefault(step, spec)
+    if settings.has_budget:
+        _share_budget([spec for spec in specs.values() if _makes_calls(spec.task)], settings)
     if len(specs) > 1:
         _check_outputs(list(specs))
         for step in specs:
@@ -62,6 +64,16 @@ def make_step_specs(
 
 def _makes_calls(task: Task) -> bool:
     return isinstance(task, CallingTask) and not isinstance(task, Join)
+
+
+def _share_budget(callers: list[JobSpec], settings: Settings) -> None:
+    """One budget holds for all the steps of a command together."""
+    if not callers:
+        raise InputError("A budget is for generate, and for functions that call report_usage.")
+    keys = [[spec.fields["command"], spec.recipe] for spec in callers]
+    budget = {"tokens": settings.max_total_tokens, "cost": settings.max_cost, "jobs": keys}
+    for spec in callers:
+        spec.fields["budget"] = budget
 
 
 def _is_same_job(one: JobSpec, other: JobSpec) -> bool:

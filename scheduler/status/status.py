@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from ...common import processes
 from ...db import workers
 from ...db.rows import ScanRow, WorkerRow
+from .usage import Usage
 
 Phase = Literal[
     "scanning", "running", "waiting", "paused", "stopped", "incomplete", "halted", "cancelled",
@@ -67,6 +68,8 @@ class Status:
     """The step before, if this one has nothing to do until that has made more rows."""
     is_slowest: bool = False
     """Whether this step takes the chain's longest for its records."""
+    usage: Usage | None = None
+    """Of all the job's runs and tries; for a chain, of all its steps."""
 
     @property
     def state_in_words(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from sqlalchemy import Connection
 
 from ...common.errors import InputError
-from ...db import Ledger, Scope, attempts, links, progress, writes
+from ...db import Ledger, Scope, attempts, links, progress, usage, writes
 from ...db import status as status_rows
 from ...db.progress import Counts
 from ...db.rows import JobRow, JobStatusRow
@@ -16,6 +16,7 @@ from ...db.scope import WHOLE, selection_of
 from .model_use import ModelUse, model_use
 from .phase import Situation
 from .status import Status, describe_worker, live_workers, own_queue
+from .usage import total_of, usage_of
 
 _TROUBLES_SHOWN = 20
 _FAULTS_SHOWN = 10
@@ -64,6 +65,7 @@ class _Reader:
         self._workers = live_workers(db, own_workers)
         self._jobs = {job.id: job for job in status_rows.jobs_with_status(db, job_ids)}
         self._faults = status_rows.faults_by_job(db, job_ids)
+        self._meters = usage.by_job(db, [(j.command, j.recipe) for j in self._jobs.values()])
         self._in_progress = functools.cache(lambda: {a.job_id for a in attempts.unclosed(db)})
 
     def knows(self, job_ids: Collection[int]) -> bool:
@@ -147,6 +149,7 @@ class _Reader:
             inputs=job.inputs or (),
             output=job.output,
             waits_for=waits_for,
+            usage=usage_of(self._meters[job.command, job.recipe], job.prices),
         )
 
 
@@ -186,4 +189,5 @@ def _as_one(steps: list[Status]) -> Status:
         seconds_left=max((step.seconds_left for step in steps if step.seconds_left), default=None),
         exit_code=max(step.exit_code for step in steps),
         steps=steps,
+        usage=total_of(step.usage for step in steps),
     )

@@ -11,7 +11,7 @@ from ...common.secrets import masked
 from ...db import Ledger, history, jobs, links, versions
 from ...db.rows import HistoryRow, JobRow
 from ...storage.digests import digest_value
-from ...tasks.rows.function import FunctionTask
+from ...tasks.rows.base import RowTask
 from ...tasks.watching.dependencies import as_imported
 from ...tasks.watching.outside import Outside
 from ..chains.specs import StepSpecs
@@ -24,7 +24,7 @@ from .texts import text_to_keep
 
 _JOB_FIELDS = (
     *("task", "version", "code", "worker_needs", "reference", "defined_in", "submitter"),
-    *("options", "inputs", "output", "pins", "command", "target", "recipe"),
+    *("options", "inputs", "output", "pins", "command", "target", "recipe", "prices"),
 )
 
 
@@ -129,7 +129,7 @@ def notes_of(ledger: Ledger, specs: StepSpecs) -> list[StepNote]:
 
 def _note_of(ledger: Ledger, step: Step, spec: JobSpec) -> StepNote:
     task, options = spec.task, spec.fields["options"]
-    names = [*shaping_options(task), *task.model_options(), *input_options(task)]
+    names = [*shaping_options(task), *task.model_options(vars(task)), *input_options(task)]
     return StepNote(
         job={name: spec.fields[name] for name in _JOB_FIELDS},
         before=[each.output for each in step.before],
@@ -142,7 +142,7 @@ def _note_of(ledger: Ledger, step: Step, spec: JobSpec) -> StepNote:
 
 def _names_of_cells(step: Step) -> list[str]:
     task = step.task
-    if isinstance(task, FunctionTask):
+    if isinstance(task, RowTask) and task.arguments():
         return [task.column_for(each) or each.name for each in task.arguments()]
     named = (getattr(task, f"{kind}_column", None) for kind in ("image", "audio", "text"))
     return [name for name in named if name][:1]

@@ -37,6 +37,7 @@ def specs_to_restore(ledger: Ledger, version: HistoryRow) -> StepSpecs:
 
 def _spec_of(ledger: Ledger, version: HistoryRow, note: StepNote, before: list[Step]) -> JobSpec:
     fields = note["job"] | {"queue": None, "reuse": None, "prune": False, "allow_partial": False}
+    fields.pop("prices", None)  # The job may have newer ones.
     if not (task := task_of(note, [step.task for step in before])):
         raise InputError(
             f"Version {version.number} needs the code of {fields['task']} to list its records. "

@@ -41,7 +41,7 @@ def task_of(step: Mapping[str, Any], before: Sequence[Task] = ()) -> Task | None
     task = kind.model_validate(job["options"])
     vars(task)["_steps_before"] = tuple(before)
     folders = {name: local_folder(pin) for name, pin in job["pins"].items() if pin}
-    own = task.model_options()
+    own = task.model_options(vars(task))
     return task.with_models({name: at for name, at in folders.items() if at and name in own})
 
 

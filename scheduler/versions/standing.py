@@ -4,9 +4,10 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...db import Ledger, history, jobs, packs, shards
+from ...db import Ledger, history, jobs, packs, shards, usage
 from ...db.rows import HistoryRow
 from ...results.outputs import KnownOutput
+from ..status.usage import Usage, usage_of
 from .results import known_output
 from .texts import changes_between
 
@@ -27,13 +28,14 @@ class Version:
     """Since the version before."""
     edit: list[str]
     """The lines of a unified diff of its code and prompts."""
+    usage: Usage | None
 
 
 def standings(ledger: Ledger, known: Sequence[HistoryRow]) -> list[Version]:
     output = ledger.read(known_output, known[0].output)
     counts, sizes, published = _holdings(ledger, output)
     published &= {version.recipe for version in known}  # A folder may hold other outputs too.
-    found = []
+    meters, found = ledger.read(usage.of_recipes, [version.recipe for version in known]), []
     for version, before in zip(known, [None, *known], strict=False):
         job = ledger.read(jobs.get, version.job_id or 0)
         rows = job.done if job and job.done >= min(version.noted, job.total) else version.noted
@@ -44,8 +46,11 @@ def standings(ledger: Ledger, known: Sequence[HistoryRow]) -> list[Version]:
         changes = changes_between(before.steps, version.steps) if before else ([], [])
         is_kept = counts[version.recipe] >= rows - _dropped_files(ledger, version, output)
         size = sizes[version.recipe]
+        noted = version.steps[-1]["job"]
+        own = [m for m in meters if (m.target, m.recipe) == (noted["target"], version.recipe)]
+        used = usage_of(own, (job and job.prices) or noted.get("prices"))
         found.append(
-            Version(version.number, version.created_at, state, rows, size, is_kept, *changes)
+            Version(version.number, version.created_at, state, rows, size, is_kept, *changes, used)
         )
     return found
 

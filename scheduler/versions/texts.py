@@ -1,6 +1,7 @@
 """The text of a version's code and prompts, and how one version differs from another."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -46,12 +47,23 @@ def changes_between(old: Sequence[Any], new: Sequence[Any]) -> tuple[list[str], 
         if before is None:
             changes.append(f"new step {job['task']}")
         elif before["job"]["recipe"] != job["recipe"]:
-            edits = _edits(before["texts"], step["texts"])
+            edits = _edits(_texts_of(before), _texts_of(step))
             found = [*_other_options(before, step), *edits] or ["its code, or what that reads"]
             changes += [f"{job['task']}: {each}" if len(new) > 1 else each for each in found]
             edit |= edits
     changes += [f"no step {step['job']['task']}" for step in earlier.values()]
     return changes, [line for lines in edit.values() for line in lines]
+
+
+def _texts_of(step: Any) -> dict[str, str]:
+    """With the options that are too long for a line, such as a prompt or a schema."""
+    texts = dict(step["texts"])
+    for name, value in step["options"].items():
+        if isinstance(value, dict):
+            texts[flag(name)] = json.dumps(value, indent=1, ensure_ascii=False)
+        elif isinstance(value, str) and ("\n" in value or "{{" in value):
+            texts[flag(name)] = value
+    return texts
 
 
 def _other_options(before: Any, step: Any) -> Iterator[str]:
@@ -64,6 +76,8 @@ def _other_options(before: Any, step: Any) -> Iterator[str]:
     for name in step["options"] or new["options"]:
         was, now = old["options"].get(name), new["options"][name]
         pins = old["pins"].get(name), new["pins"].get(name)
+        if flag(name) in _texts_of(before).keys() & _texts_of(step).keys():
+            continue
         if was != now:
             yield f"{flag(name)} {was!r} → {now!r}"
         elif all(pins) and identity_of(pins[0]) != identity_of(pins[1]):

@@ -26,7 +26,10 @@ class CallingTask(Task):
     call_size: ClassVar[int | None] = None
     """The most records in a call. None means one record a call, whatever --batch-size says."""
     is_async: ClassVar[bool] = False
-    default_concurrency: ClassVar[int] = 1
+    default_concurrency: ClassVar[int | None] = 1
+    """With None, it is tuned to the rate of the answers, and to refusals."""
+    opens_paid_calls: ClassVar[bool] = False
+    """Whether it reserves its own tokens with the `Meter`."""
     default_rate: ClassVar[float | None] = None
 
     def call(self, model: Any, records: list[Record], /) -> Answers | Awaitable[Answers]:

@@ -41,14 +41,14 @@ class Introspection(BaseModel):
         return [name for name, field in cls.model_fields.items() if mark in field.metadata]
 
     @classmethod
-    def model_options(cls) -> dict[str, ModelFiles]:
+    def model_options(cls, values: Mapping[str, Any]) -> dict[str, ModelFiles]:
         """The options that name a model: the marked ones, and a plain `model: str`."""
         found = {}
         for name, field in cls.model_fields.items():
             marks = [mark for mark in field.metadata if isinstance(mark, ModelFiles)]
             if marks or (name == "model" and field.annotation is str and not field.metadata):
                 found[name] = marks[0] if marks else ModelFiles()
-        return found
+        return {name: mark for name, mark in found.items() if not values.get(mark.unless or "")}
 
     def paths(self) -> list[Path]:
         values = [getattr(self, name) for name in self.path_options()]
@@ -81,7 +81,7 @@ class Introspection(BaseModel):
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """The task as another job had it, to read that job's files. Paths and models stay ours."""
         kind, own = type(self), self.options()
-        fixed = {*kind.path_options(), *kind.model_options()}
+        fixed = {*kind.path_options(), *kind.model_options(own)}
         other = {n: v for n, v in options.items() if n not in fixed and own.get(n, v) != v}
         if not other:
             return self

@@ -19,6 +19,8 @@ class ModelFiles:
     """Marks a hub name or a folder. Its files are pinned, and workers see a local folder."""
 
     weights: bool = True
+    unless: str | None = None
+    """An earlier option. If that is set, this one is only a name."""
 
 
 Model = Annotated[str, ModelFiles()]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, get_origin
 
@@ -74,6 +74,11 @@ class Task(Introspection):
             )
         if "name" not in cls.__dict__:
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+
+    @classmethod
+    def queue_for(cls, options: Mapping[str, Any]) -> str:
+        """Define this where the options decide the `queue`."""
+        return cls.queue
 
     def records(self) -> Iterable[Record | Skipped]:
         """List the records, in the same order each time. Runs without the model."""
@@ -227,7 +232,7 @@ class Task(Introspection):
             located = map_paths(absolute, value)
             return tuple(located) if isinstance(shaped, tuple) else located
         value = validate(os.fspath(value) if isinstance(value, Path) else value)
-        if info.field_name in cls.model_options() and value and is_folder_name(value):
+        if info.field_name in cls.model_options(info.data) and value and is_folder_name(value):
             return str(absolute(value))
         return value
 

@@ -113,6 +113,13 @@ class RowTask(ReadsTables):
         """The column that the user has named for a parameter."""
         return getattr(self, f"{parameter.name}_column", None)
 
+    def flag_for(self, parameter: Parameter) -> str:
+        return f"--{parameter.name.replace('_', '-')}-column"
+
+    def arguments(self) -> Sequence[Parameter]:
+        """Its `parameters`, if those do not depend on the table."""
+        return ()
+
     @functools.cached_property
     def _output(self) -> Path:
         assert self.output
@@ -180,7 +187,7 @@ class RowTask(ReadsTables):
         """Those of the parameters, then those that are kept, then the id."""
         columns = []
         for parameter in self.parameters(table):
-            name, flag = self.column_for(parameter), f"--{parameter.name.replace('_', '-')}-column"
+            name, flag = self.column_for(parameter), self.flag_for(parameter)
             if parameter.media and not name:
                 name = media_column(table, parameter.media, parameter.name, flag)
             is_required = parameter.default is REQUIRED or name is not None

@@ -55,7 +55,6 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
         return self._parameters
 
     def arguments(self) -> Sequence[Parameter]:
-        """Its `parameters`, which do not depend on the table."""
         return self._parameters
 
     def parameter_count(self) -> int:

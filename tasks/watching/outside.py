@@ -59,7 +59,7 @@ class Outside:
             for number, path in enumerate(as_list(getattr(task, option))):
                 if isinstance(path, Path) and option != "output":
                     self._options[flag(option) + f"[{number + 1}]" * bool(number)] = path
-        models = (getattr(task, name) for name in kind.model_options() if task)
+        models = [getattr(task, name) for name in kind.model_options(vars(task))] if task else []
         caches = [
             platformdirs.user_cache_dir(),
             *filter(None, map(os.environ.get, ["HF_HOME", "HF_HUB_CACHE"])),

@@ -70,6 +70,7 @@ def _stage(job: JobContext, run: RunStage) -> None:
 
 
 def _commit(run: RunStage) -> None:
+    run(Stage.WRITE, stages.save_usage)
     run(Stage.WRITE, packing.pack)
     run(Stage.WRITE, publish.sync)
     run(Stage.LEDGER, publish.fence)

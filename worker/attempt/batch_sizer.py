@@ -1,6 +1,7 @@
 """How many records to claim: enough for full throughput, few enough that a kill costs seconds."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...common.settings import number
@@ -41,7 +42,7 @@ class BatchSizer:
         timeout: float | None,
         *,
         fixed: bool,
-        least: int = 1,
+        least: Callable[[], int] = lambda: 1,
         is_followed: bool = False,
         one_by_one: bool = False,
     ) -> None:
@@ -66,7 +67,7 @@ class BatchSizer:
         if self._fixed:
             return self._most
         by_bytes = int(self.max_bytes / self._bytes_each)
-        by_time = max(self._least, min(self._by_model, self._by_decoding))
+        by_time = max(self._least(), min(self._by_model, self._by_decoding))
         return max(1, min(self._most, by_time, by_bytes))
 
     def is_brief(self, records: int) -> bool:

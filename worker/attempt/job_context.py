@@ -32,6 +32,9 @@ from ...tasks.contract.introspection import is_built_in
 from ...tasks.models.checkpoints import watching_weights
 from ...tasks.models.devices import allotted_cores
 from ..blame import GpuFault, is_unusable_gpu
+from ..calls.call_slots import CallSlots, TunedSlots
+from ..calls.common_failures import CommonFailures
+from ..calls.meter import JobMeter
 from ..calls.rate_limiter import RateLimiter
 from ..calls.service_watch import ServiceWatch
 from ..heartbeat import Heartbeat
@@ -87,16 +90,19 @@ class JobContext:
         self.reads = Reads(child.ledger, row, self.task)
         self.writer = Writer(child.claimant.process, row.target, row.recipe)
         calling = kind if issubclass(kind, CallingTask) else CallingTask
-        self.concurrency: int = row.concurrency or calling.default_concurrency
+        concurrency = row.concurrency or calling.default_concurrency
+        self.call_slots = CallSlots(concurrency) if concurrency else TunedSlots()
         self.has_model = calling is CallingTask or len(getattr(kind, "source_functions", ())) > 1
         """False for a plain function, of which nobody asks how busy it was."""
         self.makes_calls = isinstance(self.task, CallingTask)
         self.call_size = (row.batch_size or calling.call_size) if calling.call_size else 1
         """The most records in a call. Running out of memory lowers it."""
-        self.service = ServiceWatch(child.ledger, row, self.concurrency)
-        self.call_slots = threading.Semaphore(self.concurrency)
+        self.service = ServiceWatch(child.ledger, row, self.call_slots)
+        self.meter = JobMeter(child.ledger, row, child.claimant.process)
+        self.common_failures = CommonFailures(row.done)
         self.rate_limiter = RateLimiter(child.ledger, row.id, row.rate or calling.default_rate)
-        is_alone = self.concurrency == 1 and not (self.rate_limiter.is_limited or row.timeout)
+        is_held = self.rate_limiter.is_limited or row.timeout or self.meter.has_budget
+        is_alone = self.concurrency == 1 and not is_held
         self.calls_in_bulk = (
             is_alone and isinstance(self.task, CallingTask) and self.task.calls_in_bulk()
         )
@@ -105,7 +111,7 @@ class JobContext:
             row.batch_size or max(kind.batch_size, calling.call_size or 1),
             row.timeout,
             fixed=bool(row.batch_size),
-            least=self.concurrency * (calling.call_size or 1),
+            least=lambda: self.concurrency * (calling.call_size or 1),
             is_followed=self.has_later_steps,
             one_by_one=self.calls_in_bulk,
         )
@@ -128,6 +134,10 @@ class JobContext:
         """The shard whose rows are being adopted, and those rows."""
         self.has_adopted, self.unadoptable = False, 0
         self._has_model_files = False
+
+    @property
+    def concurrency(self) -> int:
+        return self.call_slots.limit
 
     def begin_turn(self) -> None:
         self.reads.check_copy()

@@ -229,6 +229,11 @@ def judge_refusals(job: JobContext, batch: Batch) -> None:
             job.service.answered(batch, first.row, batch.started, math.inf)
 
 
+def save_usage(job: JobContext, batch: Batch) -> None:
+    """Before the results, so that none is ever done and unpaid."""
+    job.meter.save()
+
+
 def note_reads(job: JobContext, batch: Batch) -> None:
     job.reads.note(batch)
 

@@ -96,7 +96,7 @@ class _Turn:
         job = self._job
         job.begin_turn()
         try:
-            with job.reads.watching():
+            with job.reads.watching(), job.meter.running():
                 while Overlap(job, self._attempt, self._has_time).run() and self._has_time():
                     end_back_off(job.ledger, job.id)
         except RetryLater as later:

@@ -1,6 +1,7 @@
 """Processing a batch call by call, so that whatever one call raises, the others' answers stay."""
 
 import asyncio
+import contextlib
 import functools
 import threading
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
+from ...common.errors import HaltIfCommon
 from ...tasks.contract.calls import Answers, CallingTask
 from ..attempt.batch import Batch, ClaimedItem
 from ..attempt.job_context import JobContext
@@ -76,10 +78,12 @@ class Calls:
                     for outcome in self._task.outcomes_after(item.record, answer):
                         item.take(outcome, self._batch.staging)
             except Exception as error:
+                self._job.common_failures.note_good(len(parts) - count)
                 if not item and len(parts) > count:
                     service.answered(self._batch, None, began, time.time() - began)
                 self._blame([item or as_item()], error, began)
             else:
+                self._job.common_failures.note_good(len(parts) - count)
                 service.answered(self._batch, None, began, time.time() - began)
         while len(parts) < len(data):
             as_item().outcome = Unstarted()
@@ -111,11 +115,15 @@ class Calls:
             return _leave_unstarted(group)
         began = time.time()
         try:
-            answers = self._answers(group)
+            with self._within_budget() as may_call:
+                if not may_call:
+                    return _leave_unstarted(group)
+                answers = self._answers(group)
         except Exception as error:
             out_of_memory, halves = is_out_of_memory(error), self._blame(group, error, began)
         else:
             job.service.answered(self._batch, group[0].row, began, time.time() - began)
+            job.common_failures.note_good(len(group))
             for item, outcomes in zip(group, answers, strict=True):
                 for outcome in outcomes:
                     item.take(outcome, self._batch.staging)
@@ -131,6 +139,11 @@ class Calls:
         if out_of_memory and halves and all(item.is_done for item in group):
             job.call_size = min(job.call_size, len(halves[0]))
         return None
+
+    def _within_budget(self) -> contextlib.AbstractContextManager[bool]:
+        if self._task.opens_paid_calls:
+            return contextlib.nullcontext(True)
+        return self._job.meter.around_function(self._must_stop)
 
     def _answers(self, group: Group) -> Answers:
         records, timeout = [item.record for item in group], self._job.row.timeout
@@ -167,6 +180,8 @@ class Calls:
             return []
         for item in group:
             item.outcome = outcome
+        if isinstance(error, HaltIfCommon):
+            batch.fault = batch.fault or job.common_failures.halt_for(error)
         if batch.claim.is_probe:  # The service is back, if only to say that the row is bad.
             job.service.answered(batch, None, began, seconds)
         return []

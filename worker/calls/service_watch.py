@@ -22,6 +22,7 @@ from ..attempt.batch import Batch, ClaimedItem
 from ..outcomes import Postponed, RecordOutcome, Refused, Rejected
 from ..refusals import Refusal
 from .bulk import LOOK_SECONDS
+from .call_slots import CallSlots
 
 _SHORTEST_STREAK = 8
 _FEWEST_REFUSALS = 4
@@ -36,12 +37,12 @@ _URL_CELL = re.compile(r'"https?://')
 
 
 class ServiceWatch:
-    def __init__(self, ledger: Ledger, job: JobRow, concurrency: int) -> None:
-        self._ledger, self._job_id = ledger, job.id
+    def __init__(self, ledger: Ledger, job: JobRow, slots: CallSlots) -> None:
+        self._ledger, self._job_id, self._slots = ledger, job.id, slots
         self._limit = job.max_outage or MAX_OUTAGE_SECONDS
         self._streak: set[str] = set()
         """The keys of the rows that were refused since the last answer."""
-        self._longest_streak = max(_SHORTEST_STREAK, concurrency) + job.refused_before
+        self._refused_before = job.refused_before
         self._answered_at = ledger.read(outages.last_answered, job.id) or 0.0
         """When the latest call began that was answered."""
         self._retries = collections.deque[bool](maxlen=_RETRIES_REMEMBERED)
@@ -78,6 +79,7 @@ class ServiceWatch:
             self._ledger.write(outages.end if is_real else outages.end_pause, self._job_id)
             self._look()
         if is_real:
+            self._slots.answered()
             with self._lock:
                 self._answered_at = max(self._answered_at, began)
                 self._streak.clear()
@@ -92,8 +94,12 @@ class ServiceWatch:
         refusal, row = refused.refusal, items[0].row
         with self._lock:
             self._quickest_refusal = min(self._quickest_refusal, seconds)
-            if is_down := batch.claim.is_probe or self._is_down or self._shows_outage(row, refusal):
+            is_crowded = refusal.may_be_crowding and self._slots.crowded_out()
+            is_down = batch.claim.is_probe or self._is_down
+            if is_down := is_down or (not is_crowded and self._shows_outage(row, refusal)):
                 self.wait_out(refused)
+            elif is_crowded and refusal.seconds is None:
+                pass  # Fewer calls at once are the remedy, and a pause would leave the server idle.
             elif refusal.asks_for_a_pause and not _has_own_address(row):
                 pause = refusal.seconds or _USUAL_PAUSE
                 self._ledger.write(outages.pause, self._job_id, pause, refusal.reason)
@@ -121,7 +127,8 @@ class ServiceWatch:
         self._streak.add(row.key)
         is_about_account = refusal.is_denial and refusal.status != _FORBIDDEN
         is_hardly_own = not self._answered_at or (is_about_account and not _has_own_address(row))
-        return len(self._streak) >= self._longest_streak or bool(row.refused_at and is_hardly_own)
+        longest = max(_SHORTEST_STREAK, self._slots.limit) + self._refused_before
+        return len(self._streak) >= longest or bool(row.refused_at and is_hardly_own)
 
     def wait_out(self, refused: Refused) -> None:
         """Begin an outage or go on with it, and halt the job if there is no more hope."""

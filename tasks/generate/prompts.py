@@ -1,0 +1,87 @@
+"""Templates whose variables are columns, and the messages that they give for a row."""
+
+import base64
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ...storage.inputs.images import open_rgb
+from .. import InputError
+
+_SENT_AS_THEY_ARE = {b"\xff\xd8\xff": "jpeg", b"\x89PNG": "png"}
+
+
+class _Null(jinja2.StrictUndefined):
+    """A null cell. A template may test it, but printing it would put "None" into a prompt."""
+
+    def __bool__(self) -> bool:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return False
+
+    def __eq__(self, other: object) -> bool:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return other is None
+
+    def __ne__(self, other: object) -> bool:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return other is not None
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, jinja2.Undefined):
+        return value  # It raises with its own words.
+    if value is None or isinstance(value, bytes) or callable(value):
+        kind = "a null" if value is None else f"a value of the type {type(value).__name__}"
+        raise jinja2.TemplateRuntimeError(f"it prints {kind}, which is no text")
+    return value
+
+
+_environment = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined, finalize=_printable)
+_environment.globals.clear()  # They would hide columns such as "range".
+_environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
+_environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+
+
+class Template:
+    def __init__(self, text: str, flag: str) -> None:
+        self._flag = flag
+        try:
+            tree = _environment.parse(text)
+            free, self._template = (
+                meta.find_undeclared_variables(tree),
+                _environment.from_string(text),
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(
+                f"{flag} is no Jinja template: {error.message} (line {error.lineno}). "
+                "Name a column as {{ text }}, and put other braces into {% raw %}...{% endraw %}."
+            ) from error
+        named = (node.name for node in tree.find_all(nodes.Name))
+        self.variables = list(dict.fromkeys(name for name in named if name in free))
+        """In the order in which they appear."""
+
+    def render(self, cells: Mapping[str, Any]) -> str:
+        given = {name: _null(name) if cell is None else cell for name, cell in cells.items()}
+        try:
+            return self._template.render(given)
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            raise InputError(f"{self._flag} does not fit it: {error}") from error
+
+
+def _null(name: str) -> _Null:
+    return _Null(f'its "{name}" is null. To allow that, write {{{{ {name} or "" }}}}')
+
+
+def image_part(file: Any, notes: list[str], **opening: Any) -> dict[str, Any]:
+    """A JPEG or PNG file is sent as it is, unless it has to be corrected."""
+    opened, content = open_rgb(file, **opening), file.read_bytes()
+    notes += opened.corrections + opened.doubts
+    kind = next((k for start, k in _SENT_AS_THEY_ARE.items() if content.startswith(start)), None)
+    # Only the image that Pillow has opened knows its format. One that was changed is another.
+    if not (kind and opened.image.format):
+        kind = "jpeg" if kind == "jpeg" else "png"
+        opened.image.save(buffer := io.BytesIO(), kind, quality=95)
+        content = buffer.getvalue()
+    url = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
