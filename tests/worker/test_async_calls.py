@@ -17,7 +17,7 @@ from services import wait_until
 from batchmill import api
 from batchmill.tasks import Drop, RetryLater, task
 
-LABEL = f"{REPOSITORY}/examples/label_with_openai.py:label"
+LABEL = f"{REPOSITORY}/tests/openai_tasks.py:label"
 
 
 @pytest.fixture(autouse=True)

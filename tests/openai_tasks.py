@@ -1,10 +1,4 @@
-"""Label rows through an OpenAI-compatible server, such as vLLM, llama.cpp or a paid service.
-
-    batchmill run examples/label_with_openai.py:label --input reviews.csv --output labelled.csv \\
-        --base-url http://127.0.0.1:8000/v1 --model my-model --concurrency 16 --rate 5
-
-It needs `pip install openai`. The key comes from OPENAI_API_KEY, so that no job stores it.
-"""
+"""A function that calls a service through the openai client."""
 
 import os
 from typing import Annotated
