@@ -9,13 +9,13 @@ import numpy as np
 from ..common.errors import InputError
 from ..db import Ledger
 from ..db.rows import HistoryRow
+from ..scheduler.sql_places import output_named
 from ..scheduler.versions.changes import ColumnChange
 from ..scheduler.versions.compare import Comparison, Side
 from ..scheduler.versions.history import version_numbered, version_within, versions_of
 from ..scheduler.versions.restoring import specs_to_restore
 from ..scheduler.versions.results import Row
 from ..scheduler.versions.standing import Version, shown_version, standings
-from ..storage.paths import absolute
 from .display import Displayed
 from .job import Job, LedgerLike, OnProgress, open_ledger
 from .submit import run_again
@@ -70,7 +70,7 @@ class Diff(Displayed):
 
 def versions(output: PathLike, *, ledger: LedgerLike = None) -> Versions:
     opened = open_ledger(ledger, create=False)
-    return Versions(standings(opened, versions_of(opened, str(absolute(output)))))
+    return Versions(standings(opened, versions_of(opened, str(output_named(opened, output)))))
 
 
 def diff(
@@ -118,14 +118,14 @@ def _earlier_diffs(ledger: Ledger, old: HistoryRow, new: HistoryRow) -> Iterator
 def _sides(
     ledger: Ledger, output: PathLike, old: int | PathLike | None, new: int | None
 ) -> list[HistoryRow]:
-    known = versions_of(ledger, str(absolute(output)))
+    known = versions_of(ledger, str(output_named(ledger, output)))
     if isinstance(old, int) and new is not None:
         return [version_numbered(known, old), version_numbered(known, new)]
     shown = shown_version(ledger, known)
     if not isinstance(old, int | None):
         if new is not None:
             raise InputError("Name two versions of one output, or two outputs.")
-        return [shown, shown_version(ledger, versions_of(ledger, str(absolute(old))))]
+        return [shown, shown_version(ledger, versions_of(ledger, str(output_named(ledger, old))))]
     if (number := new if old is None else old) is not None:
         other = version_numbered(known, number)
     elif others := [each for each in known if each is not shown]:
@@ -144,6 +144,6 @@ def restore(
 ) -> Job:
     """Publish an earlier version from the store. If it lacks rows, raise InputError."""
     opened = open_ledger(ledger, create=False)
-    version = version_numbered(versions_of(opened, str(absolute(output))), number)
+    version = version_numbered(versions_of(opened, str(output_named(opened, output))), number)
     specs = specs_to_restore(opened, version)
     return run_again(opened, specs, version.steps, on_progress)

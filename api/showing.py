@@ -15,6 +15,7 @@ from ..common.errors import InputError
 from ..db import Ledger
 from ..db.rows import HistoryRow
 from ..db.schema import State
+from ..scheduler.sql_places import output_named
 from ..scheduler.versions.history import version_numbered, versions_of
 from ..scheduler.versions.listing import Listing
 from ..scheduler.versions.results import RecipeResults, Row
@@ -23,7 +24,7 @@ from ..storage.formats.tables import is_table_name
 from ..storage.inputs.datasets import TableOpener
 from ..storage.inputs.table import as_list, length_of, taken
 from ..storage.inputs.tables import cell_text
-from ..storage.paths import absolute, remap
+from ..storage.paths import remap
 from ..tasks.rows.base import DROPPED
 from ..tasks.rows.pieces import parent_of
 from .display import Displayed
@@ -54,7 +55,7 @@ def show(
 ) -> Rows:
     """The first `n` rows of an output, or those with these `ids`, or the dropped or failed ones."""
     opened = open_ledger(ledger, create=False)
-    known = versions_of(opened, str(absolute(output)))
+    known = versions_of(opened, str(output_named(opened, output)))
     if dropped and failed:
         raise InputError("Give --dropped or --failed, one at a time.")
     named = [ids] if isinstance(ids, str) else list(map(str, ids))

@@ -4,7 +4,7 @@ import os
 
 from ..scheduler import erasing
 from ..scheduler.erasing import Cleaning
-from ..storage.paths import absolute
+from ..scheduler.sql_places import output_named
 from .job import LedgerLike, open_ledger
 
 
@@ -12,4 +12,5 @@ def clean(
     output: str | os.PathLike[str], *, ledger: LedgerLike = None, dry_run: bool = False
 ) -> Cleaning:
     """Delete an output's results that are not published. With `dry_run`, only count them."""
-    return erasing.clean(open_ledger(ledger, create=False), absolute(output), dry_run=dry_run)
+    opened = open_ledger(ledger, create=False)
+    return erasing.clean(opened, output_named(opened, output), dry_run=dry_run)

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from ..common.errors import InputError, ScanError, describe
 from ..common.failpoints import Failpoint
 from ..common.periodic import Periodic
-from ..db import Ledger, Scope, jobs, links
+from ..db import Ledger, Scope, jobs, links, sql_writes
 from ..db.rows import JobRow
 from ..db.scope import PREVIEW
 from ..scheduler.chains.specs import StepSpecs, check_later_step, make_step_specs, plan_steps
@@ -19,6 +19,7 @@ from ..scheduler.plan import Plan
 from ..scheduler.recovery import recover
 from ..scheduler.scan.scan import Scan
 from ..scheduler.settings import Settings
+from ..scheduler.sql_places import drop_older_snapshots
 from ..scheduler.versions.history import NewVersion, StepNote, note_texts_read, notes_of
 from ..tasks import Task
 from ..tasks.contract.overriding import in_order
@@ -37,6 +38,7 @@ class SettingsArguments(TypedDict, total=False):
     start: int
     end: int | None
     limit: int | None
+    query: str | None
     overwrite: bool
     adopt: bool
     prune: bool
@@ -178,6 +180,8 @@ class _Submission:
             version.note_displaced_rows()
         self.rows = opened.write(self._record)
         self.job = job = Job(opened, self.rows[-1])
+        for spec in specs.values():
+            drop_older_snapshots(spec.task)
         Failpoint.AFTER_JOB_RECORDED.reach()
         job.kinds = {r.id: type(s.task) for r, s in zip(self.rows, self._specs, strict=True)}
         job.scope = (
@@ -196,6 +200,9 @@ class _Submission:
             spec.chosen.record(db)
             rows[step] = row = jobs.submit(db, spec.fields, step.number)
             self._versions[step].record_run(db, row.id)
+            if table := spec.sql_table:
+                sql_writes.set_folder(db, table.label, str(table), step.output)
+            sql_writes.register(db, row.id, row.output, may_adopt=spec.settings.adopt)
             if step.before:
                 before = [rows[each].id for each in step.before]
                 links.link(db, row.id, before, spec.settings.model_dump(exclude_defaults=True))

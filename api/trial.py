@@ -40,7 +40,7 @@ from .submit import TaskLike, sparing_caches, task_and_settings
 
 _UNREACHED = "it was not reached."
 _STAGES = ("decode", "prepare", "process", "encode")
-_OF_A_TRIAL = {"store", "batch_size", "timeout", "concurrency", "rate", "max_outage"}
+_OF_A_TRIAL = {"query", "store", "batch_size", "timeout", "concurrency", "rate", "max_outage"}
 _OF_A_TRIAL |= {"input_price", "output_price", "max_total_tokens", "max_cost"}
 
 

@@ -54,16 +54,19 @@ def resident(work, inputs, scale):
     captions = inputs.captions(int(384 * scale))
     texts = [_REQUESTS[n % len(_REQUESTS)].format(text) for n, text in enumerate(captions)]
     pyarrow.parquet.write_table(pyarrow.table({"text": texts}), work / "in.parquet")
+    options = ["--input", work / "in.parquet", "--prompt", "{{ text }}", "--model", _SMOL]
+    options += ["--max-tokens", _MAX_TOKENS]
+    # This fetches the model for all.
+    run(emptied(work / "one"), "generate", *options, "--limit", 1, code=None)
     runs = {}
-    for size in (16, 32, 64):
+    for size in (32, 64):
         file = work / f"{size}.json"
         runs[f"pipeline_{size}"] = script(
             "chat_pipeline", _SMOL, work / "in.parquet", file, size, _MAX_TOKENS
         )
     # An answer that is cut off fails its row, and the command then exits with 1.
-    options = ["--model", _SMOL, "--max-tokens", _MAX_TOKENS, "--allow-partial"]
-    files = ["--input", work / "in.parquet", "--output", work / "out.parquet"]
-    runs["batchmill"] = run(work, "generate", *files, "--prompt", "{{ text }}", *options, code=None)
+    output = ["--output", work / "out.parquet", "--allow-partial"]
+    runs["batchmill"] = run(work, "generate", *options, *output, code=None)
     ours = pyarrow.parquet.read_table(work / "out.parquet")["answer"].to_pylist()
     theirs = json.loads((work / "32.json").read_text())
     whole = [pair for pair in zip(ours, theirs, strict=True) if pair[0] is not None]

@@ -46,6 +46,10 @@ class RetryLater(WorkerFault):
         return self.reason
 
 
+class MissingConnection(InputError, WorkerFault):
+    """A database that a job reads or writes cannot be used from this machine just now."""
+
+
 class MissingExtra(InputError, WorkerFault):
     """An optional part is not installed on this machine."""
 

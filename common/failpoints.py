@@ -23,6 +23,8 @@ class Failpoint(Enum):
     BEFORE_RENAME = auto()
     BEFORE_PACKS_SWAPPED = auto()
     BEFORE_PACKS_DELETED = auto()
+    BEFORE_SQL_LOCK = auto()
+    BEFORE_SQL_COMMIT = auto()
     BEFORE_COMMIT = auto()
 
     def reach(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, delete, func, insert, select, update
 
-from . import artifacts, counters, jobs, links, runs, stored_files, writes
+from . import artifacts, counters, jobs, links, runs, sql_writes, stored_files, writes
 from .rows import AttemptRow, UnclosedAttemptRow, WriteRow
 from .schema import UNCLOSED, AttemptState, Mode, State, attempts, records, roots, workers
 from .scope import Scope
@@ -53,6 +53,8 @@ class Report:
     restored: list[str] = field(default_factory=list)
     """The files that have come back from the store."""
     seconds: dict[str, float] = field(default_factory=dict)
+    sql_written: tuple[int, dict[str, int]] | None = None
+    """Up to which of the job's changes its SQL table is now written, and the notes on that."""
 
 
 class Revoked(Exception):
@@ -140,7 +142,11 @@ def commit(db: Connection, token: str, report: Report) -> None:
     if any(written.lost for written in report.written):
         links.request_later_scans(db, attempt.job_id)
     writes.request(db, attempt.job_id, report.changed_shards)
-    _close(db, token, done=report.computed, seconds=report.seconds)
+    if report.written:
+        sql_writes.request(db, attempt.job_id)
+    if report.sql_written:
+        sql_writes.finish(db, token, *report.sql_written)
+    _close(db, attempt, done=report.computed, seconds=report.seconds)
     counters.count_computed(db, attempt.job_id, attempt.worker_id, report.computed)
 
 
@@ -237,8 +243,10 @@ def free(db: Connection, token: str, death: Death | None = None) -> None:
     elif death and death.cause:
         for write in writes.held_by(db, attempt.job_id, token):
             writes.charge(db, write, death.cause)
+        if sql_writes.is_held_by(db, token):
+            jobs.halt(db, attempt.job_id, f"Its SQL table was not written: {death.cause}.")
     _set(db, token, attempt.record_ids, state=State.PENDING)
-    _close(db, token)
+    _close(db, attempt)
 
 
 def _narrow_down_crash(db: Connection, attempt: AttemptRow, death: Death) -> None:
@@ -268,8 +276,10 @@ def _lock(db: Connection, token: str) -> AttemptRow | None:
     return AttemptRow.fetch_first(db, select(attempts).filter_by(token=token).with_for_update())
 
 
-def _close(db: Connection, token: str, **values: Any) -> None:
-    writes.release(db, token)
+def _close(db: Connection, attempt: AttemptRow, **values: Any) -> None:
+    writes.release(db, token := attempt.token)
+    if not attempt.record_ids:
+        sql_writes.release(db, attempt.job_id, token)
     change = update(attempts).filter_by(token=token).values(values)
     db.execute(
         change.values(state=AttemptState.CLOSED, closed_at=now(), record_ids=[], reserved=[])

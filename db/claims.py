@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, case, func, insert, select, update
 
 from ..storage.formats.chunk import positions_of
-from . import outages, runs, writes
+from . import outages, runs, sql_writes, writes
 from .rows import AttemptRow, WriteRow
 from .schema import (
     AttemptState,
@@ -80,6 +80,10 @@ class Claim(NamedTuple):
     is_probe: bool = False
     """Whether its one record is to show if an outage has ended."""
 
+    @property
+    def is_for_sql_table(self) -> bool:
+        return not (self.rows or self.writes)
+
 
 class BatchLimits(NamedTuple):
     """How large a batch should be: in records, and in characters of their data."""
@@ -98,7 +102,8 @@ def claim(
         # The transaction is being repeated, and its first run did commit: give the same claim.
         own = _rows(db, among(db, records.c.id, earlier.record_ids), attempt=token)
         held = writes.held_by(db, job_id, token)
-        return _claim_of(db, token, earlier.root_id, own, held) if own or held else None
+        has_work = own or held or sql_writes.is_held_by(db, token)
+        return _claim_of(db, token, earlier.root_id, own, held) if has_work else None
     is_deferred = (jobs.c.not_before > now()).label("is_deferred")
     seconds_down = (now() - jobs.c.down_since).label("seconds_down")
     query = select(*jobs.c["state", "batch_ceiling", "wait_reason"], is_deferred, seconds_down)
@@ -108,7 +113,7 @@ def claim(
     rows: list[Claimed] = []
     if held := writes.acquire(db, job_id, token, writes.due(db, job_id, scope, 1)):
         root_id = held[0].root_id
-    else:
+    elif not (root_id := sql_writes.acquire(db, job_id, token, scope)):
         if job.batch_ceiling:
             limits = limits._replace(size=min(limits.size, job.batch_ceiling), is_exact=True)
         if job.seconds_down is None:

@@ -21,9 +21,11 @@ from .schema import (
     scans,
     sections,
     sources,
+    sql_writes,
     writes,
 )
 from .sql import among, now, storable_message, upsert
+from .sql_writes import is_owed_by
 
 # A job halts when this many alarms are raised before any record is done.
 ALARM_LIMIT = 100
@@ -55,7 +57,7 @@ def on_queues(db: Connection, queues: Sequence[str]) -> Sequence[QueuedJobRow]:
     backing_off = select(records.c.id).filter_by(job_id=jobs.c.id, state=State.WAITING)
     query = select(jobs, backing_off.exists().label("is_backing_off"))
     query = query.where(jobs.c.state == JobState.ACTIVE, jobs.c.queue.in_(queues))
-    has_work = unfinished.exists() | owed.exists() | scanning.exists()
+    has_work = unfinished.exists() | owed.exists() | scanning.exists() | is_owed_by(jobs.c.id)
     return QueuedJobRow.fetch_all(db, query.where(has_work))
 
 
@@ -146,7 +148,7 @@ def forget_some(db: Connection, job_id: int) -> bool:
     own_chunks = select(chunks.c.id).where(chunks.c.source_id.in_(own_sources))
     db.execute(delete(chunk_hashes).where(chunk_hashes.c.chunk_id.in_(own_chunks)))
     db.execute(delete(chunks).where(chunks.c.source_id.in_(own_sources)))
-    for table in (attempts, faults, links, scans, sections, sources, writes):
+    for table in (attempts, faults, links, scans, sections, sources, sql_writes, writes):
         db.execute(delete(table).filter_by(job_id=job_id))
     db.execute(delete(jobs).filter_by(id=job_id))
     return True

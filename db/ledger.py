@@ -4,7 +4,6 @@ import contextlib
 import copy
 import logging
 import os
-import re
 import time
 import weakref
 from collections.abc import Callable
@@ -12,17 +11,17 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import platformdirs
-from sqlalchemy import URL, Connection, Engine, make_url, select
+from sqlalchemy import URL, Connection, Engine, select
 from sqlalchemy.exc import (
-    ArgumentError,
     DBAPIError,
     InterfaceError,
     InternalError,
     OperationalError,
 )
 
-from ..common.errors import InputError, WorkerFault, malformed_url
+from ..common.errors import InputError, WorkerFault
 from ..common.secrets import redact, redact_url
+from ..storage.sql.address import database_url
 from . import migrate, postgres, sqlite
 from .schema import identity
 
@@ -34,8 +33,6 @@ _log = logging.getLogger("batchmill")
 logging.getLogger("sqlalchemy.pool").addHandler(logging.NullHandler())
 
 _PATIENCE_SECONDS = 120
-# SQLAlchemy ends a password at its first @, and would take the rest for the host.
-_SPLIT_PASSWORD = re.compile(r"[^/]*://[^:/]*:[^@]*@(?![^?@]*\?\w+=)[^@]*@")
 
 
 class LedgerAway(WorkerFault):
@@ -162,16 +159,8 @@ def _default_file() -> Path:
 
 
 def _parse(location: str) -> URL:
-    try:
-        url = make_url(location) if "://" in location else URL.create("sqlite", database=location)
-    except (ArgumentError, ValueError):
-        url = None
-    if location.startswith("postgres") and _SPLIT_PASSWORD.match(location):
-        raise malformed_url("ledger", location)
-    if url and url.get_backend_name() in ("postgres", "postgresql"):
-        return url.set(drivername="postgresql+psycopg")
-    if url and url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
-        return url.set(database=str(Path(url.database).expanduser().resolve()))
+    if url := database_url(location, "ledger"):
+        return url
     raise InputError(
         f"{redact_url(location)} is not a ledger. "
         "Name one as sqlite:///file.sqlite or postgresql://user@host/database."

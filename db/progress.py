@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, bindparam, func, select
 
-from . import outages, writes
+from . import outages, sql_writes, writes
 from .rows import ClosedAttemptRow, ResultRow
 from .schema import COUNTED, OPEN, Mode, State, attempts, jobs, records, workers
 from .scope import WHOLE, Scope
@@ -48,6 +48,7 @@ def claimable(db: Connection, job_id: int, scope: Scope, limit: int) -> int:
     found = db.scalar(query, {"job": job_id, "most": limit}) or 0
     if found < limit:
         found += len(writes.due(db, job_id, scope, limit - found))
+    found = found or int(sql_writes.is_due(db, job_id, scope))
     return 0 if not found or outages.hold_on(db, job_id).seconds_paused else min(found, limit)
 
 
@@ -63,6 +64,12 @@ def has(db: Connection, job_id: int, *states: State, scope: Scope = WHOLE) -> bo
     """Whether any record is in one of the states. One statement sees one moment."""
     found = select(records.c.id).where(records.c.job_id == job_id, records.c.state.in_(states))
     return bool(db.scalar(select(found.where(*scope.conditions(db)).exists())))
+
+
+def owes_output(db: Connection, job_id: int, scope: Scope) -> bool:
+    """Whether a table, a shard or a SQL table is yet to be written."""
+    owes_sql_table = select(sql_writes.is_owed_by(job_id))
+    return writes.any_owed(db, job_id, scope) or bool(db.scalar(owes_sql_table))
 
 
 def is_computing_up_to(db: Connection, job_id: int, chunk_id: int, scope: Scope) -> bool:

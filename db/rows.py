@@ -63,6 +63,7 @@ class JobRow(JobProgressRow):
     batch_ceiling: int | None
     timeout: float | None
     allow_partial: bool
+    max_failed: str | None
     defined_in: str | None
     worker_needs: dict[str, Any] | None
     concurrency: int | None
@@ -94,6 +95,7 @@ class QueuedJobRow(JobRow):
 class JobStatusRow(JobRow):
     has_work: bool
     has_trouble: bool
+    sql_table: str | None
     last_batch_at: float | None
     clock: float
 

@@ -130,6 +130,7 @@ jobs = Table(
     Column("batch_ceiling", Integer),  # Learned from running out of memory.
     Column("timeout", Double),
     Column("allow_partial", Boolean, nullable=False),
+    Column("max_failed", Text),  # A number, or a share such as "1%".
     Column("defined_in", Text),  # What BATCHMILL_TASKS needs for a user's own task.
     Column("worker_needs", JSON(none_as_null=True)),  # What its copy must have; which secrets.
     Column("concurrency", Integer),
@@ -471,6 +472,27 @@ writes = Table(
     Column("message", Text),
     _partial_index("writes_owed", "job_id", where="changes > written"),
     _partial_index("writes_in_trouble", "job_id", where="trouble IS NOT NULL"),
+)
+
+# A SQL table, and the folder of shards that it follows. The row outlives the jobs.
+sql_tables = Table(
+    "sql_tables",
+    metadata,
+    Column("label", Text, primary_key=True),
+    Column("address", Text, nullable=False),
+    Column("folder", Text, nullable=False),
+)
+
+# What a job owes such a table. It is to be written while `changes` exceeds `written`.
+sql_writes = Table(
+    "sql_writes",
+    metadata,
+    Column("job_id", Integer, primary_key=True),
+    Column("address", Text, nullable=False),
+    _flag("may_adopt"),
+    *map(_counter, ["changes", "written"]),
+    Column("writer", Text),  # The one attempt that may write it.
+    Column("notes", JSON(none_as_null=True)),
 )
 
 # Which input file's rows an output knows as <prefix><row number>.

@@ -18,10 +18,12 @@ from .schema import (
     scans,
     shards,
     sources,
+    sql_writes,
     stored_files,
     writes,
 )
 from .sql import among, now
+from .sql_writes import is_owed_by
 from .workers import FAULT_ROWS
 
 _Row = TypeVar("_Row", ScanRow, FaultRow)
@@ -40,8 +42,11 @@ def jobs_with_status(db: Connection, job_ids: Collection[int]) -> Sequence[JobSt
     own_writes = exists().where(writes.c.job_id == jobs.c.id)
     has_open = exists().where(records.c.job_id == jobs.c.id, records.c.state.in_(OPEN))
     last_closed = select(func.max(attempts.c.closed_at)).where(attempts.c.job_id == jobs.c.id)
+    owes = own_writes.where(writes.c.changes > writes.c.written) | is_owed_by(jobs.c.id)
+    sql_table = select(sql_writes.c.address).where(sql_writes.c.job_id == jobs.c.id)
     facts = [
-        (has_open | own_writes.where(writes.c.changes > writes.c.written)).label("has_work"),
+        (has_open | owes).label("has_work"),
+        sql_table.scalar_subquery().label("sql_table"),
         own_writes.where(writes.c.trouble.is_not(None)).label("has_trouble"),
         last_closed.scalar_subquery().label("last_batch_at"),
         now().label("clock"),

@@ -15,8 +15,9 @@ from ..db.rows import JobRow
 from ..results.outputs import output_at
 from ..storage.digests import digest_value
 from ..storage.hub_datasets import HubPath
-from ..storage.inputs.in_memory import is_saved_copy
+from ..storage.inputs.in_memory import is_saved_copy, is_snapshot, lasting_name
 from ..storage.paths import to_path
+from ..storage.sql.address import SqlTable
 from ..tasks import Task
 from ..tasks.contract.calls import CallingTask
 from ..tasks.contract.introspection import is_built_in, map_paths
@@ -47,6 +48,8 @@ class JobSpec:
     chosen: Recipe
     row_files: RowFiles
     is_in_chain: bool = False
+    sql_table: SqlTable | None = None
+    """The table that is to follow its output."""
 
     @property
     def recipe(self) -> str:
@@ -102,7 +105,7 @@ def make_job_spec(
         "defined_in": None if is_built_in(kind) else definition_of(kind),
         "submitter": submitter(),
         "options": task.options(),
-        "inputs": [str(path) for path in task.paths() if path != output_of(task)],
+        "inputs": [_as_shown(path) for path in task.paths() if path != output_of(task)],
         "output": str(output_of(task)),
         "pins": pins,
         "command": command,
@@ -110,7 +113,8 @@ def make_job_spec(
         "recipe": recipe,
         "queue": queue,
         "reuse": settings.reuse and str(settings.reuse),
-        **settings.model_dump(include={"batch_size", "timeout", "allow_partial", "prune"}),
+        **settings.model_dump(include={"batch_size", "allow_partial", "prune"}),
+        "timeout": settings.timeout or task.default_timeout,
         **settings.model_dump(include={"concurrency", "rate", "max_outage"}),
         "prices": settings.prices or (job and job.prices),
         "budget": None,
@@ -173,7 +177,11 @@ def _inputs_as_named(task: Task) -> dict[str, Any]:
 
 
 def _as_named(path: Any) -> str:
-    return "data" if is_saved_copy(path) else str(path)
+    return "data" if is_saved_copy(path) else lasting_name(path)
+
+
+def _as_shown(path: Path) -> str:
+    return lasting_name(path) if is_snapshot(path) else str(path)
 
 
 def _first_inputs(task: Task) -> list[str]:

@@ -379,7 +379,9 @@ class _Planner(WholeDiff):
 
     def refusal(self) -> str | None:
         to_replace = None if self.settings.overwrite else self._refusal_to_replace()
-        return self._refusal_of_flags() or to_replace or self._refusal_to_remove()
+        refusal = self._refusal_of_flags() or to_replace or self._refusal_to_remove()
+        folder, table = self.spec.fields["output"], self.spec.sql_table
+        return refusal.replace(folder, str(table)) if refusal and table else refusal
 
     def _refusal_of_flags(self) -> str | None:
         """In a chain, a flag need not be of use to every step."""

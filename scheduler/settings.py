@@ -30,6 +30,8 @@ class Settings(BaseModel):
     """Take each input file up to this record, which is left out."""
     limit: PositiveInt | None = None
     """Try only this many records, and show full tracebacks."""
+    query: str | None = None
+    """A SELECT whose rows are the input, where --input is a database's URL."""
     overwrite: bool = False
     """Replace artifacts made with another model, options or code, and unknown files."""
     adopt: bool = False

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from ..common.errors import InputError, require_extra
 from . import hub_datasets
+from .sql.address import SqlTable, is_sql
 
 STAGING_FOLDER = ".batchmill"
 MAX_NAME_BYTES = 255
@@ -49,6 +50,8 @@ def to_path(location: str | os.PathLike[str]) -> Path:
 
 
 def absolute(location: str | os.PathLike[str]) -> Path:
+    if is_sql(location):  # It gives way to a path before any job is recorded.
+        return cast(Path, SqlTable.parse(location))
     return to_path(location) if is_url(location) else Path(location).expanduser().resolve()
 
 

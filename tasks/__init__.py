@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from .ct2.convert import Ct2Convert
     from .ct2.translate import Translate
     from .dna.tokenize import DnaTokenize
+    from .documents.read import ReadDocuments
+    from .documents.split import SplitText
     from .encoders.embed import Embed
     from .encoders.t5 import T5Encode
     from .generate.generate import Generate
@@ -63,7 +65,9 @@ _IMPORTED_WHEN_USED = {
     "Image": "PIL.Image",
     "Join": ".rows.join",
     "OnnxParity": ".parity.check",
+    "ReadDocuments": ".documents.read",
     "SiglipPreprocess": ".siglip.preprocess",
+    "SplitText": ".documents.split",
     "T5Encode": ".encoders.t5",
     "Transcribe": ".speech.transcribe",
     "Translate": ".ct2.translate",
@@ -105,6 +109,7 @@ __all__ = [
     "Outcome",
     "Part",
     "Preprocessor",
+    "ReadDocuments",
     "Record",
     "Rejection",
     "Result",
@@ -114,6 +119,7 @@ __all__ = [
     "SiglipPreprocess",
     "Skipped",
     "Source",
+    "SplitText",
     "T5Encode",
     "Table",
     "Task",

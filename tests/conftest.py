@@ -7,10 +7,11 @@ from unittest import mock
 
 import hypothesis
 import pytest
+from databases import Database
 from fork_server import ForkServer
 from harness import Mill
 from hypothesis.internal.conjecture import providers
-from services import S3, Postgres, Redis
+from services import S3, Postgres, PostgresWithVectors, Redis
 
 from batchmill.db import Ledger
 
@@ -52,6 +53,12 @@ def own_environment():
 @pytest.fixture(scope="session")
 def postgres():
     with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgvector():
+    with PostgresWithVectors() as server:
         yield server
 
 
@@ -107,3 +114,10 @@ def sqlite_cluster(mill, redis):
 def captions():
     sample = Path(__file__).parents[1] / "examples/captions/jsons/sample.json"
     return {str(row["segment_id"]): row["caption"] for row in json.loads(sample.read_text())}
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    if request.param == "sqlite":
+        return Database(f"sqlite:///{tmp_path}/app.db")
+    return Database(request.getfixturevalue("pgvector").new_database())

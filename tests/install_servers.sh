@@ -32,13 +32,16 @@ if ((${#debian[@]})); then
     $sudo apt-get update -qq
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${debian[@]}" >/dev/null
 fi
-if ((${#conda[@]})); then
+conda_into() { # folder, packages
     if ! tool=$(command -v micromamba || command -v mamba || command -v conda); then
-        echo "The tests need ${conda[*]} from conda-forge. Install micromamba, and run this again." >&2
+        echo "The tests need ${*:2} from conda-forge. Install micromamba, and run this again." >&2
         exit 1
     fi
-    "$tool" "$([[ -d .services/conda-meta ]] && echo install || echo create)" \
-        --yes --quiet --prefix "$PWD/.services" --override-channels -c conda-forge "${conda[@]}"
-fi
+    "$tool" "$([[ -d $1/conda-meta ]] && echo install || echo create)" \
+        --yes --quiet --prefix "$PWD/$1" --override-channels -c conda-forge "${@:2}"
+}
+if ((${#conda[@]})); then conda_into .services "${conda[@]}"; fi
+# An extension fits only the server that it was built for, so both come from one place.
+[[ -x .services/pgvector/bin/postgres ]] || conda_into .services/pgvector pgvector postgresql
 command -v dockerfile-utils >/dev/null ||
     npm install --silent --global --prefix .services dockerfile-utils@0.16.3

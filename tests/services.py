@@ -124,6 +124,8 @@ class Redis(Server):
 class Postgres(Server):
     stop_signal = signal.SIGQUIT  # An immediate shutdown: the next start is a crash recovery.
 
+    program = staticmethod(program)
+
     def __init__(self, listen="127.0.0.1", trusted=None, syncs=False):
         """Without syncing it survives a crash of its own, though not one of the machine."""
         super().__init__()
@@ -132,7 +134,7 @@ class Postgres(Server):
             self.user = pwd.getpwnam("nobody").pw_uid
             os.chown(self.folder, self.user, -1)
         initdb = [
-            program("initdb"),
+            self.program("initdb"),
             "-D",
             "data",
             "-U",
@@ -150,7 +152,7 @@ class Postgres(Server):
 
     def command(self):
         address = ["-h", self.listen, "-p", self.port, "-k", ""]
-        return [program("postgres"), "-D", "data", *address, "-c", f"fsync={self.syncs}"]
+        return [self.program("postgres"), "-D", "data", *address, "-c", f"fsync={self.syncs}"]
 
     def connect(self):
         return psycopg.connect(f"postgresql://mill@127.0.0.1:{self.port}/postgres", autocommit=True)
@@ -167,6 +169,22 @@ class Postgres(Server):
                 else f"CREATE DATABASE {name}"
             )
         return f"postgresql://mill@127.0.0.1:{self.port}/{name}"
+
+
+class PostgresWithVectors(Postgres):
+    """The user `guest` needs a password."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        rules = self.folder / "data/pg_hba.conf"
+        rules.write_text(f"host all guest 127.0.0.1/32 scram-sha-256\n{rules.read_text()}")
+
+    def program(self, name):
+        built = Path(__file__).parents[1] / ".services/pgvector"
+        assert (built / "bin" / name).exists(), (
+            "pgvector is not installed. `make test` installs it."
+        )
+        return built / "bin" / name
 
 
 class PgBouncer(Server):

@@ -18,7 +18,10 @@ from ...tasks.rows.pieces import SOURCE_ID
 from ..job_spec import JobSpec, make_job_spec
 from ..plan import Plan, check_consent, make_plan
 from ..scan.reading import is_whole_table
+from ..scan.row_files import RowFiles
 from ..settings import Settings
+from ..sql_places import Placed, SqlPlaces
+from .all_columns import columns_to_keep
 from .derive import Deriver
 from .step_input import StepInput
 from .steps import Step, clash_of
@@ -42,13 +45,16 @@ def make_step_specs(
     has_calls = any(map(_makes_calls, tasks))
     specs: StepSpecs = {}
     steps: dict[int, Step] = {}
+    places = SqlPlaces(ledger, tasks, settings, is_plan=not download)
     for task in tasks:
         own = settings
         if has_calls and not _makes_calls(task):
             own = settings.model_copy(update={"concurrency": None, "rate": None})
-        spec = make_job_spec(ledger, task, own, queue_of(task), download=download)
-        spec = dataclasses.replace(spec, is_in_chain=len(tasks) > 1)
         before = [steps[id(each)] for each in steps_before(task)]
+        placed = places.place(task, own)
+        own_task = _as_placed(ledger, task, placed, before)
+        spec = make_job_spec(ledger, own_task, placed.settings, queue_of(task), download=download)
+        spec = dataclasses.replace(spec, is_in_chain=len(tasks) > 1, sql_table=placed.table)
         same = (s for s, d in specs.items() if _is_same_job(d, spec) and [*s.before] == before)
         step = next(same, None) or Step(len(specs), spec.task, spec.job, before, spec.row_files)
         steps[id(task)] = step
@@ -60,6 +66,17 @@ def make_step_specs(
         for step in specs:
             _check_input(step)
     return specs
+
+
+def _as_placed(ledger: Ledger, task: Task, placed: Placed, before: list[Step]) -> Task:
+    changes = dict(placed.changes)
+    if placed.table and not getattr(task, "keep_columns", ()):
+        draft = task.with_values(changes)
+        step = Step(0, draft, None, before, RowFiles(ledger, draft, []))
+        changes["keep_columns"] = columns_to_keep(step)
+    own = task.with_values(changes)
+    vars(own)["_steps_before"] = tuple(step.task for step in before)
+    return own
 
 
 def _makes_calls(task: Task) -> bool:

@@ -21,7 +21,7 @@ from ..scan.entries import NO_LINE, Entry, PlainRows
 from ..scan.reading import Window, is_whole_table
 from ..scan.scanner import Scanner
 from .derive import Deriver
-from .listing import hashes_in
+from .listing import hashes_in, show
 from .records import identities_of
 from .rows import ListedRows, Rows, RowState
 from .sections import Section
@@ -30,6 +30,7 @@ from .steps import Step
 
 STEPS_BEFORE = "the output of an earlier step"
 """Among the inputs of a table, in place of a file's name."""
+_ROWS_FOR_TYPES = 1000
 
 
 class Revised(Exception):
@@ -138,6 +139,10 @@ class StepScanner(Scanner):
         # Until the steps before are at rest, a record that has failed may be tried again.
         passing = [RowState.READY, RowState.BLOCKED] if deriver.is_settled else [RowState.READY]
         fresh = np.flatnonzero(np.isin(rows.states, passing) & (visit.identities == 0))
+        if len(fresh) and not self.tables and step.source.schema:
+            # A task needs the schema to list records, and a new folder's comes from the first rows.
+            show(step, deriver.cells(step, section, rows.take(fresh[:_ROWS_FOR_TYPES])))
+            self._reading_of(section, visit)
         for places, window in deriver.windows(step, section, rows, fresh):
             identities = identities_of(*hashes_in(window, with_times=False))
             self._take(window, self._reading_of(section, visit))
@@ -158,7 +163,6 @@ class StepScanner(Scanner):
         return len(fresh)
 
     def _reading_of(self, section: Section, visit: _Visit) -> Reading:
-        """The types of a new folder's shards come from the rows that the step's table shows."""
         name = section.name
         visit.reading = visit.reading or self._begin_reading(name, self._table_of(name))
         return visit.reading

@@ -46,9 +46,14 @@ class StepTable(Table):
     """Stands in for the output of the steps before. It has the rows that were last shown."""
 
     def __init__(
-        self, path: Path, given: Sequence[str], made: Sequence[str], media: dict[str, Media]
+        self,
+        path: Path,
+        given: Sequence[str],
+        made: Sequence[str],
+        media: dict[str, Media],
+        whole_numbers: Sequence[str],
     ) -> None:
-        self.path = path
+        self.path, self._whole_numbers = path, whole_numbers
         self.shown: Shown | None = None
         self.given, self._media = given, media
         """The names of the columns of the chain's input."""
@@ -60,6 +65,9 @@ class StepTable(Table):
 
     def header(self, columns: Sequence[Column]) -> list[str]:
         return self._header
+
+    def whole_numbers(self) -> Sequence[str]:
+        return self._whole_numbers
 
     def media_columns(self, kind: Media) -> list[str]:
         return [name for name, found in self._media.items() if found == kind]

@@ -66,7 +66,8 @@ class Step:
         for step in self.earlier:
             if kind := kind_by_name(output_of(step.task).name):
                 media |= dict.fromkeys(step.task.made_columns() or (), kind)
-        return StepTable(self.inputs[0] if self.streams else Path(), given, made, media)
+        numbers = [name for s in self.earlier for name in getattr(s.task, "whole_numbers", ())]
+        return StepTable(self.inputs[0] if self.streams else Path(), given, made, media, numbers)
 
     @property
     def output(self) -> str:

@@ -16,6 +16,7 @@ from ...db import Ledger
 from ...storage.formats.column_types import MadeType, TypeClash
 from ...storage.formats.tables import as_text
 from ...storage.inputs.columns import Column, Row, fold
+from ...storage.inputs.folders import listing_of
 from ...storage.inputs.table import Frame, Media, Table, as_list, length_of, taken
 from ...storage.inputs.tables import cell_text
 from ...tasks.contract.task import Cells
@@ -54,7 +55,9 @@ class WholeTable(Table):
             pickle.dump(portion, self._spool, pickle.HIGHEST_PROTOCOL)
             whole_columns.append(portion.made.keys() - portion.lacking.keys())
             self._count += 1
-        given = step.table.given if self._has_table() else ["id"]
+        self._listings = {name: s.table for name, s in step.first.sources.items() if s.table}
+        given = ["id", "path"] if self._listings else ["id"]
+        given = step.table.given if self._has_table() else given
         for name in self._types.keys() & given:
             if not all(name in names for names in whole_columns):
                 self._types[name] = None
@@ -177,9 +180,14 @@ class WholeTable(Table):
         if self._sets_ids:
             made["id"] = list(map(cell_text, cells.ids()))
             portion.lacking.pop("id", None)
-        for frame in (
-            input_.at(section.start + portion.origins) if input_ else [{"id": cells.ids()}]
-        ):
+        if input_:
+            frames = input_.at(section.start + portion.origins)
+        else:
+            listing = self._listings.get(section.source)
+            frames = [
+                (listing_of(listing, cells.first_ids()) if listing else {}) | {"id": cells.ids()}
+            ]
+        for frame in frames:
             own = slice(first, first := first + length_of(frame))
             for name, column in made.items():
                 cells_here = column[own]

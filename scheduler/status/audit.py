@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from ...common.errors import InputError
 from ...common.secrets import redact
-from ...db import Ledger, artifacts, records, scans, writes
+from ...db import Ledger, artifacts, records, scans, sql_writes, writes
 from ...db.rows import ArtifactRow, JobRow, RecordOrRun
 from ...db.schema import State
 from ...storage.digests import checksum
@@ -155,6 +155,13 @@ def verify(
             audit.damaged += found
             audit.replaced += sum(damage.problem == REPLACED for damage in found)
         audit.reopened += table.mended
+    # Mending a shard has the SQL table written anyway.
+    if (sql_write := ledger.read(sql_writes.of_job, job.id)) and not audit.damaged:
+        from .sql_audit import check_sql_table
+
+        audit.damaged += check_sql_table(ledger, job, sql_write.address, repair=repair)
+        audit.checked += 1
+        audit.reopened += repair and bool(audit.damaged)
     return audit
 
 

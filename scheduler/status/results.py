@@ -9,7 +9,7 @@ from typing import NamedTuple
 import orjson
 
 from ...common.secrets import redact
-from ...db import Ledger, progress, runs, scans, writes
+from ...db import Ledger, progress, runs, scans, sql_writes, writes
 from ...db.schema import State, Trouble
 from ...db.scope import WHOLE
 from ...tasks import Table
@@ -98,7 +98,9 @@ def results_of(ledger: Ledger, job_id: int) -> Results:
             key += f" and {row.records - 1:,} more" if row.records > 1 else ""
             verdict = Judgement(key, result["summary"], result["differs"], result["tables"])
             results.verdicts.append(verdict)
-    results.notes = {text: count for text, count in results.notes.items() if count}
+    sql_write = ledger.read(sql_writes.of_job, job_id)
+    notes = {**results.notes, **((sql_write and sql_write.notes) or {})}
+    results.notes = {text: count for text, count in notes.items() if count}
     return results
 
 

@@ -99,7 +99,7 @@ class _Reader:
         counts = Counts(job.total, job.done, job.failed, job.differs)
         if not scope.is_whole:
             has_open = progress.has(db, job.id, *OPEN, scope=scope)
-            has_work = has_open or writes.any_owed(db, job.id, scope)
+            has_work = has_open or progress.owes_output(db, job.id, scope)
             # Read again, so that the job is no older than `has_work`.
             (job,) = status_rows.jobs_with_status(db, [job.id])
             counts = progress.counts(db, job.id, scope)
@@ -147,7 +147,7 @@ class _Reader:
             bottleneck=use.bottleneck,
             advice=use.advice,
             inputs=job.inputs or (),
-            output=job.output,
+            output=job.sql_table or job.output,
             waits_for=waits_for,
             usage=usage_of(self._meters[job.command, job.recipe], job.prices),
         )

@@ -7,6 +7,8 @@ from ...db.rows import HistoryRow
 from ...db.versions import VersionKey
 from ...storage.digests import digest_value
 from ...storage.formats.tables import is_table_name
+from ...storage.inputs.in_memory import is_snapshot
+from ...tasks.contract.introspection import as_list
 from ...tasks.models.pins import identity_of
 from ..chains.specs import StepSpecs, plan_steps
 from ..chains.steps import Step
@@ -38,6 +40,10 @@ def specs_to_restore(ledger: Ledger, version: HistoryRow) -> StepSpecs:
 def _spec_of(ledger: Ledger, version: HistoryRow, note: StepNote, before: list[Step]) -> JobSpec:
     fields = note["job"] | {"queue": None, "reuse": None, "prune": False, "allow_partial": False}
     fields.pop("prices", None)  # The job may have newer ones.
+    if any(map(is_snapshot, as_list(fields["options"].get("input")))):  # Only the latest is kept.
+        for latest in ledger.read(jobs.newest_first, 1, command=fields["command"]):
+            fields["options"] = fields["options"] | {"input": latest.options["input"]}
+        note = note | {"job": fields}  # pyright: ignore[reportAssignmentType]
     if not (task := task_of(note, [step.task for step in before])):
         raise InputError(
             f"Version {version.number} needs the code of {fields['task']} to list its records. "

@@ -28,10 +28,15 @@ from .tables import FORMATS, TableFile, suffix_of
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _ABOUT_A_DATASET = re.compile(r"(readme|licen[sc]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _BOOKKEEPING = "READMEs, and files below a name that begins with _"
+_NO_MATCH = "patterns that match no file"
 _BINARY_FORMATS = {"parquet", "arrow", "tar"}
 # Once images or recordings outnumber tables by this many, a folder's kind is decided.
 _DECISIVE_LEAD = 100
 _stand_ins: ContextVar[Mapping[str, Table]] = ContextVar("stand-ins")
+
+
+class _NoMatch(InputError):
+    pass
 
 
 def read_table(
@@ -74,15 +79,30 @@ class TableOpener:
     skip: tuple[Path, ...] = ()
     """The task's outputs, which may lie in its input."""
     flag: str = "--input"
+    every_file: tuple[str, ...] | None = None
+    """If set, each file is a row, and none a table. Any suffixes here choose among the files."""
 
     def open_all(self, locations: Sequence[Path]) -> Table:
-        tables = [self.open(location) for location in dict.fromkeys(locations)]
-        if len(tables) == 1:
-            return tables[0]
-        for table, location in zip(tables, dict.fromkeys(locations), strict=True):
+        tables = self.open_each(locations)
+        if len(set(locations)) == 1:
+            return tables[locations[0]]
+        for location, table in tables.items():
             if isinstance(table, FileTable) and table.path == location:
                 table.prefix = f"{location.name}/"
-        return Concatenation(locations[0], tables)
+        unmatched = [Skipped(_NO_MATCH)] * (len(set(locations)) - len(tables))
+        return Concatenation(locations[0], list(tables.values()), unmatched)
+
+    def open_each(self, locations: Sequence[Path]) -> dict[Path, Table]:
+        """One of several patterns may match nothing."""
+        tables, unmatched = {}, None
+        for location in dict.fromkeys(locations):
+            try:
+                tables[location] = self.open(location)
+            except _NoMatch as error:
+                unmatched = unmatched or error
+        if unmatched and not tables:
+            raise unmatched
+        return tables
 
     def open(self, location: Path) -> Table:
         if (table := _stand_ins.get({}).get(str(location))) is not None:
@@ -94,15 +114,20 @@ class TableOpener:
             return opener._open_folder(path)
         if _WILDCARD.search(str(path)) and not path.exists():
             return self._open_pattern(path)
+        if self.every_file is not None and path.is_file():
+            return FileTable(path.parent, "file", listed=[path], location=path)
         if (kind := kind_by_name(path.name)) and path.is_file():
             return FileTable(path.parent, kind, listed=[path], location=path)
         if path is not location and not path.exists():
             raise InputError(f"The dataset of {location} has no {path.name}. Check the path.")
-        if self.insists and not path.exists():
+        if (self.insists or self.every_file is not None) and not path.exists():
             raise InputError(f"{path} is not a folder and not a file. Check {self.flag}.")
         return TableFile(path, self.encoding, self.names, self.quotes)
 
     def _open_folder(self, folder: Path) -> Table:
+        if self.every_file is not None:
+            skip = self._outputs_below(folder)
+            return FileTable(folder, "file", skip=skip, flag=self.flag, suffixes=self.every_file)
         refuse_lake_tables([folder])
         if saved := list(_saved_to_disk(folder)):
             return self._of_tables(folder, *zip(*saved, strict=True), beside=[])
@@ -123,7 +148,11 @@ class TableOpener:
             if not (is_hidden or any(map(match.is_relative_to, skip))):
                 files += walk(match, skip=skip) if match.is_dir() else [match]
         if not (files := list(dict.fromkeys(files))):
-            raise InputError(f"No file matches {pattern}. Check the pattern.")
+            # A folder that is not there may be a missing mount, whose rows must not leave.
+            error = _NoMatch if root.is_dir() else InputError
+            raise error(f"No file matches {pattern}. Check the pattern.")
+        if self.every_file is not None:
+            return FileTable(root, "file", listed=files, location=pattern, suffixes=self.every_file)
         if (kind := self._choose_kind(root, iter(files))) in FORMATS.values():
             return self._of_format(root, files, kind, above_partitions(root))
         return FileTable(

@@ -14,7 +14,7 @@ from .columns import ABSENT, Column, Row, cell_in, find_nested, missing_column
 from .folder_metadata import FolderMetadata
 from .images import image_files
 from .media import kind_by_name
-from .table import Media, Table
+from .table import Frame, Media, Table
 from .tables import suffix_of
 from .text import read_text
 
@@ -48,9 +48,10 @@ class FileTable(Table):
         skip: tuple[Path, ...] = (),
         encoding: str | None = None,
         flag: str = "--input",
+        suffixes: tuple[str, ...] = (),
     ) -> None:
         """With `listed`, the table has only those files, which the pattern `location` named."""
-        self._location, self._flag = location, flag
+        self._location, self._flag, self._suffixes = location, flag, suffixes
         self.path, self.kind = path, kind
         self._listed, self._skip, self._encoding = listed, skip, encoding
         self._skipped: collections.Counter[str] = collections.Counter()
@@ -93,6 +94,9 @@ class FileTable(Table):
     def header(self, columns: Sequence[Column]) -> list[str]:
         return self._own_names + (self._metadata.header if self.has_metadata else [])
 
+    def file_with(self, id_: str) -> Path | None:
+        return self.path / id_.removeprefix(self.prefix) if id_.startswith(self.prefix) else None
+
     def media_columns(self, kind: Media) -> list[str]:
         return [kind] if kind == self.kind else []
 
@@ -102,7 +106,7 @@ class FileTable(Table):
             if column.required and cell_in(dict.fromkeys(header), column, self.path) is ABSENT:
                 raise missing_column(self.path, [column], header)
         described = header[len(self._own_names) :]
-        kept = ("id", "text") if self.kind == "text" else ("id", *described)
+        kept = ("id", "path", "text") if self.kind == "text" else ("id", "path", *described)
         reads_metadata = any(find_nested(c, described, self.path)[0] is not None for c in columns)
         unmet = set(self._metadata.rows if described and self._listed is None else ())
         for file in self.listed or self.files or self._walk():
@@ -117,6 +121,7 @@ class FileTable(Table):
                 problem = _SEVERAL_ROWS if len(about) > 1 and reads_metadata else None
             found = (cell_in(cells, column, self.path) for column in columns)
             values = [None if value is ABSENT else value for value in found]
+            cells["path"] = str(file)
             yield Row(None, values, kept, [cells[name] for name in kept], problem)
         if unmet:
             self._skipped[_NO_FILE] = len(unmet)
@@ -137,7 +142,8 @@ class FileTable(Table):
                 is_empty = False
                 yield found
         if is_empty:
-            raise InputError(f"{self.name} holds no {_PLURALS[self.kind]}. Check {self._flag}.")
+            kinds = ", ".join(self._suffixes) + " files" if self._suffixes else _PLURALS[self.kind]
+            raise InputError(f"{self.name} holds no {kinds}. Check {self._flag}.")
 
     def _candidates(self) -> Iterator[Path | Skipped]:
         if self._listed is None and self.kind == "image":  # Images are also found without a suffix.
@@ -148,7 +154,20 @@ class FileTable(Table):
         for file in itertools.filterfalse(self._skip.__contains__, listed):
             if is_clutter(file.name):
                 yield Skipped(CLUTTER)
+            elif self._suffixes and not file.name.lower().endswith(self._suffixes):
+                yield Skipped(f"{file.suffix.lower() or 'unknown'} files")
             elif self.kind in (kind_of(file), "file") or listed == [file]:
                 yield file
             else:
                 yield Skipped(f"files other than {_PLURALS[self.kind]}")
+
+
+def listing_of(table: Table, ids: Sequence[str]) -> Frame:
+    """The columns of a table of files whose contents are not among its cells."""
+
+    def path_of(id_: str) -> str | None:
+        files = (part.file_with(id_) for part in table.parts if isinstance(part, FileTable))
+        found = [file for file in files if file]
+        return next((str(file) for file in found if len(found) == 1 or file.exists()), None)
+
+    return {"id": (ids := list(ids)), "path": list(map(path_of, ids))}

@@ -13,6 +13,8 @@ import platformdirs
 from ...common.errors import InputError
 from ..digests import checksum
 
+SNAPSHOTS = ".snapshots"
+"""Ends the name of a folder that has a folder of snapshots for each SQL input."""
 _FOLDER = "in-memory"
 _KEPT_SECONDS = 30 * 24 * 3600
 _ROWS_PER_BATCH = 1000
@@ -28,6 +30,17 @@ def _is_dataset(value: object) -> bool:
 
 def is_saved_copy(location: object) -> bool:
     return Path(str(location)).parent.parts[-2:] == ("batchmill", _FOLDER)
+
+
+def is_snapshot(location: object) -> bool:
+    return Path(str(location)).parent.parent.name.endswith(SNAPSHOTS)
+
+
+def lasting_name(location: Any) -> str:
+    """A copy has a new path after each edit, and is still the same input."""
+    if is_snapshot(location):
+        return Path(str(location)).parent.name
+    return "the input" if is_saved_copy(location) else str(location)
 
 
 def save_copy(data: Any) -> Path:

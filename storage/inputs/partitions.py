@@ -103,7 +103,8 @@ class Partition(Table):
 class Concatenation(Table):
     """Several tables, read one after another as one."""
 
-    def __init__(self, path: Path, tables: Sequence[Table]) -> None:
+    def __init__(self, path: Path, tables: Sequence[Table], beside: Sequence[Skipped] = ()) -> None:
+        self._beside = beside
         self.path, self._tables = path, [part for table in tables for part in table.parts]
 
     @property
@@ -125,7 +126,7 @@ class Concatenation(Table):
         return [file for table in self._tables for file in table.listed]
 
     def skipped(self) -> Iterable[Skipped]:
-        return (each for table in self._tables for each in table.skipped())
+        return itertools.chain(self._beside, *(table.skipped() for table in self._tables))
 
     def has_columns(self, columns: Sequence[Column]) -> bool:
         return self._tables[0].has_columns(columns)

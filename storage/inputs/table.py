@@ -10,7 +10,7 @@ from typing import Any, Literal
 from . import Skipped
 from .arrow_cells import python_cells
 from .columns import Block, Column, Row, RowGroup, Unread, distinct_names
-from .in_memory import is_saved_copy
+from .in_memory import lasting_name
 
 Media = Literal["image", "audio"]
 Frame = dict[str, Any]
@@ -34,8 +34,7 @@ class Table(ABC):
     @property
     def name(self) -> str:
         """A name that tells this table from the job's other inputs."""
-        # A DataFrame's copy has a new path after each edit, and is still the same input.
-        return "the input" if is_saved_copy(self.path) else str(self.path)
+        return lasting_name(self.path)
 
     @property
     def parts(self) -> Sequence["Table"]:
@@ -78,6 +77,10 @@ class Table(ABC):
     def made_types(self) -> Mapping[str, Any]:
         """The `MadeType` of each column that earlier steps of a chain have made."""
         return {}
+
+    def whole_numbers(self) -> Sequence[str]:
+        """Columns that are known to hold integers, even where the first rows have only nulls."""
+        return ()
 
     def header(self, columns: Sequence[Column]) -> list[str]:
         """The names of all columns. The wanted `columns` help to find the header line."""

@@ -1,5 +1,6 @@
 """What the engine asks about any task. A task defines none of this."""
 
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -86,6 +87,14 @@ class Introspection(BaseModel):
         if not other:
             return self
         return kind.model_validate({name: getattr(self, name) for name in own} | other)
+
+    def with_values(self, changes: Mapping[str, Any]) -> Self:
+        """A copy, without what this one has worked out from its options. Nothing is validated."""
+        copy = self.model_copy(update=changes)
+        for name in list(vars(copy)):
+            if isinstance(getattr(type(self), name, None), functools.cached_property):
+                del vars(copy)[name]
+        return copy
 
     def with_models(self, folders: Mapping[str, Path]) -> Self:
         return self.model_copy(update={name: str(path) for name, path in folders.items()})

@@ -12,6 +12,7 @@ from ...common.errors import InputError, JobError, flag
 from ...storage.inputs import Skipped
 from ...storage.inputs.in_memory import is_in_memory, save_copy
 from ...storage.paths import absolute, to_path
+from ...storage.sql.address import SqlTable, is_sql
 from ..models.pins import is_folder_name
 from .introspection import Introspection, as_list, map_paths
 from .outcomes import Outcome
@@ -47,6 +48,8 @@ class Task(Introspection):
     """`gpu` gets a child per GPU, or one with all cores. `cpu` gets a child per core."""
     batch_size: ClassVar[int] = 256
     """The most records in a batch. Slow work gets fewer, so that a kill costs seconds."""
+    default_timeout: ClassVar[float | None] = None
+    """The seconds after which a batch counts as hung, unless --timeout gives others."""
     gathers_side_by_side: ClassVar[bool] = False
     """Whether `gather` may run for several shards at once, on threads."""
 
@@ -209,7 +212,7 @@ class Task(Introspection):
             if name != "input" and "input" in cls.model_fields and _has_step(value):
                 raise InputError(f"{cls.name} has a step as its {name}. Only its input can be one.")
             takes_several = get_origin(cls.model_fields[name].annotation) in (tuple, list)
-            is_one = isinstance(value, str | os.PathLike | Task) or is_in_memory(value)
+            is_one = isinstance(value, str | os.PathLike | SqlTable | Task) or is_in_memory(value)
             given[name] = map_paths(_location_of, [value] if takes_several and is_one else value)
         task = validate(options | given)
         # A Pydantic private attribute would add a method to each subclass, and so change the digest
@@ -224,7 +227,8 @@ class Task(Introspection):
         if info.field_name in cls.path_options():
             # Path would collapse the // of a URL, so Pydantic only checks the value's shape.
             shaped = validate(map_paths(str, value))
-            if any(_WITH_PASSWORD.match(str(each)) for each in as_list(value)):
+            paths = (each for each in as_list(value) if not is_sql(each))
+            if any(_WITH_PASSWORD.match(str(each)) for each in paths):
                 raise InputError(
                     f"{flag(info.field_name or '')} has a password in its URL, and paths are "
                     "stored. Leave it out, and give the credentials in the environment."
@@ -253,6 +257,6 @@ def _has_step(value: Any) -> bool:
 
 def _location_of(input_: Any) -> Any:
     if isinstance(input_, Task):
-        is_pattern = "{" in output_of(input_).name
+        is_pattern = "{" in output_of(input_).name and not is_sql(output_of(input_))
         return input_.output_folder() if is_pattern else output_of(input_)
     return save_copy(input_) if is_in_memory(input_) else input_

@@ -13,6 +13,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from ...storage.inputs.table import Table
 from ...storage.inputs.tables import cell_text, why_not_text
+from ...storage.sql.address import is_sql
 from .. import (
     Artifact,
     Column,
@@ -76,6 +77,10 @@ class EncoderTask(ReadsTables):
 
     @model_validator(mode="after")
     def _check_saving(self) -> Self:
+        if is_sql(getattr(self, "output", None)):
+            if self.format not in ("files", "parquet"):
+                raise InputError(f"A SQL table has no --format {self.format}. Leave that out.")
+            vars(self)["format"] = "parquet"
         if self.save_dtype == "bfloat16" and self.format != "safetensors":
             raise InputError(
                 f"--format {self.format} has no bfloat16. "

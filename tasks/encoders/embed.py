@@ -71,8 +71,7 @@ class Embed(EncoderTask, ReadsImages):
         is_for_texts = self.text_column != "text"
         opener = self.opener("image", insists=not (is_for_texts or self.image_column))
         sources = []
-        for path in sorted(self.input):
-            table = opener.open(path)
+        for path, table in opener.open_each(sorted(self.input)).items():
             if isinstance(table, FileTable):
                 table.prefix = self.key_prefix(path) if table.path == path else ""
                 id_of_file = Column("id", id_.flag)

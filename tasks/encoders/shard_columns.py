@@ -37,7 +37,7 @@ class ShardColumns:
         self._types: list[Any] = []
 
     def add_table(self, table: Table, text: Column, id_: Column) -> None:
-        if table.format == "files" and text.by_reference:
+        if table.format == "files" and text.by_reference and not self.kept:
             self.add_files(table.path)
         else:
             self._tables[table.name] = table, [text, id_]
@@ -112,7 +112,9 @@ class ShardColumns:
                 for table, columns in self._tables.values()
                 for row in self._first_rows(table, columns)
             ]
-            (found := ColumnType()).observe(values)
+            is_number = any(column.name in t.whole_numbers() for t, _ in self._tables.values())
+            is_unknown = all(value is None for value in values)
+            (found := ColumnType()).observe([0] if is_number and is_unknown else values)
             # Empty dicts among the first rows say nothing of the others' fields.
             kind = pyarrow.string() if "map<" in str(found.type) else found.type
             fields.append(pyarrow.field(column.name, kind))

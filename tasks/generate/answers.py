@@ -43,8 +43,9 @@ def schema_of(answer: Any) -> Schema:
             raise InputError(
                 f"--answer {answer} is no JSON file that can be read: {error}"
             ) from error
+    given: Any = answer
     try:
-        validators.validator_for(answer).check_schema(answer)
+        validators.validator_for(given).check_schema(given)
     except (SchemaError, TypeError) as error:
         cause = getattr(error, "message", "it is no object")
         raise InputError(f"--answer is no JSON Schema: {cause}.") from error
@@ -138,6 +139,7 @@ class AnswerForm:
         if self._fields and not (isinstance(value, dict) and value.keys() & self._fields.keys()):
             return "it has none of the fields"
         if self._validator is None:
+            assert self._schema
             kind = validators.validator_for(self._schema)
             # With a registry of its own, it fetches nothing that a schema names.
             self._validator = kind(

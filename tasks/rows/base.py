@@ -1,11 +1,13 @@
 """The base of the tasks that add columns: their records, and their three kinds of output."""
 
+import contextlib
+import dataclasses
 import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import orjson
 import platformdirs
@@ -77,6 +79,11 @@ class RowTask(ReadsTables):
     gathers_side_by_side = True
     reads_rows = True
     parts_ignore_keys = True
+    default_suffix: ClassVar[str] = ".parquet"
+    """Of the output, if none is named. Without one, that is a folder of shards."""
+    splits_rows: ClassVar[bool] = False
+    whole_numbers: ClassVar[Sequence[str]] = ()
+    """New columns that hold integers, or nulls."""
 
     input: tuple[Path, ...]
     """Tables, folders or patterns, or hf://datasets/owner/name."""
@@ -104,7 +111,7 @@ class RowTask(ReadsTables):
             return old if old.exists() else new
         if is_url(first) or re.search(r"[*?{]", str(first)):
             raise InputError("Name an --output: a table such as out.parquet, or a folder.")
-        return first.with_name(f"{first.name.partition('.')[0]}-{self.name}.parquet")
+        return first.with_name(f"{first.name.partition('.')[0]}-{self.name}{self.default_suffix}")
 
     def parameters(self, table: Table) -> Sequence[Parameter]:
         raise NotImplementedError
@@ -136,6 +143,17 @@ class RowTask(ReadsTables):
 
     def open_input(self) -> Table:
         raise NotImplementedError
+
+    def open_files(self, column: str, suffixes: tuple[str, ...] = ()) -> Table:
+        """A table that has this column of paths, or else the files themselves."""
+        with contextlib.suppress(InputError):
+            table = self.opener().open_all(self.input)
+            is_listing = table.format in ("files", "lines")
+            names_columns = table.format == "step" or holds_all([Column(column)], table.header([]))
+            is_one_table = all(path.is_file() and is_table_name(path.name) for path in self.input)
+            if not is_listing and (names_columns or is_one_table):
+                return table
+        return dataclasses.replace(self.opener(), every_file=suffixes).open_all(self.input)
 
     def sources(self) -> Iterable[Source]:
         self._check_output()
@@ -190,6 +208,8 @@ class RowTask(ReadsTables):
             name, flag = self.column_for(parameter), self.flag_for(parameter)
             if parameter.media and not name:
                 name = media_column(table, parameter.media, parameter.name, flag)
+            elif parameter.kind is Path and not name and table.format == "files":
+                name = None if holds_all([Column(parameter.name)], table.header([])) else "path"
             is_required = parameter.default is REQUIRED or name is not None
             columns.append(Column(name or parameter.name, flag, is_required, by_reference=True))
         if self.form == "shards":
@@ -384,11 +404,7 @@ class RowTask(ReadsTables):
         if self.form == "shards":
             return tables.write_shard(members, self.as_text)
         table = self.open_input()
-        has_cells = table.format != "files" or table.files
-        columns = self._columns(table)
-        return tables.write_table(
-            path, members, table if has_cells else None, columns, self.as_text
-        )
+        return tables.write_table(path, members, table, self._columns(table), self.as_text)
 
     def ungather(self, shard: Path, /) -> Iterable[Member]:
         return self.read_back(shard, None)

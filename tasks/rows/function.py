@@ -63,6 +63,10 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
     def open_input(self) -> Table:
         media = (p.media or p.name for p in self._parameters)
         kind: Any = next((kind for kind in media if kind in ("image", "audio")), None)
+        needed = [p for p in self._parameters if p.default is REQUIRED or p.name == "text"]
+        match [p for p in needed if p.name != "id"]:
+            case [only] if only.kind is Path and not (kind or only.name == "text"):
+                return self.open_files(self.column_for(only) or only.name)
         return self.opener(kind).open_all(self.input)
 
     def shaping_files(self) -> Sequence[Path]:

@@ -80,7 +80,7 @@ class MadeRows:
 
     def __init__(self, members: Members, text_columns: Collection[str]) -> None:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        self._keys: list[Sequence[str]] = []
+        self.key_groups: list[Sequence[str]] = []
         self._text_columns = text_columns
         self.types: dict[str, MadeType] = {}
         self.counts: list[list[int]] = []
@@ -88,10 +88,10 @@ class MadeRows:
         """The names that each row gives."""
         for keys, parts in members.chunks():
             pickle.dump(self._observe(keys, parts)[1:], self._spool, pickle.HIGHEST_PROTOCOL)
-            self._keys.append(keys)
+            self.key_groups.append(keys)
         self.has_split = any(count > 0 for count, _ in self.counts)
         if self.has_split:
-            keys = functools.partial(itertools.chain.from_iterable, self._keys)
+            keys = functools.partial(itertools.chain.from_iterable, self.key_groups)
             refuse_taken_ids(keys, _each_count(self.counts), members.taken_ids)
 
     def _observe(self, keys: Sequence[str], parts: Sequence[bytes | None]) -> _Made:
@@ -140,21 +140,16 @@ class MadeRows:
 
     def _made(self) -> Iterator[_Made]:
         self._spool.seek(0)
-        return (_Made(keys, *pickle.load(self._spool)) for keys in self._keys)
+        return (_Made(keys, *pickle.load(self._spool)) for keys in self.key_groups)
 
     def keys(self) -> list[str]:
-        return [key for keys in self._keys for key in keys]
+        return [key for keys in self.key_groups for key in keys]
 
-    def beside(self, frames: Iterable[Frame] | None, id_column: str) -> Iterator[Frame]:
-        """The input's rows with their new cells, up to the last member.
-
-        Without `frames`, the input has only its ids.
-        """
-        rest, frame, used = iter(frames or ()), None, 0
+    def beside(self, frames: Iterable[Frame], id_column: str) -> Iterator[Frame]:
+        """The input's rows with their new cells, up to the last member."""
+        rest, frame, used = iter(frames), None, 0
         for made in self._made():
             first, starts = 0, made.starts
-            if frames is None:
-                frame, used = {"id": list(made.keys)}, 0
             while first < len(made.keys):
                 while frame is None or used == length_of(frame):
                     if (frame := next(rest, None)) is None:

@@ -27,6 +27,7 @@ from ...storage.formats.parquet import parquet_bytes
 from ...storage.formats.tables import as_text, packed_as_named, table_bytes
 from ...storage.inputs.arrow_files import batches_of
 from ...storage.inputs.compression import open_bytes, open_seekable
+from ...storage.inputs.folders import listing_of
 from ...storage.inputs.table import Frame, Table, as_list, length_of
 from ...storage.inputs.tables import suffix_of
 from .. import Column, InputError, Member, Members
@@ -39,14 +40,15 @@ LABEL, _LAYOUT = b"batchmill", b"batchmill layout"
 def write_table(
     name: str,
     members: Members,
-    table: Table | None,
+    table: Table,
     columns: Sequence[Column],
     text_columns: Collection[str],
 ) -> Iterator[bytes]:
-    """The last of the `columns` is the id. Without a `table`, the input has nothing but its ids."""
+    """The last of the `columns` is the id."""
+    is_listing = table.format == "files" and not table.files
     with contextlib.closing(MadeRows(members, text_columns)) as results:
-        schema = table and table.arrow_schema()
-        types = _input_types(table, columns) if table else {"id": pyarrow.string()}
+        schema, types = table.arrow_schema(), dict.fromkeys(["id", "path"], pyarrow.string())
+        types = types if is_listing else _input_types(table, columns)
         made = {name: each.type for name, each in results.types.items()}
         id_column = columns[-1].name
         if results.has_split:
@@ -54,7 +56,8 @@ def write_table(
             if SOURCE_ID not in types | made:
                 made[SOURCE_ID] = pyarrow.string()
         members.layout = _layout_of(results, suffix_of(Path(name)), None)
-        frames = results.beside(table.frames(columns) if table else None, id_column)
+        listed = (listing_of(table, keys) for keys in results.key_groups)
+        frames = results.beside(listed if is_listing else table.frames(columns), id_column)
         if suffix_of(Path(name)) != "parquet":
             header = list(types | made)
             yield from table_bytes(name, _rows(frames, header), header=header)
@@ -85,7 +88,7 @@ def write_shard(members: Members, text_columns: Collection[str]) -> Iterator[byt
         members.types = pack_types(own), pack_types(common)
         types = {"id": pyarrow.string()} | {name: common[name] for name in own | common}
         members.layout = _layout_of(results, "parquet", results.keys())
-        frames = results.beside(None, "id")
+        frames = results.beside(({"id": list(keys)} for keys in results.key_groups), "id")
         metadata = _with_features({}, results.types)
         yield from _parquet(
             frames, types, metadata, lambda: {_LAYOUT: members.layout, LABEL: members.label()}

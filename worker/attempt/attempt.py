@@ -12,6 +12,7 @@ from ...db.schema import Mode
 from ...scheduler.status.model_use import Stage
 from ..calls.early_saves import saving_early
 from ..saving import packing, publish
+from ..saving.sql_table import write_sql_table
 from . import stages
 from .adopt import adopt
 from .batch import Batch
@@ -34,6 +35,8 @@ def attempt(job: JobContext, slot: Slot) -> Batch | None:
             job.observe_computed(batch)
             _stage(job, slot.run)
             job.observe_staged(batch)
+        if batch.claim.is_for_sql_table:
+            slot.run(Stage.WRITE, write_sql_table)
         _commit(slot.run)
         if batch.fault:
             raise batch.fault

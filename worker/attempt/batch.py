@@ -97,6 +97,7 @@ class Batch:
         self.shard_files = ShardFiles()
         self.changed_shards: set[int] = set()
         """The shards that it has records for, but has not written."""
+        self.sql_written: tuple[int, dict[str, int]] | None = None
         self.seconds: dict[str, float] = collections.defaultdict(float)
         if self.mode == Mode.REJECT:
             for item in self.items:

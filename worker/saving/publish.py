@@ -265,7 +265,7 @@ def _report(job: JobContext, batch: Batch) -> Report:
     seconds = {str(name): round(amount, 6) for name, amount in batch.seconds.items() if amount}
     report = Report(vacated=batch.vacated, seconds=seconds, changed_shards=batch.changed_shards)
     report.restored = [copy.name for copy in batch.moved]
-    report.written = batch.shard_files.written
+    report.written, report.sql_written = batch.shard_files.written, batch.sql_written
     for run in filter(lambda run: run.size, batch.bulk):
         report.endings[run.run.id, _PLAINLY_DONE] = run.positions.tolist()
         report.computed += run.size

@@ -1,0 +1,1 @@
+"""Tables in SQLite and PostgreSQL, as inputs and as outputs."""

@@ -1,0 +1,1 @@
+"""Documents as texts, and texts as pieces."""
