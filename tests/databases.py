@@ -3,6 +3,7 @@
 import contextlib
 import sqlite3
 
+import apsw
 import numpy as np
 import psycopg
 import sqlite_vec
@@ -38,12 +39,15 @@ class Database:
         )
 
     def nearest(self, table, vector):
-        with contextlib.closing(self.connect()) as connection:
-            distance = "embedding <=> %s::vector"
-            if not self.is_postgres:
-                connection.enable_load_extension(True)
-                sqlite_vec.load(connection)
-                distance = "vec_distance_cosine(embedding, ?)"
+        distance = "embedding <=> %s::vector"
+        if self.is_postgres:
+            connection = self.connect()
+        else:  # Some builds of Python's own sqlite3 cannot load extensions.
+            connection = apsw.Connection(self.url.removeprefix("sqlite:///"))
+            connection.enable_load_extension(True)
+            connection.load_extension(sqlite_vec.loadable_path())
+            distance = "vec_distance_cosine(embedding, ?)"
+        with contextlib.closing(connection):
             query = f"SELECT id, text, page FROM {table} ORDER BY {distance} LIMIT 1"
             return connection.execute(query, [str(vector.tolist())]).fetchone()
 

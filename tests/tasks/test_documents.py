@@ -42,7 +42,7 @@ def docs():
     write_pdf("docs/animals.pdf", ["Cats sleep all day.", "Penguins live in Antarctica."])
     (folder / "coffee.HTML").write_bytes(PAGE.encode("cp1252"))
     (folder / "note.txt").write_bytes("Remember the milk.\r\n".encode("utf-16"))
-    shutil.copy(REPOSITORY / "docs/results.md", folder / "README.md")
+    shutil.copy(REPOSITORY / "docs/results.md", folder / "manual.md")
     letter = docx.Document()
     letter.add_heading("Rent", 1)
     letter.add_paragraph("The rent is due on Monday.")
@@ -68,7 +68,7 @@ def test_each_kind_of_document_gives_its_text_and_a_bad_one_its_cause(docs):
         "animals.pdf": "Animals",
         "coffee.HTML": "Café guide",
         "note.txt": "note",
-        "README.md": "Results and their store",
+        "manual.md": "Results and their store",
         "letter.docx": "Rent",
     }
     assert rows["animals.pdf"]["text"] == "Cats sleep all day.\fPenguins live in Antarctica.\f"
@@ -167,7 +167,7 @@ def test_a_size_in_tokens_holds_for_the_model(docs):
     _, rows = rows_of(
         SplitText(input="docs/*.md", output="p.jsonl", size=64, overlap=8, tokenizer=MINI)
     )
-    whole, tokenizer = (docs / "README.md").read_text(), AutoTokenizer.from_pretrained(MINI)
+    whole, tokenizer = (docs / "manual.md").read_text(), AutoTokenizer.from_pretrained(MINI)
     lengths = [len(tokenizer(row["text"])["input_ids"]) for row in rows.values()]
     assert 56 <= max(lengths) <= 64
     assert all(whole.startswith(row["text"], row["offset"]) for row in rows.values())
@@ -188,7 +188,7 @@ def test_an_index_follows_its_documents(database, docs):
     assert found == ("animals.pdf#1", "Penguins live in Antarctica.", 2)
     before = {row["text"] for row in database.rows("pieces").values()}
 
-    long = docs / "README.md"
+    long = docs / "manual.md"
     long.write_text(
         long.read_text().replace(
             "\n## What costs", "\n" + "A new line. " * 60 + "\n\n## What costs"
