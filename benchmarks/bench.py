@@ -19,6 +19,7 @@ def main():
     import functions
     import language_models
     import shards
+    import sql_tables
     import stages
     import workloads
     from inputs import Inputs
@@ -35,6 +36,7 @@ def main():
             *(functions.function, functions.cheap_function, functions.speech),
             *(chains.chain, chains.cheap_chain),
             *(language_models.full_server, language_models.resident),
+            *(sql_tables.sql_vectors, sql_tables.edited_document),
         ]
     }
     options = parse_options(benchmarks)

@@ -445,5 +445,23 @@ def chat_pipeline(model, source, target, batch_size, max_tokens):
     )
 
 
+def copy_vectors(source, url):
+    """A binary COPY, and then the key."""
+    import numpy as np
+    import psycopg
+    import pyarrow.parquet
+
+    numbers, head = np.random.default_rng(0).random(1000, np.float32), b"\x01\x80\0\0"
+    table = pyarrow.parquet.read_table(source)
+    with psycopg.connect(url) as db:
+        db.execute("CREATE TABLE bare (id text, text text, vector vector(384))")
+        with db.cursor().copy("COPY bare FROM STDIN (FORMAT binary)") as copy:
+            copy.set_types(["text", "text", "bytea"])
+            for id_, text in zip(table["id"].to_pylist(), table["text"].to_pylist(), strict=True):
+                vector = numbers[len(text) :][:384]
+                copy.write_row((id_, text, head + vector.astype(">f4").tobytes()))
+        db.execute("ALTER TABLE bare ADD PRIMARY KEY (id)")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

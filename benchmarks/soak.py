@@ -28,7 +28,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 from harness import Mill  # noqa: E402
 from services import S3, Postgres, Redis, wait_until  # noqa: E402
-from soak_judge import Judge  # noqa: E402
+from soak_judge import Judge, SqlJudge  # noqa: E402
 from soak_workloads import WORKLOADS  # noqa: E402
 
 from batchmill import api  # noqa: E402
@@ -43,7 +43,7 @@ SHARE_REMOVED = 0.1
 FEWER_IN_A_BUCKET = 4
 # Each place's and each workload's share of the faults.
 PLACES = {"sqlite": 0.4, "postgres": 0.4, "bucket": 0.2}
-SHARES = {"files": 0.3, "shards": 0.3, "tables": 0.25, "chains": 0.15}
+SHARES = {"files": 0.25, "shards": 0.25, "tables": 0.2, "chains": 0.15, "sql": 0.15}
 WEIGHTS = {
     "kill_helper": 4,
     "kill_child": 5,
@@ -66,7 +66,9 @@ class Soak:
     def __init__(self, name, output, mill, redis, postgres, seed):
         self.workload, self.mill, self.redis, self.postgres = WORKLOADS[name], mill, redis, postgres
         self.output, self.chance = output, random.Random(seed)
-        self.judge = Judge(self.workload, mill.folder, output)
+        self.judge = (SqlJudge if self.workload.is_sql else Judge)(
+            self.workload, mill.folder, output
+        )
         fewer = FEWER_IN_A_BUCKET if output.startswith("s3:") else 1
         self.keys = [f"r{n}" for n in range(self.workload.records // fewer)]
         self.texts, self.numbers = dict.fromkeys(self.keys), itertools.count()
@@ -304,8 +306,11 @@ def soak(folder, workload, place, faults, seed, kinds=tuple(WEIGHTS)):
         url = postgres.new_database() if postgres else f"sqlite:///{folder}/ledger.sqlite"
         mill = stack.enter_context(Mill(folder, url))
         settings = (s3.settings if s3 else {}) | {"TOY_SIGNS": str(mill.signs)}
+        settings["XDG_STATE_HOME"] = mill.settings["XDG_STATE_HOME"]
         stack.enter_context(mock.patch.dict(os.environ, settings))
         output = f"{s3.new_bucket()}/out" if s3 else str(mill.output)
+        if WORKLOADS[workload].is_sql and postgres:
+            output = postgres.new_database()
         trial = Soak(workload, output, mill, redis, postgres, f"{seed} {workload} {place}")
         counts = trial.run(faults, kinds)
         for worker in trial.workers:
@@ -332,15 +337,19 @@ def main():
     parser.add_argument("--at-once", type=int, default=2, help="how many soaks run side by side")
     parser.add_argument("--keep", type=Path, help="a new folder to work in, which is kept")
     options = parser.parse_args()
-    whole = sum(SHARES[name] for name in options.workloads) * sum(map(PLACES.get, options.places))
+    shares = {
+        (place, workload): PLACES[place] * SHARES[workload]
+        for place, workload in itertools.product(options.places, options.workloads)
+        if (place, workload) != ("bucket", "sql")
+    }
     with (
         tempfile.TemporaryDirectory(prefix="batchmill-soak-") as work,
         ProcessPoolExecutor(options.at_once, max_tasks_per_child=1) as pool,
     ):
         soaks = {}
-        for place, workload in itertools.product(options.places, options.workloads):
+        for (place, workload), share in shares.items():
             (folder := Path(options.keep or work, f"{workload}-{place}")).mkdir(parents=True)
-            faults = round(options.faults * SHARES[workload] * PLACES[place] / whole)
+            faults = round(options.faults * share / sum(shares.values()))
             part = (folder, workload, place, faults, options.seed, options.kinds)
             soaks[pool.submit(soak, *part)] = folder.name
         for ended in as_completed(soaks):

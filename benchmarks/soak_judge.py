@@ -1,9 +1,11 @@
-"""The soak's verdict, which comes from the files alone."""
+"""The soak's verdict, which comes from the outputs alone."""
 
 import collections
 import shutil
 
 import fsspec
+from databases import Database
+from soak_workloads import database_at
 
 from batchmill import api
 
@@ -88,6 +90,43 @@ class Judge:
             if place.endswith("part-*"):
                 rows.sort(key=lambda row: row["id"])
         return found
+
+
+class SqlJudge(Judge):
+    """Its files are tables."""
+
+    def check_in_flight(self, done):
+        """No record is half replaced."""
+        found, pieces = super().check_in_flight(done), collections.defaultdict(list)
+        for row in found.get("loud", ()):
+            pieces[row["source_id"]].append(row)
+        for key, rows in pieces.items():
+            whole = self._workload.results_of(key, rows[0]["text"])[:-1]
+            assert len(rows) == len(whole) and len({row["text"] for row in rows}) == 1, rows
+        return found
+
+    def visible_files(self):
+        return self._tables_in(Database(database_at(self._output)))
+
+    def hidden_files(self):
+        return []
+
+    def delete(self, names):
+        """One table goes, and the other loses rows."""
+        changes = ("DROP TABLE {}", "DELETE FROM {} WHERE id LIKE 'r1%'")
+        Database(database_at(self._output))(*map(str.format, changes, names))
+
+    def _tables_in(self, database):
+        query = "SELECT tablename AS name FROM pg_tables"
+        listed = database(query if database.is_postgres else "SELECT name FROM sqlite_master")
+        return sorted({row["name"] for row in listed} & {*self._workload.tables})
+
+    def _read(self, output):
+        database = Database(database_at(output))
+        return {
+            name: sorted(database(f"SELECT * FROM {name}"), key=lambda row: row["id"])
+            for name in self._tables_in(database)
+        }
 
 
 def _open(output):

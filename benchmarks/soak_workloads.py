@@ -20,6 +20,7 @@ class Workload:
     tables = ()
     """The outputs that follow the input exactly, with no need to prune."""
     queues, has_helpers, has_files = "cpu", False, False
+    is_sql = False
 
     def write_inputs(self, folder, texts):
         """A third of the ids are in both `left` and `right`, so that their jobs overlap."""
@@ -106,4 +107,35 @@ class Chains(Workload):
         return [*pieces, *(piece | {"id": key} for piece in pieces[:1])]
 
 
-WORKLOADS = {"files": Files(), "shards": Shards(), "tables": Tables(), "chains": Chains()}
+class Sql(Workload):
+    """A function keeps one SQL table, and a chain that splits rows keeps another."""
+
+    records, forms = 80, Chains.forms
+    is_sql, tables = True, ("clean", "loud")
+
+    def tasks(self, folder, output):
+        """`output` is a folder for a SQLite file, or the URL of a PostgreSQL database."""
+        url = database_at(output)
+        between = f"{folder}/between" if url == output else f"{output}/between"
+        pieces = chain_tasks.sift(input=folder / "left.jsonl", output=between, shard_size=8)
+        kept = ("text", "piece", "source_id")
+        return [
+            chain_tasks.clean(input=folder / "rows.jsonl", output=f"{url}#clean", shard_size=8),
+            chain_tasks.loud(input=pieces, output=f"{url}#loud", keep_columns=kept, shard_size=8),
+        ]
+
+    def results_of(self, key, text):
+        return Chains().results_of(key, text)
+
+
+def database_at(output):
+    return output if output.startswith("postgres") else f"sqlite:///{output}/app.db"
+
+
+WORKLOADS = {
+    "files": Files(),
+    "shards": Shards(),
+    "tables": Tables(),
+    "chains": Chains(),
+    "sql": Sql(),
+}

@@ -287,7 +287,9 @@ def test_cancel_stops_a_batch_in_flight_and_the_same_command_takes_the_job_up(an
     mill.assert_whole()
 
 
-@pytest.mark.parametrize(("workload", "place"), [("files", "sqlite"), ("shards", "postgres")])
+@pytest.mark.parametrize(
+    ("workload", "place"), [("files", "sqlite"), ("shards", "postgres"), ("sql", "postgres")]
+)
 def test_a_slice_of_the_soak(tmp_path, workload, place):
     result = soak.soak(tmp_path, workload, place, faults=11, seed=1)
-    assert set(soak.WEIGHTS) - set(result["faults"]) <= {"restart_postgres"}
+    assert set(soak.WEIGHTS) - set(result["faults"]) <= {"restart_postgres", "kill_helper"}
