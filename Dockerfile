@@ -1,7 +1,7 @@
 FROM python:3.11-slim
 
 # On x86-64, torch brings its own CUDA libraries, so one image serves GPUs and CPUs.
-ARG EXTRAS=audio,images,documents,translate-gpu,paddle,excel,s3,flower
+ARG EXTRAS=audio,images,dedupe,documents,translate-gpu,paddle,excel,s3,flower
 
 # torch hands some operations on a GPU to Triton, which compiles them with a C compiler.
 RUN apt-get update \

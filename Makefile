@@ -60,7 +60,7 @@ servers:
 	touch $@
 
 .venv/full: .venv/plain
-	$(INSTALL) -e ".[audio,images,documents,translate,paddle,excel,s3,flower]" --group test
+	$(INSTALL) -e ".[audio,images,dedupe,documents,translate,paddle,excel,s3,flower]" --group test
 	touch $@
 
 .venv/bench: .venv/full

@@ -16,7 +16,7 @@ from ..db import Ledger
 from ..db.rows import HistoryRow
 from ..db.schema import State
 from ..scheduler.sql_places import output_named
-from ..scheduler.versions.history import version_numbered, versions_of
+from ..scheduler.versions.history import version_numbered, version_within, versions_of
 from ..scheduler.versions.listing import Listing
 from ..scheduler.versions.results import RecipeResults, Row
 from ..scheduler.versions.standing import shown_version
@@ -25,6 +25,8 @@ from ..storage.inputs.datasets import TableOpener
 from ..storage.inputs.table import as_list, length_of, taken
 from ..storage.inputs.tables import cell_text
 from ..storage.paths import remap
+from ..tasks.contract.task import Cells
+from ..tasks.dedupe.dedupe import Dedupe, twin_in
 from ..tasks.rows.base import DROPPED
 from ..tasks.rows.pieces import parent_of
 from .display import Displayed
@@ -84,7 +86,32 @@ def _listing(
 
 def rows_at(ledger: Ledger, version: HistoryRow, listing: Listing, places: np.ndarray) -> list[Row]:
     listed, results = listing.take(places), RecipeResults.of(ledger, version)
-    return list(map(results.row, listed, results.find(listed)))
+    rows = list(map(results.row, listed, results.find(listed)))
+    is_dedupe = isinstance(results.task, Dedupe)
+    return _beside_survivors(ledger, version, rows) if is_dedupe else rows
+
+
+def _beside_survivors(ledger: Ledger, version: HistoryRow, rows: list[Row]) -> list[Row]:
+    """The cells that were compared are in the records of the steps that made the signatures."""
+    twins = {row.id: twin for row in rows if (twin := twin_in(row.reason or ""))}
+    compared: dict[tuple[str, bool], Cells] = {}
+    for side, output in enumerate(version.steps[-1]["before"] if twins else ()):
+        if signed := version_within(ledger, version, output):
+            keys, listing = (
+                [*twins, *(key for key, _ in twins.values())],
+                Listing.of(ledger, signed),
+            )
+            found = rows_at(ledger, signed, listing, listing.places_of(keys))
+            compared |= {(row.id, bool(side)): row.inputs for row in found}
+    return [
+        row._replace(
+            inputs=compared.get((row.id, False), {}) | row.inputs,
+            survivor={"id": twin[0]} | compared.get(twin, {}),
+        )
+        if (twin := twins.get(row.id))
+        else row
+        for row in rows
+    ]
 
 
 def _is_of(id_: str, wanted: str) -> bool:

@@ -47,6 +47,7 @@ class SettingsArguments(TypedDict, total=False):
     store: str | os.PathLike[str] | None
     keep: bool
     allow_partial: bool
+    max_failed: int | str | None
     batch_size: int | None
     timeout: float | None
     concurrency: int | None
@@ -204,7 +205,7 @@ class _Submission:
                 sql_writes.set_folder(db, table.label, str(table), step.output)
             sql_writes.register(db, row.id, row.output, may_adopt=spec.settings.adopt)
             if step.before:
-                before = [rows[each].id for each in step.before]
+                before = [rows[each].id for each in step.needs]
                 links.link(db, row.id, before, spec.settings.model_dump(exclude_defaults=True))
             else:
                 self._scans[step].begin(db, row)

@@ -119,7 +119,13 @@ def try_sample(
     with sparing_caches(task):
         specs = make_step_specs(opened, task, settings, lambda _: None, download=True)
     trying = _Trying(opened, specs, _Workers(1 if workers is None else workers, debug, on_progress))
-    trial = Trial([trying.take(step, n, sample_seed, named) for step in specs])
+    if [*specs][-1].compares:
+        raise InputError(
+            "dedupe compares all rows, so a sample tells nothing. Run it, and look at `batchmill "
+            "show OUTPUT --dropped`. Another --threshold computes no signature again."
+        )
+    against = {each for step in specs for each in step.against}
+    trial = Trial([trying.take(s, n, sample_seed, named) for s in specs if s not in against])
     note_texts_read(opened, specs)
     return trial
 

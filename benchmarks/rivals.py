@@ -8,6 +8,7 @@ import os
 import sqlite3
 import sys
 import time
+import zlib
 from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0))
@@ -451,14 +452,14 @@ def copy_vectors(source, url):
     import psycopg
     import pyarrow.parquet
 
-    numbers, head = np.random.default_rng(0).random(1000, np.float32), b"\x01\x80\0\0"
+    numbers, head = np.random.default_rng(0).random(384, np.float32), b"\x01\x80\0\0"
     table = pyarrow.parquet.read_table(source)
     with psycopg.connect(url) as db:
         db.execute("CREATE TABLE bare (id text, text text, vector vector(384))")
         with db.cursor().copy("COPY bare FROM STDIN (FORMAT binary)") as copy:
             copy.set_types(["text", "text", "bytea"])
             for id_, text in zip(table["id"].to_pylist(), table["text"].to_pylist(), strict=True):
-                vector = numbers[len(text) :][:384]
+                vector = numbers * zlib.crc32(id_.encode())
                 copy.write_row((id_, text, head + vector.astype(">f4").tobytes()))
         db.execute("ALTER TABLE bare ADD PRIMARY KEY (id)")
 

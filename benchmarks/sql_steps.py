@@ -1,10 +1,12 @@
+import zlib
+
 import numpy as np
 
 from batchmill.tasks import task
 
-_NUMBERS = np.random.default_rng(0).random(1000, np.float32)
+_NUMBERS = np.random.default_rng(0).random(384, np.float32)
 
 
 @task
-def vector(text):
-    return {"vector": _NUMBERS[len(text) :][:384]}
+def vector(id):
+    return {"vector": _NUMBERS * zlib.crc32(id.encode())}

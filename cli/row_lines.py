@@ -24,6 +24,8 @@ def row_lines(rows: Sequence[Row], *, is_whole: bool = False) -> Iterator[str]:
         yield row.id + (f"  {row.state}: {row.reason}" if row.reason else "")
         old, new = row.published, row.results if row.published is None else row.cells()
         cells = [(name, in_words(cell, most)) for name, cell in row.inputs.items()]
+        compared = list((row.survivor or {}).values())[1:]
+        cells += [("resembles", in_words(cell, most)) for cell in compared]
         for name in new | (old or {}):
             text = in_words(new[name], most) if name in new else "(none)"
             if old is not None and not (

@@ -60,6 +60,8 @@ def conclude(
         for failure in (cause.examples[0] for cause in causes):
             lines.append(f"  failed: {failure.key}: {failure.error}")
             lines += [f"    {line}" for line in failure.traceback.splitlines() if tracebacks]
+        if not status.exit_code:
+            lines.append("The failed records are left out, as --max-failed allows.")
         if failed > len(causes):
             lines.append(f"For all failures: batchmill failures {job.id}")
     say(*lines, err=as_json)

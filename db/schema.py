@@ -62,6 +62,7 @@ class Trouble(StrEnum):
     FAILED = "failed"
     WITHHELD = "withheld"  # It would have gaps.
     PARTIAL = "partial"  # It has placeholders for its gaps.
+    THINNED = "thinned"  # It lacks only the failed rows that --max-failed allows.
     PREVIEW = "preview"  # It ends after the rows that --limit selected.
     DISPLACED = "displaced"  # It is whole, but rows that were there before had to make way.
 

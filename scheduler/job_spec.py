@@ -21,7 +21,7 @@ from ..storage.sql.address import SqlTable
 from ..tasks import Task
 from ..tasks.contract.calls import CallingTask
 from ..tasks.contract.introspection import is_built_in, map_paths
-from ..tasks.contract.task import output_of, steps_before
+from ..tasks.contract.task import max_failed_of, output_of, steps_before
 from ..tasks.models.pins import Pin, identity_of, local_folder, pin_model
 from ..tasks.registry import definition_of, reference_to
 from ..tasks.watching.dependencies import dependencies_of
@@ -114,6 +114,7 @@ def make_job_spec(
         "queue": queue,
         "reuse": settings.reuse and str(settings.reuse),
         **settings.model_dump(include={"batch_size", "allow_partial", "prune"}),
+        "max_failed": settings.max_failed or max_failed_of(task),
         "timeout": settings.timeout or task.default_timeout,
         **settings.model_dump(include={"concurrency", "rate", "max_outage"}),
         "prices": settings.prices or (job and job.prices),
@@ -172,7 +173,7 @@ def _inputs_as_named(task: Task) -> dict[str, Any]:
     if steps_before(task):
         inputs["follows"] = True
         if task.reads_rows:
-            inputs["input"] = _first_inputs(task)
+            inputs["input"] = first_inputs(task)
     return inputs
 
 
@@ -184,11 +185,11 @@ def _as_shown(path: Path) -> str:
     return lasting_name(path) if is_snapshot(path) else str(path)
 
 
-def _first_inputs(task: Task) -> list[str]:
+def first_inputs(task: Task) -> list[str]:
     """Where the rows that come to a task begin."""
     if not (task.reads_rows and steps_before(task)):
         return [_as_named(path) for path in task.paths() if path != output_of(task)]
-    return list(dict.fromkeys(path for step in steps_before(task) for path in _first_inputs(step)))
+    return list(dict.fromkeys(path for step in steps_before(task) for path in first_inputs(step)))
 
 
 def _with_pinned_datasets(task: Task, earlier: JobRow | None) -> Task:

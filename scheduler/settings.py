@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from ..common.errors import InputError
+from ..common.max_failed import as_limit
 from ..storage.paths import absolute
 
 MAX_OUTAGE_SECONDS = 3600
@@ -48,6 +49,8 @@ class Settings(BaseModel):
     """Keep the results of your own task although its code, files or options have changed."""
     allow_partial: bool = False
     """Write a line-for-line file even with gaps, and exit 1."""
+    max_failed: str | None = None
+    """Leave out up to this many failed records, such as 10 or 1%, and exit 0."""
     batch_size: PositiveInt | None = None
     """Records per batch; by default it adapts. 1 gives one Celery task per record."""
     timeout: PositiveFloat | None = None
@@ -71,6 +74,11 @@ class Settings(BaseModel):
     @classmethod
     def _locate(cls, location: Any) -> Path | None:
         return None if location is None else absolute(location)
+
+    @field_validator("max_failed", mode="before")
+    @classmethod
+    def _check_limit(cls, given: Any) -> str | None:
+        return as_limit(given)
 
     @field_serializer("reuse", "store")
     def _as_text(self, location: Any) -> str | None:

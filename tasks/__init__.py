@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from .ct2.benchmark import Ct2Benchmark
     from .ct2.convert import Ct2Convert
     from .ct2.translate import Translate
+    from .dedupe.dedupe import Dedupe
     from .dna.tokenize import DnaTokenize
     from .documents.read import ReadDocuments
     from .documents.split import SplitText
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
 _IMPORTED_WHEN_USED = {
     "Ct2Benchmark": ".ct2.benchmark",
     "Ct2Convert": ".ct2.convert",
+    "Dedupe": ".dedupe.dedupe",
     "DnaTokenize": ".dna.tokenize",
     "Drop": ".rows.function",
     "Embed": ".encoders.embed",
@@ -87,6 +89,7 @@ __all__ = [
     "Column",
     "Ct2Benchmark",
     "Ct2Convert",
+    "Dedupe",
     "Device",
     "DnaTokenize",
     "Drop",

@@ -1,4 +1,4 @@
-"""The columns that a SQL table gets from a step's input, unless `keep_columns` names others."""
+"""The columns of a step's input that a SQL table, or the shards of dedupe, keep by default."""
 
 from ...common.errors import InputError
 from ...storage.inputs.columns import fold
@@ -8,13 +8,15 @@ from ...tasks.rows.pieces import SOURCE_ID
 from .steps import Step
 
 
-def columns_to_keep(step: Step) -> tuple[str, ...]:
+def columns_to_keep(step: Step, *, with_media: bool) -> tuple[str, ...]:
     task = step.task
     if isinstance(task, Join):
         return ()
     if step.first.before:
         raise _unknown(step, step.first)
     names = _of_input(step.first)
+    if with_media:
+        names += [*step.table.media_columns("image"), *step.table.media_columns("audio")]
     id_column = getattr(step.first.task, "id_column", None) or "id"
     if fold(id_column) != "id" and "id" in map(fold, names):
         raise InputError(
@@ -25,7 +27,8 @@ def columns_to_keep(step: Step) -> tuple[str, ...]:
         if (made := earlier.task.made_columns()) is None:
             raise _unknown(step, earlier)
         names += made
-    if getattr(task, "splits_rows", False) or not all(e.task.keeps_rows for e in step.earlier):
+    may_split = (not (each.task.keeps_rows or each.compares) for each in step.earlier)
+    if getattr(task, "splits_rows", False) or any(may_split):
         names.append(SOURCE_ID)
     # A function may leave a cell as it is in some rows.
     replaced = () if isinstance(task, CallingTask) else task.made_columns() or ()
@@ -51,5 +54,5 @@ def _of_input(first: Step) -> list[str]:
 def _unknown(step: Step, maker: Step) -> InputError:
     return InputError(
         f"The columns of {maker.task.name} cannot be told before it runs. Name those for the "
-        f"table in the keep_columns of {step.task.name}."
+        f"output in the keep_columns of {step.task.name}."
     )

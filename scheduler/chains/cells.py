@@ -24,6 +24,8 @@ class Way(NamedTuple):
     makers: dict[int, Makers]
     """Those of the rows' links, earliest first."""
     outcomes: Callable[[int], Outcomes]
+    verdicts: Callable[[], list[str | None]]
+    """For a dedupe step, why each row is a duplicate."""
 
 
 class RowCells:
@@ -50,6 +52,9 @@ class RowCells:
 
     def source_ids(self) -> list[str | None]:
         return list(map(cell_text, self.first_ids()))
+
+    def verdicts(self) -> list[str | None]:
+        return self._way.verdicts()
 
     def made_under(self, name: str) -> Iterator[list[Cells]]:
         for number, makers in reversed(self._way.makers.items()):

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...db import Ledger, sections, writes
+from ...common.max_failed import is_within
+from ...db import Ledger, progress, sections, writes
+from ...db.scope import selection_of
 from ...results.writing import bounded
 from ...storage.cells import dumps
 from ...storage.digests import digest_bytes, digest_value
@@ -22,6 +24,7 @@ from ..scan.reading import Window
 from ..settings import Settings
 from ..status.results import BLOCKED
 from .cells import RowCells, Way
+from .duplicates import Duplicates
 from .input_cells import InputCells
 from .join import joined
 from .listing import hashes_in, window_of
@@ -51,7 +54,7 @@ class Deriver:
         self._others = {
             branch: OtherInput(branch, Deriver(ledger, branch, planning))
             for step in own
-            for branch in (step.before if step.streams else ())
+            for branch in (step.needs if step.streams else ())
             if branch.first is not last.first
         }
         self.origins: Origins
@@ -68,10 +71,12 @@ class Deriver:
         self._shapes: dict[tuple[Step, str], tuple[np.ndarray, Shape]] = {}
         """Of sections that a step is still at, the results' versions and shape so far."""
         self._splitting: set[Step] = set()
+        self._duplicates: dict[Step, Duplicates] = {}
+        self._thinned: dict[Step, bool] = {}
 
     def look(self, *, is_settled: bool) -> None:
         """Take note of the steps' progress from here on."""
-        self.is_settled, self._memo = is_settled, {}
+        self.is_settled, self._memo, self._duplicates, self._thinned = is_settled, {}, {}, {}
         for records in self.records.values():
             records.look(closely=is_settled)
         for other in self._others.values() if is_settled else ():
@@ -83,7 +88,9 @@ class Deriver:
         own = [
             [step.number, self.records[step].tallies()] for step in steps if step in self.records
         ]
-        return digest_value([versions, own, [other.digest for other in self._others.values()]])
+        others = [other.digest for other in self._others.values()]
+        thinned = [step.number for step in steps if self._is_thinned(step)]
+        return digest_value([versions, own, others, *thinned])
 
     def tally(self, step: Step, section: Section) -> Any:
         """A value that changes whenever one of the step's records for the section has."""
@@ -96,6 +103,8 @@ class Deriver:
     def version(self, step: Step, section: Section) -> str:
         """It changes whenever the rows that come to a step may have. No result is read for this."""
         before = [self._version_from(branch, section) for branch in step.before]
+        before += [b.number for b in step.before if self._leaves_rows_out(b, section)]
+        before += [self.duplicates(step).digest(section)] if step.compares else []
         given, numbers = self._input(step).digests[section.name], [s.number for s in step.earlier]
         return digest_value([section.first_position, given, numbers, before])
 
@@ -113,12 +122,41 @@ class Deriver:
         first, *others = (self.rows_from(branch, section) for branch in step.before)
         for theirs in others:
             first = self._without_clashes(step, section, first, theirs)
+        if step.compares and not self.duplicates(step).are_known:
+            return first.stopped(
+                first.states == RowState.READY, RowState.WAITING, str(step.before[0])
+            )
         return first
+
+    def duplicates(self, step: Step) -> Duplicates:
+        if step not in self._duplicates:
+            against = [self._others[each].deriver for each in step.against]
+            self._duplicates[step] = Duplicates(step, self, against)
+        return self._duplicates[step]
+
+    def _is_thinned(self, step: Step) -> bool:
+        """Whether it has failed on some rows, which --max-failed lets it leave out."""
+        if not (self.is_settled and step.job and step.job.max_failed and step in self.records):
+            return False
+        if step not in self._thinned:
+            scope = self._ledger.read(selection_of, step.job.id)
+            total, _, failed, _ = self._ledger.read(progress.counts, step.job.id, scope)
+            self._thinned[step] = failed > 0 and is_within(step.job.max_failed, failed, total)
+        return self._thinned[step]
+
+    def _leaves_rows_out(self, step: Step, section: Section) -> bool:
+        return self._is_thinned(step) and any(
+            RowState.BLOCKED in each.states
+            for each in (self.rows_into(step, section), self.outcomes(step, section))
+        )
 
     def rows_from(self, step: Step, section: Section) -> Rows:
         rows, outcomes = self.rows_into(step, section), self.outcomes(step, section)
         shape = self._shape(step, section, outcomes)
         made = rows.through(step.number, str(step), outcomes.endings, shape)
+        if self._is_thinned(step):
+            why = f"{step}, which failed on it"
+            made = made.stopped(made.states == RowState.BLOCKED, RowState.DROPPED, why)
         if len(made) > len(rows):
             self._splitting.add(step)
         may_shift = step in self._splitting and not (self._planning or self.is_settled)
@@ -141,9 +179,16 @@ class Deriver:
             input_ = self._input(step)
             return input_.take(section, column or input_.id_column, places)
 
+        def verdicts() -> list[str | None]:
+            if (link := rows.links.get(step.before[0].number)) is None:
+                return [None] * len(rows)
+            return self.duplicates(step).at(section, link[:, 0].tolist())
+
         steps = [each for number, each in self._steps.items() if number in rows.links]
         makers = {each.number: self._makers(each) for each in steps}
-        way = Way(given, makers, lambda number: self.outcomes(self._steps[number], section))
+        way = Way(
+            given, makers, lambda number: self.outcomes(self._steps[number], section), verdicts
+        )
         return RowCells(section, rows, way)
 
     def in_portions(self, rows: Rows, places: np.ndarray, more: int = 0) -> Iterator[np.ndarray]:

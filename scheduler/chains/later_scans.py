@@ -138,7 +138,8 @@ class _LaterScan:
         )
         # Steps that share our first step pass rows on as they make them. Others must finish first.
         streaming = [each for each in step.earlier if each.first is step.first]
-        while not self._may_begin(step, [each for each in earlier if each not in streaming]):
+        awaited = [each for each in earlier if step.compares or each not in streaming]
+        while not self._may_begin(step, awaited):
             self._poll()
         scanner = self._stream(step, spec) if step.streams else self._scan_output(step, spec)
         self._ledger.write(self._seal, scanner)

@@ -30,16 +30,16 @@ class OtherInput:
     """It has finished before the join begins."""
 
     def __init__(self, branch: Step, deriver: "Deriver") -> None:
-        self._branch, self._deriver = branch, deriver
+        self._branch, self.deriver = branch, deriver
         self._index: tuple[Scratch, Scratch] | None = None
         self.digest = ""
         self.look()
 
     def look(self) -> None:
-        self._deriver.look(is_settled=True)
+        self.deriver.look(is_settled=True)
         before, self.digest = (
             self.digest,
-            self._deriver.digest([*self._branch.earlier, self._branch]),
+            self.deriver.digest([*self._branch.earlier, self._branch]),
         )
         if self.digest != before:
             self._index = None
@@ -71,7 +71,7 @@ class OtherInput:
 
     def _cells(self) -> Iterator[Iterator[RowCells]]:
         """By section."""
-        deriver, branch = self._deriver, self._branch
+        deriver, branch = self.deriver, self._branch
         for section in deriver.origins.sections.values():
             rows = deriver.rows_from(branch, section)
             portions = deriver.in_portions(rows, np.arange(len(rows)))

@@ -168,7 +168,7 @@ class StepOutcomes(Outcomes):
             if len(own := places[shard_ids == shard_id]):
                 yield shard_id, own
 
-    def _parts(self, places: np.ndarray) -> Sequence[Any]:
+    def parts(self, places: np.ndarray) -> Sequence[Any]:
         parts = np.empty(len(self), object)
         for shard_id, own in self._by_shard(places):
             found = self._results.parts(shard_id, self._labels[own])
@@ -183,11 +183,11 @@ class StepOutcomes(Outcomes):
         task = self._step.task
         if not isinstance(task, RowTask) or (self.states[places] != RowState.READY).any():
             return None
-        columns = None if None in (parts := self._parts(places)) else flat_columns(parts)
+        columns = None if None in (parts := self.parts(places)) else flat_columns(parts)
         return columns and task.without_own_id(columns)
 
     def _read(self, places: np.ndarray) -> list[Made | None]:
-        task, found = self._step.task, self._parts(places)
+        task, found = self._step.task, self.parts(places)
         if isinstance(task, RowTask) and None not in found:
             made: list[Any] = task.cells_in(found)
         else:

@@ -7,15 +7,17 @@ from pathlib import Path
 
 from ...common.errors import InputError
 from ...db import Ledger
+from ...results.store import store_for
 from ...storage.inputs.columns import Column, holds_all, missing_column
 from ...storage.paths import PLACEHOLDER
 from ...tasks import Task
 from ...tasks.contract.calls import CallingTask
 from ...tasks.contract.overriding import in_order
-from ...tasks.contract.task import output_of, steps_before
+from ...tasks.contract.task import max_failed_of, output_of, steps_before
+from ...tasks.dedupe.dedupe import VERDICT, Dedupe
 from ...tasks.rows.join import ALL_COLUMNS, Join
 from ...tasks.rows.pieces import SOURCE_ID
-from ..job_spec import JobSpec, make_job_spec
+from ..job_spec import JobSpec, first_inputs, make_job_spec
 from ..plan import Plan, check_consent, make_plan
 from ..scan.reading import is_whole_table
 from ..scan.row_files import RowFiles
@@ -40,25 +42,32 @@ def make_step_specs(
 ) -> StepSpecs:
     """A task that follows no other is a chain of one."""
     tasks = in_order(last)
-    if len(tasks) > 1 and (settings.start or settings.end):
+    is_chain = len(tasks) > 1 or isinstance(last, Dedupe)
+    if is_chain and (settings.start or settings.end):
         raise InputError("--start and --end are not for chains. To try a few rows, use --limit.")
     has_calls = any(map(_makes_calls, tasks))
     specs: StepSpecs = {}
     steps: dict[int, Step] = {}
     places = SqlPlaces(ledger, tasks, settings, is_plan=not download)
+
+    def add(task: Task, placed: Placed, before: list[Step]) -> Step:
+        own_task = _as_placed(ledger, task, placed, before)
+        spec = make_job_spec(ledger, own_task, placed.settings, queue_of(task), download=download)
+        spec = dataclasses.replace(spec, is_in_chain=is_chain, sql_table=placed.table)
+        same = (s for s, d in specs.items() if _is_same_job(d, spec) and [*s.needs] == before)
+        step = next(same, None) or Step(len(specs), spec.task, spec.job, before, spec.row_files)
+        specs.setdefault(step, spec)
+        return step
+
     for task in tasks:
         own = settings
         if has_calls and not _makes_calls(task):
             own = settings.model_copy(update={"concurrency": None, "rate": None})
         before = [steps[id(each)] for each in steps_before(task)]
         placed = places.place(task, own)
-        own_task = _as_placed(ledger, task, placed, before)
-        spec = make_job_spec(ledger, own_task, placed.settings, queue_of(task), download=download)
-        spec = dataclasses.replace(spec, is_in_chain=len(tasks) > 1, sql_table=placed.table)
-        same = (s for s, d in specs.items() if _is_same_job(d, spec) and [*s.before] == before)
-        step = next(same, None) or Step(len(specs), spec.task, spec.job, before, spec.row_files)
-        steps[id(task)] = step
-        specs.setdefault(step, spec)
+        if isinstance(task, Dedupe):
+            before, placed = _with_signatures(task, placed, before, add)
+        steps[id(task)] = add(task, placed, before)
     if settings.has_budget:
         _share_budget([spec for spec in specs.values() if _makes_calls(spec.task)], settings)
     if len(specs) > 1:
@@ -68,12 +77,35 @@ def make_step_specs(
     return specs
 
 
+def _with_signatures(
+    task: Dedupe, placed: Placed, before: list[Step], add: Callable[..., Step]
+) -> tuple[list[Step], Placed]:
+    """Add the steps that a dedupe step reads. Their outputs lie beside its store."""
+    if len(before) > 1:
+        raise InputError("dedupe has several steps as its input. Put them together with Join.")
+    task, settings = task.with_values(placed.changes), placed.settings
+    vars(task)["_steps_before"] = tuple(step.task for step in before)
+    store = store_for(output_of(task), settings.store)
+    folder = store.with_name(f"{store.name}.signatures")
+    own, *against = task.signature_steps(
+        folder, first_inputs(task.with_values({"against": None})), is_first=not before
+    )
+    limit = settings.max_failed or max_failed_of(task)
+    settings = settings.model_copy(update={"max_failed": limit, "reuse": None})
+    whole = settings.model_copy(update={"limit": None})
+    steps = [add(own, Placed({}, None, settings), before)]
+    steps += [add(each, Placed({}, None, whole), []) for each in against]
+    changes = {"input": (own.output,)} | ({} if before else {"id_column": None})
+    return steps, placed._replace(changes=placed.changes | changes)
+
+
 def _as_placed(ledger: Ledger, task: Task, placed: Placed, before: list[Step]) -> Task:
     changes = dict(placed.changes)
-    if placed.table and not getattr(task, "keep_columns", ()):
+    keeps_all = placed.table or (isinstance(task, Dedupe) and task.form == "shards")
+    if keeps_all and not getattr(task, "keep_columns", ()):
         draft = task.with_values(changes)
         step = Step(0, draft, None, before, RowFiles(ledger, draft, []))
-        changes["keep_columns"] = columns_to_keep(step)
+        changes["keep_columns"] = columns_to_keep(step, with_media=not placed.table)
     own = task.with_values(changes)
     vars(own)["_steps_before"] = tuple(step.task for step in before)
     return own
@@ -131,7 +163,7 @@ def _check_input(step: Step) -> None:
         _check_clash({one, *one.earlier}, {other, *other.earlier})
     if _can_be_read(step) and all(each.task.made_columns() is not None for each in step.earlier):
         header = step.table.header([])
-        always_there = (ALL_COLUMNS, SOURCE_ID)
+        always_there = (ALL_COLUMNS, SOURCE_ID, VERDICT)
         for column in (c for c in step.columns if c.required and c.name not in always_there):
             names = (column.name, column.name.partition(".")[0])
             if not any(holds_all([Column(each)], header) for each in names):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from ...storage.inputs.columns import ABSENT, Column, Row, RowGroup, find_nested, holds_all, part_of
 from ...storage.inputs.table import Media, Table
 from ...tasks.contract.task import Cells
+from ...tasks.dedupe.dedupe import VERDICT
 from ...tasks.rows.join import ALL_COLUMNS
 from ...tasks.rows.pieces import SOURCE_ID
 from ..scan.entries import NO_LINE
@@ -30,6 +31,8 @@ class Shown(Protocol):
     def ids(self) -> list[Any]: ...
 
     def source_ids(self) -> list[str | None]: ...
+
+    def verdicts(self) -> list[str | None]: ...
 
     def given(self, column: Column) -> list[Any]:
         """Of the chain's input."""
@@ -97,6 +100,8 @@ class StepTable(Table):
         # An input may have a column "id" beside the one that the first step names its rows by.
         if name == "id" and (name not in self.given or (column.is_id and not column.required)):
             return shown.ids()
+        if name == VERDICT:
+            return shown.verdicts()
         if name == ALL_COLUMNS:
             pairs = zip(shown.given(WHOLE_ROW), shown.made(), strict=True)
             return [whole | as_saved(made) for whole, made in pairs]

@@ -16,6 +16,7 @@ from ...storage.inputs.media import kind_by_name
 from ...storage.inputs.table import Media, Table
 from ...tasks import Source, Task
 from ...tasks.contract.task import output_of
+from ...tasks.dedupe.dedupe import Dedupe
 from ...tasks.models.pins import local_folder
 from ..scan.reading import is_whole_table, sources_by_name
 from ..scan.row_files import RowFiles
@@ -39,11 +40,15 @@ class Step:
         row_files: RowFiles,
     ) -> None:
         """`number` is the id of its job, once the chain is recorded."""
-        self.number, self.task, self.job, self.before = number, task, job, tuple(before)
+        self.number, self.task, self.job, self.needs = number, task, job, tuple(before)
+        self.compares = isinstance(task, Dedupe)
+        """If so, it waits for all rows, and the steps `against` give it signatures and no rows."""
+        self.before = self.needs[:1] if self.compares else self.needs
+        self.against = self.needs[len(self.before) :]
         self.row_files = row_files
         self.streams = bool(before) and task.reads_rows
         self.first: Step = before[0].first if self.streams else self
-        self.earlier: list[Step] = with_earlier(before) if self.streams else []
+        self.earlier: list[Step] = with_earlier(self.before) if self.streams else []
         """The steps whose rows come to it, in order."""
 
     def __str__(self) -> str:
@@ -100,7 +105,9 @@ class Step:
     @functools.cached_property
     def submission(self) -> str:
         """It changes whenever this step, or one whose rows come to it, is submitted anew."""
-        return digest_value([step.job and step.job.submitted_at for step in (*self.earlier, self)])
+        return digest_value(
+            [step.job and step.job.submitted_at for step in (*self.earlier, *self.against, self)]
+        )
 
     @functools.cached_property
     def makers(self) -> "Makers":

@@ -13,6 +13,7 @@ from ...db import Ledger, scans, workers
 from ...db.schema import State
 from ...storage.inputs.tables import cell_text
 from ...storage.paths import remap
+from ...tasks.dedupe.dedupe import VERDICT
 from ...tasks.models.pins import revision_of
 from ...tasks.rows.base import drop_reason
 from ..diff.findings import output_paths
@@ -90,6 +91,8 @@ def _stop(ledger: Ledger, step: Step, cells: RowCells, outcomes: StepOutcomes, p
         why = redact(record.error or "").partition("\n")[0]
     if record and record.result and state == "dropped":
         why = drop_reason(orjson.loads(record.result)["notes"])
+        if step.compares:
+            why = orjson.loads(outcomes.records.column("data")[outcomes.found[place]])[0]
     worker = record and record.worker_id and ledger.read(workers.get, record.worker_id)
     files = []
     if record and record.state == State.DONE:
@@ -118,7 +121,7 @@ def _state_of(ended: int, made: Made | None) -> Any:
 
 
 def _cells_read(step: Step, cells: RowCells) -> dict[str, Any]:
-    columns = [column for column in step.columns if not column.is_id]
+    columns = [column for column in step.columns if not column.is_id and column.name != VERDICT]
     show(step, cells)
     (read,) = step.table.rows(columns)
     return {column.name: cell for column, cell in zip(columns, read.values, strict=True)}

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from sqlalchemy import Connection
 
 from ...common.errors import InputError
+from ...common.max_failed import is_within
 from ...db import Ledger, Scope, attempts, links, progress, usage, writes
 from ...db import status as status_rows
 from ...db.progress import Counts
@@ -113,13 +114,15 @@ class _Reader:
         ).diagnosis()
 
         troubled = writes.in_trouble(db, job.id) if state == "finished" and job.has_trouble else []
+        troubled = [row for row in troubled if row.trouble != Trouble.THINNED]
         notes = (f"{row.path}: {row.message.splitlines()[0]}" for row in troubled[:_TROUBLES_SHOWN])
         # A selection is expected to leave a table unfinished.
         kinds = {row.trouble for row in troubled} - {Trouble.DISPLACED}
         lacks_output = Trouble.FAILED in kinds or bool(kinds and scope.is_whole)
         differs = counts.differs + sum(row.trouble == Trouble.PARTIAL for row in troubled)
         if state == "finished":
-            exit_code = int(bool(counts.failed or differs or lacks_output))
+            has_failed = not is_within(job.max_failed, counts.failed, counts.total)
+            exit_code = int(bool(has_failed or differs or lacks_output))
         else:
             never_started = state == "halted" and not (job.alarms or counts.done)
             exit_code = 2 if never_started else 1

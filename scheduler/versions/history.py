@@ -132,7 +132,7 @@ def _note_of(ledger: Ledger, step: Step, spec: JobSpec) -> StepNote:
     names = [*shaping_options(task), *task.model_options(vars(task)), *input_options(task)]
     return StepNote(
         job={name: spec.fields[name] for name in _JOB_FIELDS},
-        before=[each.output for each in step.before],
+        before=[each.output for each in step.needs],
         options={name: options[name] for name in names if name not in ("input", "output")},
         reads=_names_of_cells(step),
         function=described(task),

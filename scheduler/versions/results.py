@@ -24,6 +24,7 @@ from ...storage.inputs.embedded import unpack_files
 from ...storage.paths import remap, to_path
 from ...tasks import Task
 from ...tasks.contract.task import Cells
+from ...tasks.dedupe.dedupe import VERDICT
 from ...tasks.encoders.base import array_in
 from ...tasks.rows.base import DROPPED, RowTask
 from ..diff.findings import output_paths
@@ -47,6 +48,8 @@ class Row(NamedTuple):
     traceback: str | None = None
     published: Cells | None = None
     """The results that it is compared with, where they differ."""
+    survivor: Cells | None = None
+    """For a duplicate: the id and the compared cell of the row that it resembles."""
 
     def cells(self) -> Cells:
         """Its results. A dropped row has become none."""
@@ -117,11 +120,12 @@ class RecipeResults:
 
     def row(self, listed: Listed, result: Result | None) -> Row:
         inputs = self.inputs_of(listed)
+        verdict = inputs.pop(VERDICT, None)
         if listed.error or not result:
             error, _, traceback = redact(listed.error or "its result is not kept").partition("\n")
             return Row(listed.key, inputs, {}, "failed", error, traceback or None)
         if result.made == []:
-            return Row(listed.key, inputs, {}, "dropped", reason_dropped(result.notes))
+            return Row(listed.key, inputs, {}, "dropped", verdict or reason_dropped(result.notes))
         return Row(listed.key, inputs, self.cells_of(result.made))
 
     def inputs_of(self, row: Listed) -> Cells:

@@ -106,6 +106,10 @@ class _Shown:
     def source_ids(self) -> list[str | None]:
         return [cell_text(self.input.ids[row.origin]) for row in self.rows]
 
+    def verdicts(self) -> list[str | None]:
+        """A sample cannot tell duplicates."""
+        return [None] * len(self)
+
     def given(self, column: Column) -> list[Any]:
         return [self.input.column(column)[row.origin] for row in self.rows]
 

@@ -23,7 +23,8 @@ def described(task: Task) -> dict[str, Any] | None:
     parameters = [
         [each.name, names.get(each.kind), each.default is REQUIRED] for each in task.arguments()
     ]
-    return {"parameters": parameters, "made": task.made_columns(), "is_pure": task.is_pure}
+    known = {"made": task.made_columns(), "is_pure": task.is_pure, "format_": task.shard_format}
+    return {"parameters": parameters, **known}
 
 
 def task_of(step: Mapping[str, Any], before: Sequence[Task] = ()) -> Task | None:
@@ -58,11 +59,19 @@ def reader_of(step: Mapping[str, Any]) -> Task:
 
 
 def _function_like(
-    job: Mapping[str, Any], parameters: Sequence[Any], made: Sequence[str] | None, is_pure: bool
+    job: Mapping[str, Any],
+    parameters: Sequence[Any],
+    made: Sequence[str] | None,
+    is_pure: bool,
+    format_: str = "parquet",
 ) -> type[Task]:
     class StandIn(FunctionTask, ReadsImages):
         source_functions = (_compute_nothing,)
         function = staticmethod(_compute_nothing)
+
+        @property
+        def shard_format(self) -> str:
+            return format_
 
         def made_columns(self) -> Sequence[str] | None:
             return made

@@ -89,7 +89,7 @@ class MadeType:
         self.array_dtype: str | None = None
         """Set if its cells are NumPy arrays."""
         self.feature: dict[str, Any] | None = None
-        """What `datasets` is to take it for, if its cells are images or lists of them."""
+        """What `datasets` is to take it for, if its cells are images, audio or lists of them."""
 
     def observe(self, cells: list[Any], keys: Sequence[str]) -> None:
         if np.ndarray in set(map(type, cells)):
@@ -103,7 +103,7 @@ class MadeType:
         # Arrow would cut pandas' times to microseconds. Only those that are finer come as such.
         if any(kind.__module__.startswith("pandas") for k in self._kinds.values() for kind in k):
             self.type = _rebuilt(self.type, _in_nanoseconds)
-        self.feature = self.feature or _image_feature(self.type, cells)
+        self.feature = self.feature or _media_feature(self.type, cells)
 
     def _require_alike(self, cells: list[Any], keys: Iterable[str], place: str) -> None:
         """Raise TypeClash for mixed types that Arrow would silently convert.
@@ -222,16 +222,16 @@ def _rebuilt(kind: Any, change: Callable[[Any], Any]) -> Any:
     return change(kind)
 
 
-def _image_feature(kind: Any, cells: Iterable[Any]) -> dict[str, Any] | None:
+def _media_feature(kind: Any, cells: Iterable[Any]) -> dict[str, Any] | None:
     if pyarrow.types.is_list(kind):
         items = (item for cell in cells if cell is not None for item in cell)
-        inner = _image_feature(kind.value_type, items)
+        inner = _media_feature(kind.value_type, items)
         return inner and {"feature": inner, "_type": "List"}
     if getattr(kind, "names", None) != _UNNAMED_IMAGE.names:
         return None
     content = next((cell["bytes"] for cell in cells if cell and cell.get("bytes")), None)
-    is_image = type(content) is bytes and kind_by_content(content) == "image"
-    return {"_type": "Image"} if is_image else None
+    media = kind_by_content(content) if type(content) is bytes else None
+    return {"_type": media.title()} if media else None
 
 
 def _type_of(cells: list[Any]) -> Any:

@@ -30,7 +30,9 @@ def parquet_bytes(
 ) -> Iterator[bytes]:
     """Tables of arrays are a row group each. `footer` is asked once the last row is written."""
     sink = Sink()
-    settings = _FOR_ARRAYS if holds_arrays else {}
+    settings: dict[str, Any] = _FOR_ARRAYS if holds_arrays else {}
+    if not holds_arrays and any(map(_is_list_of_floats, schema.types)):
+        settings = {"use_dictionary": schema.names}  # Which names no nested column.
     with (
         pyarrow.parquet.ParquetWriter(sink, schema, **settings) as writer,
         ThreadPoolExecutor(1, "parquet") as encoder,
@@ -45,6 +47,10 @@ def parquet_bytes(
         if metadata := footer():
             writer.add_key_value_metadata(metadata)
     yield from sink.take()
+
+
+def _is_list_of_floats(kind: Any) -> bool:
+    return pyarrow.types.is_list(kind) and pyarrow.types.is_floating(kind.value_type)
 
 
 def _row_groups(tables: Iterable[Any]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Telling images from audio, and finding the file that a cell stands for."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,37 @@ _SUFFIXES: dict[Media, str] = {
 _KINDS: dict[str, Media] = {
     f".{suffix}": kind for kind, all_ in _SUFFIXES.items() for suffix in all_.split()
 }
-_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"BM", b"II*\0", b"MM\0*")
-_AUDIO_STARTS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"FORM", b"\x1aE\xdf\xa3", b"NIST")
+_STARTS = {
+    ".jpg": rb"\xff\xd8\xff",
+    ".png": rb"\x89PNG",
+    ".gif": rb"GIF8",
+    ".bmp": rb"BM",
+    ".tif": rb"II\*\0|MM\0\*",
+    ".webp": rb".{8}WEBP",
+    ".avif": rb".{8}avif",
+    ".wav": rb"RIFF|RF64",
+    ".flac": rb"fLaC",
+    ".ogg": rb"OggS",
+    ".mp3": rb"ID3|\xff[\xe0-\xff]",
+    ".aiff": rb"FORM",
+    ".webm": rb"\x1aE\xdf\xa3",
+    ".sph": rb"NIST",
+    ".m4a": rb".{0,4}ftyp",
+}
+_START = re.compile(b"|".join(b"(%b)" % start for start in _STARTS.values()), re.DOTALL)
 
 
 def kind_by_name(name: str) -> Media | None:
     return _KINDS.get(name[name.rfind(".") :].lower())
 
 
+def suffix_by_content(content: bytes) -> str | None:
+    found = _START.match(content)
+    return list(_STARTS)[found.lastindex - 1] if found and found.lastindex else None
+
+
 def kind_by_content(content: bytes) -> Media | None:
-    if content.startswith(_IMAGE_STARTS) or content[8:12] in (b"WEBP", b"avif"):
-        return "image"
-    is_mpeg = content[:1] == b"\xff" and content[1:2] >= b"\xe0"
-    return (
-        "audio" if is_mpeg or content.startswith(_AUDIO_STARTS) or b"ftyp" in content[:8] else None
-    )
+    return _KINDS.get(suffix_by_content(content) or "")
 
 
 def file_in(cell: Any, table: Path) -> Any:

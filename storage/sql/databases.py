@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection
@@ -71,8 +71,8 @@ class Database(ABC):
     def finish_creating(self) -> None: ...
 
     @abstractmethod
-    def load(self, into: str, columns: Sequence[SqlColumn], rows: Any) -> None:
-        """Add an Arrow batch to a table that has just these types."""
+    def load(self, into: str, columns: Sequence[SqlColumn], batches: Iterable[Any]) -> None:
+        """Add Arrow batches to a table that has just these types."""
 
 
 def definitions(types: Mapping[str, str]) -> str:
@@ -130,14 +130,19 @@ class Postgres(Database):
         """An index is quicker to build once the rows are there."""
         execute(self.db, f"ALTER TABLE {self.name} ADD PRIMARY KEY (id)")
 
-    def load(self, into: str, columns: Sequence[SqlColumn], rows: Any) -> None:
-        cells = [column.for_postgres(rows[column.name], rows["id"]) for column in columns]
+    def load(self, into: str, columns: Sequence[SqlColumn], batches: Iterable[Any]) -> None:
+        """One COPY, sent by a thread, so that the server takes rows in while the next are read."""
+        from psycopg.copy import QueuedLibpqWriter
+
         names = ", ".join(quoted(column.name) for column in columns)
         driver: Any = self.db.connection.driver_connection
-        with driver.cursor().copy(f"COPY {into} ({names}) FROM STDIN (FORMAT binary)") as copy:
+        cursor, statement = driver.cursor(), f"COPY {into} ({names}) FROM STDIN (FORMAT binary)"
+        with cursor.copy(statement, writer=QueuedLibpqWriter(cursor)) as copy:
             copy.set_types([_sent_as(column) for column in columns])
-            for row in zip(*cells, strict=True):
-                copy.write_row(row)
+            for rows in batches:
+                cells = [column.for_postgres(rows[column.name], rows["id"]) for column in columns]
+                for row in zip(*cells, strict=True):
+                    copy.write_row(row)
 
 
 def _sent_as(column: SqlColumn) -> str | None:
@@ -175,13 +180,13 @@ class Sqlite(Database):
     def finish_creating(self) -> None:
         pass
 
-    def load(self, into: str, columns: Sequence[SqlColumn], rows: Any) -> None:
-        cells = [column.for_sqlite(rows[column.name], rows["id"]) for column in columns]
+    def load(self, into: str, columns: Sequence[SqlColumn], batches: Iterable[Any]) -> None:
         names, marks = ", ".join(quoted(c.name) for c in columns), ", ".join("?" * len(columns))
         driver: Any = self.db.connection.driver_connection
-        driver.executemany(
-            f"INSERT INTO {into} ({names}) VALUES ({marks})", zip(*cells, strict=True)
-        )
+        statement = f"INSERT INTO {into} ({names}) VALUES ({marks})"
+        for rows in batches:
+            cells = [column.for_sqlite(rows[column.name], rows["id"]) for column in columns]
+            driver.executemany(statement, zip(*cells, strict=True))
 
 
 def _affinity(declared: str) -> str | None:

@@ -119,9 +119,8 @@ class Mirror:
         if not shards.columns:
             return
         with self._new_rows(shards):
-            for name in shards.checksums:
-                for batch in shards.batches(name):
-                    self._sql.load(_NEW, shards.columns, batch)
+            batches = (batch for name in shards.checksums for batch in shards.batches(name))
+            self._sql.load(_NEW, shards.columns, batches)
             found = execute(
                 self._db,
                 f"SELECT n.id, t.id IS NULL FROM {_NEW} n LEFT JOIN {self._sql.name} t "
@@ -207,17 +206,24 @@ class Mirror:
 
     def _load(self, shards: ShardSet, into: str, same: set[str], gone: set[Any]) -> int:
         """Takes the ids that it meets out of `gone`."""
+        packed_ids: dict[str, bytes] = {}
         count = 0
-        for name in (name for name in shards.checksums if name not in same):
-            ids = []
-            for batch in shards.batches(name):
-                self._sql.load(into, shards.columns, batch)
-                ids += batch["id"].to_pylist()
-            gone.difference_update(ids)
+
+        def batches() -> Iterator[Any]:
+            nonlocal count
+            for name in (name for name in shards.checksums if name not in same):
+                ids = []
+                for batch in shards.batches(name):
+                    yield batch
+                    ids += batch["id"].to_pylist()
+                gone.difference_update(ids)
+                packed_ids[name], count = isal_zlib.compress(orjson.dumps(ids), 1), count + len(ids)
+
+        if shards.columns:
+            self._sql.load(into, shards.columns, batches())
+        for name, ids in packed_ids.items():
             row = {"name": self._name, "shard": name, "checksum": shards.checksums[name]}
-            packed = isal_zlib.compress(orjson.dumps(ids), 1)
-            self._db.execute(sa.insert(self._shards), row | {"ids": packed})
-            count += len(ids)
+            self._db.execute(sa.insert(self._shards), row | {"ids": ids})
         return count
 
     def _delete(self, ids: list[Any]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...common.errors import InputError
-from .task import Task, steps_before
+from .task import Task, max_failed_of, steps_before
 
 Make = Callable[[type[Task], dict[str, Any], dict[str, list[str]]], Task]
 """Makes a task from its class, the options that it had, and the texts that were given."""
@@ -35,6 +35,8 @@ def overridden(last: Task, assignments: Sequence[str], make: Make) -> Task:
             made[id(step)] = step
             continue
         options = {name: getattr(step, name) for name in step.model_fields_set}
+        if limit := given[id(step)].get("max_failed", [max_failed_of(step)])[-1]:
+            options["max_failed"] = limit
         if before:
             name = _option_with_steps(step)
             takes_several = isinstance(options[name], tuple | list)
@@ -64,7 +66,7 @@ def _parse(assignment: str, steps: Sequence[Task]) -> tuple[Task, str, str]:
         problem = "several steps have that name" if found else "there is no such step"
         raise InputError(f"--set {target}: {problem}. Give the name or number of one of {listed}.")
     (step,), option = found, option.replace("-", "_")
-    if option not in (fields := type(step).model_fields):
+    if option not in (fields := dict.fromkeys([*type(step).model_fields, "max_failed"])):
         raise InputError(
             f"--set {target}: {step.name} has no such option. It has {', '.join(fields)}."
         )

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, get_origin
 
 from pydantic import ConfigDict, ValidationInfo, field_validator, model_validator
 
 from ...common.errors import InputError, JobError, flag
+from ...common.max_failed import as_limit
 from ...storage.inputs import Skipped
 from ...storage.inputs.in_memory import is_in_memory, save_copy
 from ...storage.paths import absolute, to_path
@@ -67,6 +68,12 @@ class Task(Introspection):
     """Set this if a pure task computes the equal records of a batch once, and that is enough."""
     parts_ignore_keys: ClassVar[bool] = False
     """Set this if no part depends on its record's key. A renamed record then keeps its result."""
+
+    left_out_part: ClassVar[bytes | None] = None
+    """What `gather` gets for a failed record that a table is to leave out."""
+
+    if TYPE_CHECKING:  # It is a job's setting, which a step of a chain may have for itself.
+        max_failed: int | str | None = None
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -206,6 +213,8 @@ class Task(Introspection):
         """
         if not isinstance(options, dict):
             return validate(options)
+        options = dict(options)
+        max_failed = None if "max_failed" in cls.model_fields else options.pop("max_failed", None)
         given = {name: options[name] for name in cls.path_options() if name in options}
         steps = tuple(e for value in given.values() for e in as_list(value) if isinstance(e, Task))
         for name, value in given.items():
@@ -217,7 +226,7 @@ class Task(Introspection):
         task = validate(options | given)
         # A Pydantic private attribute would add a method to each subclass, and so change the digest
         # that earlier releases gave tasks in notebooks.
-        vars(task)["_steps_before"] = steps
+        vars(task).update(_steps_before=steps, _max_failed=as_limit(max_failed))
         return task
 
     @field_validator("*", mode="wrap")
@@ -244,6 +253,10 @@ class Task(Introspection):
 def steps_before(task: Task) -> tuple[Task, ...]:
     """The tasks that were given as its `input`."""
     return vars(task).get("_steps_before", ())
+
+
+def max_failed_of(task: Task) -> str | None:
+    return vars(task).get("_max_failed")
 
 
 def output_of(task: Task) -> Path:

@@ -34,6 +34,7 @@ from .sentences import join_sentences, split_sentences
 from .tokens import TranslationTokens, too_long
 from .translator import Pending, TranslationTask, Translator
 
+_LEFT_OUT = b"\xff"  # No text in UTF-8 has this byte.
 _LINES_PER_CHUNK = 4096
 _BYTES_PER_CHAR = 1.3
 _AGREEMENT = 0.9
@@ -49,6 +50,7 @@ class Translate(TranslationTask):
     """Translate a text file line for line, or add a column of translations to a table."""
 
     batch_size = 8192
+    left_out_part = _LEFT_OUT
     reads_rows = keeps_rows = True
 
     is_pure = True
@@ -186,6 +188,8 @@ class Translate(TranslationTask):
     def _rows(self, table: Table, members: Iterator[Member]) -> Iterator[list[tuple[str, Any]]]:
         # Should the input have changed, the worker sees that by its digest and withholds the file.
         for row, (_, part) in zip(table.rows(self._columns), members, strict=False):
+            if part == _LEFT_OUT:
+                continue
             added = (self.output_column, None if part is None else part.decode())
             yield [*zip(row.header, row.cells, strict=True), added]
 
@@ -214,4 +218,5 @@ class Translate(TranslationTask):
 
 def _lines(members: Iterator[Member]) -> Iterator[bytes]:
     while some := list(itertools.islice(members, _LINES_PER_CHUNK)):
-        yield b"".join((member.part or b"") + b"\n" for member in some)
+        # A record that is left out keeps its line, empty, since lines are matched by number.
+        yield b"".join((member.part or b"").replace(_LEFT_OUT, b"") + b"\n" for member in some)

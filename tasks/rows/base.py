@@ -44,6 +44,7 @@ from ..reading import ReadsTables, media_column
 from ..watching.dependencies import dependencies_of
 from ..watching.old.code import code_digest
 from .files import file_content, path_for
+from .kept_media import KeptMedia, with_its_bytes, with_its_file
 from .numbers import NumberColumn
 from .parameters import REQUIRED, Parameter
 from .pieces import SOURCE_ID
@@ -71,6 +72,8 @@ class _Shape(NamedTuple):
     has_ids: bool
     source_id: int | None
     numbers: _Numbers
+    media: Sequence[int]
+    """The places of the kept cells whose files go into the shards."""
 
 
 class RowTask(ReadsTables):
@@ -79,6 +82,9 @@ class RowTask(ReadsTables):
     gathers_side_by_side = True
     reads_rows = True
     parts_ignore_keys = True
+    left_out_part = b"[]"
+    copies_input: ClassVar[bool] = True
+    """Whether its table has the cells of its input."""
     default_suffix: ClassVar[str] = ".parquet"
     """Of the output, if none is named. Without one, that is a folder of shards."""
     splits_rows: ClassVar[bool] = False
@@ -165,14 +171,24 @@ class RowTask(ReadsTables):
                 raise InputError("--input has both tables and other files. Give only one kind.")
             name = table.name if len(self.input) == 1 else ", ".join(map(str, self.input))
             return [
-                self._source(table, name, numbers, gathered_into=self._output.name, on_clash=None)
+                self._source(
+                    table, name, numbers, None, gathered_into=self._output.name, on_clash=None
+                )
             ]
         fields: dict[str, Any] = {"numbered": True}
+        media = KeptMedia(self.keep_columns, self.shard_format, table, self.media_read(table))
         if self.form == "shards":
-            schema = {"format": "parquet", "--keep-columns": list(self.keep_columns)}
-            fields |= {"gathered_into": "part-{}.parquet", "shard_size": self.shard_size}
-            fields |= {"schema": lambda _: schema}
-        return [self._source(part, part.name, numbers, **fields) for part in table.parts]
+            name = "part-{}.parquet" if self.shard_format == "parquet" else "part-{}.tar"
+            fields |= {"gathered_into": name, "shard_size": self.shard_size, "schema": media.schema}
+        return [self._source(part, part.name, numbers, media, **fields) for part in table.parts]
+
+    @property
+    def shard_format(self) -> str:
+        return "parquet"
+
+    def media_read(self, table: Table) -> Sequence[str]:
+        """The columns that it takes for images or audio, whatever the table calls them."""
+        return [self.column_for(each) or each.name for each in self.arguments() if each.media]
 
     def _check_output(self) -> None:
         output = self._output
@@ -191,12 +207,16 @@ class RowTask(ReadsTables):
             )
         if self.form == "table" and (output.is_dir() or output.suffix.lower() == ".zip"):
             raise InputError(f"--output {output} is a folder or a zip archive. Name a new file.")
+        if self.shard_format != "parquet" and self.form != "shards":
+            raise InputError(f"--format {self.shard_format} needs a folder as --output.")
         if self.keep_columns and self.form == "files":
             raise InputError("--keep-columns needs shards. Name a folder as --output.")
 
-    def _source(self, table: Table, name: str, numbers: _Numbers, **fields: Any) -> Source:
+    def _source(
+        self, table: Table, name: str, numbers: _Numbers, media: KeptMedia | None, **fields: Any
+    ) -> Source:
         columns = self._columns(table)
-        read = functools.partial(self._records, table, columns, numbers)
+        read = functools.partial(self._records, table, columns, numbers, media)
         if self.form == "table":
             fields["read_many"] = functools.partial(read, many=True)
         return Source.of_table(table, columns, read, name=name, **fields)
@@ -226,7 +246,13 @@ class RowTask(ReadsTables):
         return [*columns, id_]
 
     def _records(
-        self, table: Table, columns: list[Column], numbers: _Numbers, *, many: bool = False
+        self,
+        table: Table,
+        columns: list[Column],
+        numbers: _Numbers,
+        media: KeptMedia | None,
+        *,
+        many: bool = False,
     ) -> Iterator[Any]:
         parameters, number = self.parameters(table), 0
         files = [index for index, parameter in enumerate(parameters) if parameter.names_a_file]
@@ -237,7 +263,8 @@ class RowTask(ReadsTables):
                 or holds_all([Column(columns[-1].name.partition(".")[0])], part.header(columns))
             )
             source_id = self._place_for_source_id(part, columns)
-            shape = _Shape(part, columns, files, has_lines, has_ids, source_id, numbers)
+            kept = [self.parameter_count() + at for at in (media.places if media else ())]
+            shape = _Shape(part, columns, files, has_lines, has_ids, source_id, numbers, kept)
             if not many or files or has_lines or part.format in ("files", "tar"):
                 for row in part.rows(columns):
                     yield self._record_of(row, number := number + 1, shape)
@@ -278,12 +305,14 @@ class RowTask(ReadsTables):
         return [self._record_of(row, n, shape) for n, row in enumerate(rows.rows(), first)]
 
     def _record_of(self, row: Row, number: int, shape: _Shape) -> Record:
-        table, columns, files, has_lines, has_ids, source_id, numbers = shape
+        table, columns, files, has_lines, has_ids, source_id, numbers, media = shape
         id_ = row.values[-1] if has_ids else None
         record = self._record(row, id_, row.values[-1] if has_lines else number, has_ids)
         values = list(row.values[:-1])
         for index in files:
             values[index] = self._file(record, values[index], columns[index], table)
+        for index in media:
+            values[index] = with_its_file(values[index], table.path, self.shard_format)
         for index, column in numbers.items():
             try:
                 values[index] = column.plain(values[index])
@@ -389,6 +418,7 @@ class RowTask(ReadsTables):
         names = [*self.keep_columns, "id"]
         stored = record.data[self.parameter_count() :]
         kept = {n: _KEPT.argument(c, record.files, []) for n, c in zip(names, stored, strict=False)}
+        kept = {name: with_its_bytes(cell) for name, cell in kept.items()} if record.files else kept
         if isinstance(made, dict):
             return ({"id": kept.pop("id")} if "id" in kept else {}) | kept | made
         kept.pop("id", None)
@@ -399,10 +429,11 @@ class RowTask(ReadsTables):
         raise NotImplementedError
 
     def gather(self, path: str, members: Members, /) -> Iterator[bytes]:
-        from . import tables
+        from . import tables, webdataset
 
         if self.form == "shards":
-            return tables.write_shard(members, self.as_text)
+            format_ = tables if self.shard_format == "parquet" else webdataset
+            return format_.write_shard(members, self.as_text)
         table = self.open_input()
         return tables.write_table(path, members, table, self._columns(table), self.as_text)
 
@@ -417,7 +448,7 @@ class RowTask(ReadsTables):
     def shard_label(self, shard: Path, /) -> str | None:
         from . import tables
 
-        return tables.footer_of(shard).get(tables.LABEL, b"").decode() or None
+        return tables.label_and_layout(shard)[0] or None
 
     def made_columns(self) -> Sequence[str] | None:
         return None
@@ -441,6 +472,17 @@ class RowTask(ReadsTables):
         if files and files[0].suffix.lower() == ".json":
             return json.loads(files[0].read_bytes())
         return {self.name: files[0]} if files else []
+
+
+class ChoosesFormat(RowTask):
+    """Apart from RowTask, since a user's function may have an option of this name."""
+
+    format: Annotated[Literal["parquet", "webdataset"], Tuning] = "parquet"
+    """That of shards. webdataset gives tars, with images, audio and arrays as members."""
+
+    @property
+    def shard_format(self) -> str:
+        return self.format
 
 
 _KEPT = Parameter("kept")

@@ -18,7 +18,7 @@ from .. import Input, InputError, JobError, Note, Outcome, Record, Rejection
 from ..contract.calls import Answers, BulkCall, CallingTask
 from ..contract.task import Cells
 from ..reading import ReadsImages
-from .base import RowTask
+from .base import ChoosesFormat, RowTask
 from .numbers import DecimalMark
 from .parameters import REQUIRED, Parameter, parameter_of
 from .returned import as_it_is_now, drained, one_for_each, row_of
@@ -287,7 +287,10 @@ def _make_task(
     options = {e.name: _field(e, function) for e in declared if e.kind == _Kind.KEYWORD_ONLY}
     load_options = _options_of(load) if load else {}
     has_images = any(parameter.media == "image" for parameter in parameters)
-    bases = (FunctionTask, ReadsImages) if has_images else (FunctionTask,)
+    bases: Any = (
+        (FunctionTask,) if "format" in options | load_options else (ChoosesFormat, FunctionTask)
+    )
+    bases += (ReadsImages,) * has_images
     fields = _column_flags(parameters)
     if any(parameter.is_number for parameter in parameters):
         about = "How to read 1,200 and 1.200 in text. By default, a doubtful number fails its row."

@@ -6,7 +6,7 @@ from typing import ClassVar
 from ...storage.inputs.table import Table
 from .. import InputError, Record
 from ..contract.calls import Answers, CallingTask
-from .base import RowTask
+from .base import ChoosesFormat
 from .parameters import Parameter
 
 ALL_COLUMNS = "*"
@@ -14,7 +14,7 @@ ALL_COLUMNS = "*"
 _ROW = Parameter(ALL_COLUMNS)
 
 
-class Join(CallingTask, RowTask):
+class Join(CallingTask, ChoosesFormat):
     """Put the steps of a chain together by id, with all their columns."""
 
     queue = "cpu"

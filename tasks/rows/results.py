@@ -142,6 +142,11 @@ class MadeRows:
         self._spool.seek(0)
         return (_Made(keys, *pickle.load(self._spool)) for keys in self.key_groups)
 
+    def layout(self, format_: str, keys: list[str] | None) -> str:
+        texts = [name for name, each in self.types.items() if each.type == "string"]
+        columns = {name: each.array_dtype for name, each in self.types.items()}
+        return Layout(format_, texts, columns, self.counts, keys).text()
+
     def keys(self) -> list[str]:
         return [key for keys in self.key_groups for key in keys]
 

@@ -31,6 +31,7 @@ from ...storage.inputs.folders import listing_of
 from ...storage.inputs.table import Frame, Table, as_list, length_of
 from ...storage.inputs.tables import suffix_of
 from .. import Column, InputError, Member, Members
+from . import webdataset
 from .pieces import SOURCE_ID
 from .results import ONE_ROW, Layout, MadeRows
 
@@ -55,7 +56,7 @@ def write_table(
             made[id_column] = pyarrow.string()
             if SOURCE_ID not in types | made:
                 made[SOURCE_ID] = pyarrow.string()
-        members.layout = _layout_of(results, suffix_of(Path(name)), None)
+        members.layout = results.layout(suffix_of(Path(name)), None)
         listed = (listing_of(table, keys) for keys in results.key_groups)
         frames = results.beside(listed if is_listing else table.frames(columns), id_column)
         if suffix_of(Path(name)) != "parquet":
@@ -87,18 +88,12 @@ def write_shard(members: Members, text_columns: Collection[str]) -> Iterator[byt
         common = common_types([pack_types(own), *others])
         members.types = pack_types(own), pack_types(common)
         types = {"id": pyarrow.string()} | {name: common[name] for name in own | common}
-        members.layout = _layout_of(results, "parquet", results.keys())
+        members.layout = results.layout("parquet", results.keys())
         frames = results.beside(({"id": list(keys)} for keys in results.key_groups), "id")
         metadata = _with_features({}, results.types)
         yield from _parquet(
             frames, types, metadata, lambda: {_LAYOUT: members.layout, LABEL: members.label()}
         )
-
-
-def _layout_of(results: MadeRows, format_: str, keys: list[str] | None) -> str:
-    texts = [name for name, each in results.types.items() if each.type == pyarrow.string()]
-    columns = {name: each.array_dtype for name, each in results.types.items()}
-    return Layout(format_, texts, columns, results.counts, keys).text()
 
 
 def _input_types(table: Table, columns: Sequence[Column]) -> dict[str, Any]:
@@ -142,7 +137,7 @@ def _without_columns(metadata: Mapping[bytes, bytes], made: Collection[str]) -> 
 
 
 def _with_features(metadata: dict[bytes, bytes], types: Mapping[str, Any]) -> dict[bytes, bytes]:
-    """So that `datasets` decodes the columns of images."""
+    """So that `datasets` decodes the columns of images and audio."""
     found = {name: kind.feature for name, kind in types.items() if getattr(kind, "feature", None)}
     if not found:
         return metadata
@@ -202,15 +197,18 @@ def _array(frame: Frame, field: Any, kind: Any) -> Any:
         raise TypeClash(field.name, f"not all its values fit {field.type} ({error})") from error
 
 
-def footer_of(file: Path) -> Mapping[bytes, bytes]:
+def label_and_layout(file: Path) -> tuple[str, ...]:
+    """As a shard carries them, or a Parquet table its layout. Empty for other files."""
+    if suffix_of(file) != "parquet":
+        return webdataset.label_and_layout(file) if suffix_of(file) == "tar" else ("", "")
     with open_seekable(file) as opened:
-        return pyarrow.parquet.read_metadata(opened).metadata or {}
+        footer = pyarrow.parquet.read_metadata(opened).metadata or {}
+    return tuple(footer.get(name, b"").decode() for name in (LABEL, _LAYOUT))
 
 
 def read_back(file: Path, layout_text: str | None) -> Iterator[Member]:
-    """A Parquet file carries its layout. Of a workbook, nothing is read back."""
-    is_parquet = suffix_of(file) == "parquet"
-    if not (text := layout_text or (is_parquet and footer_of(file).get(_LAYOUT))):
+    """Of a workbook, nothing is read back."""
+    if not (text := layout_text or label_and_layout(file)[1]):
         return
     layout = Layout.of(text)
     if layout.format == "xlsx":
@@ -234,7 +232,11 @@ def _rows_in(file: Path, layout: Layout) -> Iterator[dict[str, Any]]:
     names = list(layout.columns)
     if layout.format == "parquet":
         for _, batch in batches_of(file, names):
-            yield from batch.select(names).to_pylist()
+            columns = (_cells_of(batch[name], layout.columns[name]) for name in names)
+            yield from (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+        return
+    if layout.format == webdataset.FORMAT:
+        yield from webdataset.rows_in(file, layout)
         return
     with open_bytes(file) as content:
         text = io.TextIOWrapper(content, "utf-8", newline="")
@@ -244,6 +246,14 @@ def _rows_in(file: Path, layout: Layout) -> Iterator[dict[str, Any]]:
             return
         for row in csv.DictReader(text, delimiter="," if layout.format == "csv" else "\t"):
             yield {n: row[n] if n in layout.texts else _parsed(row[n]) for n in names}
+
+
+def _cells_of(column: Any, array_dtype: str | None) -> Sequence[Any]:
+    """Vectors come as arrays, with no Python object for each number."""
+    is_list = array_dtype and pyarrow.types.is_list(column.type)
+    if is_list and pyarrow.types.is_floating(column.type.value_type):
+        return column.to_numpy(zero_copy_only=False)
+    return column.to_pylist()
 
 
 def _parsed(cell: str) -> Any:

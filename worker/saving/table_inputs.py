@@ -11,6 +11,7 @@ from ...scheduler.scan.reading import digest_of
 from ...storage.digests import checksum
 from ...storage.paths import remap
 from ...tasks import Task
+from ...tasks.rows.base import RowTask
 from ..attempt.job_context import JobContext
 
 
@@ -19,6 +20,9 @@ def table_inputs(
     job: JobContext, task: Task, digests: Mapping[str, str]
 ) -> Iterator[Callable[[], str | None]]:
     """A context for `task.gather`. Gives a function that names a changed input, if there is one."""
+    if isinstance(task, RowTask) and not task.copies_input:
+        yield lambda: None
+        return
     if STEPS_BEFORE not in digests:
         yield lambda: next((n for n, d in digests.items() if not _is_unchanged(task, n, d)), None)
         return

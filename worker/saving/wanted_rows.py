@@ -1,5 +1,6 @@
 """Which rows a table or shard is to have after a job's write, and in which order."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,13 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...common.max_failed import is_within
 from ...db import runs, shards
 from ...db.rows import RunRow, WriteRow
-from ...db.schema import OPEN, State, Trouble
+from ...db.schema import COUNTED, OPEN, State, Trouble
 from ...results.lookup import kept_columns, labels_of, labels_of_runs
 from ...results.published import Published
 from ...scheduler.diff.other_jobs import keys_listed_by_others
 from ...scheduler.paging import with_members
+from ...scheduler.status.results import BLOCKED
 from ...storage.formats.chunk import positions_in
 from ..attempt.job_context import JobContext
 
@@ -33,6 +36,8 @@ class Wanted(NamedTuple):
     chunks: np.ndarray
     """0 for a gap, and for a row that only stays. The others are done records of the job."""
     positions: np.ndarray
+    is_left_out: np.ndarray
+    """The gaps that get no placeholder."""
 
     def first(self, count: int) -> "Wanted":
         return Wanted(lambda: self.keys()[:count], *(column[:count] for column in self[1:]))
@@ -76,12 +81,22 @@ class WantedRows:
     def labels(self) -> np.ndarray:
         return np.concatenate([np.empty(0, np.uint64), *(chunk.labels for chunk in self.chunks)])
 
+    @property
+    def is_left_out(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, bool), *(chunk.is_left_out for chunk in self.chunks)])
+
 
 class TableRows(WantedRows):
     """The job's records, in the order of its input."""
 
     def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[Place]) -> None:
         super().__init__(job, write, token, failed)
+        sizes = collections.Counter[str]()
+        for run in self._runs:
+            sizes[self._state_of(run)] += run.size
+        counts = sizes[State.FAILED] + len(failed), sum(sizes[state] for state in COUNTED)
+        self._is_thinned = State.FAILED in self._states and is_within(job.row.max_failed, *counts)
+        self._states -= {State.FAILED} if self._is_thinned else set()
         by_number = itertools.groupby(self._runs, lambda run: (run.source_id, run.chunk_number))
         self.chunks = [self._chunk_of(list(some)) for _, some in by_number]
         self._judge()
@@ -91,32 +106,42 @@ class TableRows(WantedRows):
         sizes, order = [run.size for run in some], positions.argsort()
         done_in = [run.chunk_id * (self._state_of(run) == State.DONE) for run in some]
         chunks, positions = np.repeat(done_in, sizes)[order], positions[order]
+        is_left_out = np.repeat(list(map(self._is_left_out, some)), sizes)[order]
         if self._failed:
             places = zip(chunks.tolist(), positions.tolist(), strict=True)
-            chunks *= [place not in self._failed for place in places]
+            has_failed = np.array([place in self._failed for place in places])
+            chunks[has_failed], is_left_out[has_failed] = 0, self._is_thinned
         keys = functools.partial(self._job.chunks.keys, some)
         labels = labels_of_runs(self._job.chunks, some)
-        return Wanted(keys, labels * (chunks != 0), chunks, positions)
+        return Wanted(keys, labels * (chunks != 0), chunks, positions, is_left_out)
+
+    def _is_left_out(self, run: RunRow) -> bool:
+        """A row that an earlier step has failed on may be one that a filter would have dropped."""
+        is_failed = self._state_of(run) == State.FAILED
+        return is_failed and (self._is_thinned or BLOCKED in (run.error or ""))
 
     def _judge(self) -> None:
         words = {State.FAILED: "failed", State.UNSELECTED: "not selected"}
         gaps = " or ".join(word for state, word in words.items() if state in self._states)
         if self.is_finished and not gaps:
+            if self._is_thinned:
+                self.trouble, self.message = Trouble.THINNED, "its failed records are left out"
             return
         if self.is_finished and self._job.row.allow_partial:
             self.trouble = Trouble.PARTIAL
-            self.message = f"written with placeholders for the records that are {gaps}"
+            self.message = f"written with gaps for the records that are {gaps}"
         elif not (self._write.may_preview and self._cut_to_preview()):
             self.trouble = Trouble.WITHHELD
             self.message = (
                 f"withheld, since some of its records are {gaps or 'not finished'}. "
-                "Finish them, or pass --allow-partial to write it with gaps."
+                "Finish them, leave failed ones out with --max-failed, or pass --allow-partial "
+                "to write it with gaps."
             )
 
     def _cut_to_preview(self) -> bool:
         """Keep the rows up to the first gap, unless a failure made that."""
         total, is_later_step = self.length, bool(self._job.row.follow)
-        length = int(np.append(self.labels == GAP, True).argmax())
+        length = int(np.append((self.labels == GAP) & ~self.is_left_out, True).argmax())
         # The steps before may have dropped all of the first rows.
         if State.FAILED in self._states or not (length or is_later_step):
             return False
@@ -165,7 +190,8 @@ class ShardRows(WantedRows):
         self.keys, self.digests, chunks, positions = list(zip(*rows, strict=True)) or [()] * 4
         if rows:
             labels = labels_of(self.keys, self.digests)
-            self.chunks = [Wanted(lambda: self.keys, labels, np.array(chunks), np.array(positions))]
+            columns = (labels, np.array(chunks), np.array(positions), np.full(len(rows), False))
+            self.chunks = [Wanted(lambda: self.keys, *columns)]
 
     def _keys_in(self, leaving: Sequence[RunRow]) -> set[str]:
         if not leaving:

@@ -39,6 +39,7 @@ from .table_inputs import table_inputs
 from .wanted_rows import GAP, KeysOnDemand, Place, ShardRows, TableRows
 
 _CHUNK_BYTES = 16 << 20
+_WITHOUT_GAPS = (None, Trouble.PREVIEW, Trouble.THINNED)
 
 
 class _Unreadable(Exception):
@@ -65,8 +66,9 @@ class Writer:
         is_table = self._write.is_whole_table
         self._rows = TableRows(*arguments) if is_table else ShardRows(*arguments, self._old)
         self._labels = self._rows.labels
+        left_out = np.flatnonzero(self._rows.is_left_out).tolist()
         # A table may copy cells of its input, which another command reads in another way.
-        self._inputs_digest = digest_value([self._write.inputs, job.row.command])
+        self._inputs_digest = digest_value([self._write.inputs, job.row.command, *left_out])
         self._backup_reason: str | None = None
 
     def write(self) -> None:
@@ -87,7 +89,7 @@ class Writer:
         elif not self._replace_file():
             return
         written.trouble, written.message = rows.trouble, rows.message
-        if self._backup_reason and not rows.trouble:
+        if self._backup_reason and rows.trouble in (None, Trouble.THINNED):
             written.trouble, written.message = Trouble.DISPLACED, self._backup_reason
         written.is_settled = True
         written.left_runs = rows.left_runs if isinstance(rows, ShardRows) else []
@@ -117,7 +119,7 @@ class Writer:
         return self._old.is_intact and self._old.recipe == self._recipe
 
     def _would_be_shortened(self) -> bool:
-        is_preview = self._write.may_preview and self._rows.trouble in (None, Trouble.PREVIEW)
+        is_preview = self._write.may_preview and self._rows.trouble in _WITHOUT_GAPS
         return is_preview and self._is_own_edition() and self._rows.length < self._old.length
 
     def _is_as_wanted(self) -> bool:
@@ -253,6 +255,10 @@ class Writer:
                 parts = self._results.read(numbers[some])
                 if parts.count(None) > np.count_nonzero(numbers[some] < 0):
                     raise _Unreadable
+                if len(left_out := np.flatnonzero(chunk.is_left_out[some])):
+                    parts = list(parts)
+                    for place in left_out.tolist():
+                        parts[place] = self._task.left_out_part
                 yield KeysOnDemand(chunk, some), parts
 
     def _listing(self) -> bytes:

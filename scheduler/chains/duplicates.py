@@ -1,0 +1,173 @@
+"""The verdicts of a dedupe step, from the signatures of all the rows that come to it."""
+
+import contextlib
+import datetime
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from ...common.errors import InputError
+from ...storage.digests import digest_value
+from ...tasks.dedupe.dedupe import Dedupe, verdict_for
+from ...tasks.dedupe.methods import METHODS
+from ...tasks.dedupe.search import Search
+from ...tasks.dedupe.signatures import Signatures
+from .listing import show
+from .records import picked
+from .results import StepOutcomes
+from .rows import RowState
+from .sections import Section
+from .steps import Step
+
+if TYPE_CHECKING:
+    from .derive import Deriver
+
+
+class _Unknown(Exception):
+    """A row has no signature yet."""
+
+
+class _Signed(NamedTuple):
+    """The rows of a section that have a signature."""
+
+    step: Step
+    deriver: "Deriver"
+    section: Section
+    places: np.ndarray
+    signatures: np.ndarray
+
+    def outcomes(self) -> StepOutcomes:
+        outcomes = self.deriver.outcomes(self.step, self.section)
+        assert isinstance(outcomes, StepOutcomes)
+        return outcomes
+
+
+class Duplicates:
+    def __init__(self, step: Step, deriver: "Deriver", against: Sequence["Deriver"]) -> None:
+        assert isinstance(step.task, Dedupe)
+        self._step, self._task, self._deriver = step, step.task, deriver
+        self._verdicts: dict[str, dict[int, str]] = {}
+        """By section, and by the place there."""
+        self.are_known = False
+        with contextlib.suppress(_Unknown):
+            sides = zip([*step.against, *step.before], [*against, deriver], strict=True)
+            self._signed = [each for side in sides for each in _signed_rows(*side)]
+            self._starts = np.cumsum([0, *(len(each.places) for each in self._signed)])
+            self._search()
+            self.are_known = True
+
+    def at(self, section: Section, places: Sequence[int]) -> list[str | None]:
+        return list(map(self._verdicts.get(section.name, {}).get, places))
+
+    def digest(self, section: Section) -> str:
+        return digest_value(sorted(self._verdicts.get(section.name, {}).items()))
+
+    def _search(self) -> None:
+        if not self._signed:
+            return
+        _require_one_length({each.signatures.shape[1] for each in self._signed})
+        own = [each for each in self._signed if each.step in self._step.before]
+        fixed = int(self._starts[len(self._signed) - len(own)])
+        order = np.append(np.arange(fixed), fixed + self._preference(own))
+        signatures = np.concatenate([each.signatures for each in self._signed])
+        self._signed = [each._replace(signatures=np.empty(0)) for each in self._signed]
+        if self._task.ranked_by:
+            signatures = signatures[order]
+        search = Search(
+            signatures, fixed, self._task.least_likeness, lambda at: self._cells_at(order[at])
+        )
+        twins = METHODS[self._task.method].search(search)[fixed:]
+        rows, twins = order[fixed:][twins >= 0], order[twins[twins >= 0]]
+        keys = self._column_at("key", twins)
+        verdicts = [
+            verdict_for(key, is_against=twin < fixed)
+            for key, twin in zip(keys, twins.tolist(), strict=True)
+        ]
+        for signed, among, places in self._by_section(rows):
+            found = (verdicts[at] for at in among.tolist())
+            self._verdicts[signed.section.name] = dict(zip(places.tolist(), found, strict=True))
+
+    def _by_section(self, rows: np.ndarray) -> Iterator[tuple[_Signed, np.ndarray, np.ndarray]]:
+        """Each with which of the rows it has, and their places in it."""
+        order = rows.argsort()
+        groups = np.split(order, rows[order].searchsorted(self._starts[1:-1]))
+        for signed, start, among in zip(self._signed, self._starts, groups, strict=False):
+            if len(among):
+                yield signed, among, signed.places[rows[among] - start]
+
+    def _column_at(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Of the records whose results the signatures are."""
+        found = np.empty(len(rows), object)
+        for signed, among, places in self._by_section(rows):
+            outcomes = signed.outcomes()
+            found[among] = picked(outcomes.records.column(name), outcomes.found[places])
+        return found
+
+    def _cells_at(self, rows: np.ndarray) -> list[Any]:
+        task = self._step.before[0].task
+        assert isinstance(task, Signatures)
+        found = self._column_at("data", rows)
+        for at, data in enumerate(found):
+            found[at] = task.compared_cell(orjson.loads(data))
+        return found.tolist()
+
+    def _preference(self, own: Sequence[_Signed]) -> np.ndarray:
+        """The rows from the best to the worst. Those without a value come last."""
+        if not self._task.ranked_by:
+            return np.arange(sum(len(each.places) for each in own))
+        values = [value for each in own for value in self._ranks_in(each)]
+        ranked = [at for at, value in enumerate(values) if value is not None]
+        try:
+            ranked.sort(key=values.__getitem__, reverse=self._task.prefer.startswith("max"))
+        except TypeError as error:
+            raise InputError(
+                f"--prefer {self._task.prefer} needs one kind of values ({error})."
+            ) from error
+        return np.array(ranked + [at for at, value in enumerate(values) if value is None], int)
+
+    def _ranks_in(self, signed: _Signed) -> Iterator[Any]:
+        step, deriver = self._step, self._deriver
+        rows = deriver.rows_from(signed.step, signed.section)
+        for some in deriver.in_portions(rows, signed.places):
+            show(step, cells := deriver.cells(step, signed.section, rows.take(some)))
+            (found,) = step.table.row_groups(step.columns[1:2])
+            if problem := next(filter(None, found.problems), None):
+                raise InputError(f"--prefer {self._task.prefer} fails on a row, since {problem}.")
+            if cells.is_lost.any():
+                raise _Unknown
+            yield from map(self._rank_of, found.values[0])
+
+    def _rank_of(self, cell: Any) -> Any:
+        """A CSV has only text, in which 9 would be more than 10."""
+        if isinstance(cell, str) and cell.strip():
+            for parse in (Decimal, datetime.datetime.fromisoformat):
+                with contextlib.suppress(ValueError, ArithmeticError):
+                    return self._rank_of(parse(cell.strip()))
+            raise InputError(
+                f"--prefer {self._task.prefer} needs numbers such as 4.5, or ISO dates, "
+                f'and "{cell[:60]}" is neither.'
+            )
+        return None if isinstance(cell, str) or cell != cell else cell
+
+
+def _signed_rows(step: Step, deriver: "Deriver") -> Iterator[_Signed]:
+    for section in deriver.origins.sections.values():
+        rows, outcomes = deriver.rows_from(step, section), deriver.outcomes(step, section)
+        assert isinstance(outcomes, StepOutcomes)
+        places = rows.places_of(RowState.READY)
+        if RowState.WAITING in rows.states or None in (parts := list(outcomes.parts(places))):
+            raise _Unknown
+        sizes = np.fromiter(map(len, parts), int, len(parts))
+        if len(places := places[sizes > 0]):
+            _require_one_length({*sizes[sizes > 0].tolist()})
+            signatures = np.frombuffer(b"".join(parts), np.uint8).reshape(len(places), -1)
+            yield _Signed(step, deriver, section, places, signatures)
+
+
+def _require_one_length(sizes: set[int]) -> None:
+    if len(sizes) > 1:
+        lengths = " and ".join(str(size // 4) for size in sorted(sizes)[:2])
+        raise InputError(f"There are vectors of {lengths} numbers. Make all with one model.")

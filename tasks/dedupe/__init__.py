@@ -1,0 +1,1 @@
+"""dedupe: a signature for each row, and the search among them."""
