@@ -15,6 +15,7 @@ LEAST_SCALE = 0.01
 
 def main():
     import chains
+    import duplicates
     import engine
     import functions
     import language_models
@@ -37,6 +38,7 @@ def main():
             *(chains.chain, chains.cheap_chain),
             *(language_models.full_server, language_models.resident),
             *(sql_tables.sql_vectors, sql_tables.edited_document),
+            duplicates.minhash,
         ]
     }
     options = parse_options(benchmarks)
