@@ -2,9 +2,10 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -76,16 +77,17 @@ class Duplicates:
         self._signed = [each._replace(signatures=np.empty(0)) for each in self._signed]
         if self._task.ranked_by:
             signatures = signatures[order]
-        search = Search(
-            signatures, fixed, self._task.least_likeness, lambda at: self._cells_at(order[at])
-        )
-        twins = METHODS[self._task.method].search(search)[fixed:]
+        with tempfile.TemporaryFile() as spool:
+            likeness = self._task.least_likeness
+            search = Search(
+                signatures, fixed, likeness, lambda at: self._cells_at(order[at], spool)
+            )
+            twins = METHODS[self._task.method].search(search)[fixed:]
         rows, twins = order[fixed:][twins >= 0], order[twins[twins >= 0]]
-        keys = self._column_at("key", twins)
-        verdicts = [
-            verdict_for(key, is_against=twin < fixed)
-            for key, twin in zip(keys, twins.tolist(), strict=True)
-        ]
+        verdicts = {
+            at: verdict_for(key, is_against=twins[at] < fixed)
+            for at, key in self._column_at("key", twins)
+        }
         for signed, among, places in self._by_section(rows):
             found = (verdicts[at] for at in among.tolist())
             self._verdicts[signed.section.name] = dict(zip(places.tolist(), found, strict=True))
@@ -98,21 +100,25 @@ class Duplicates:
             if len(among):
                 yield signed, among, signed.places[rows[among] - start]
 
-    def _column_at(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """Of the records whose results the signatures are."""
-        found = np.empty(len(rows), object)
+    def _column_at(self, name: str, rows: np.ndarray) -> Iterator[tuple[int, str]]:
+        """Of the records whose results the signatures are, each with its index in `rows`."""
         for signed, among, places in self._by_section(rows):
             outcomes = signed.outcomes()
-            found[among] = picked(outcomes.records.column(name), outcomes.found[places])
-        return found
+            cells = picked(outcomes.records.column(name), outcomes.found[places])
+            yield from zip(among.tolist(), cells, strict=True)
 
-    def _cells_at(self, rows: np.ndarray) -> list[Any]:
-        task = self._step.before[0].task
+    def _cells_at(self, rows: np.ndarray, spool: IO[bytes]) -> Callable[[int], Any]:
+        task, starts = self._step.before[0].task, np.empty(len(rows), int)
         assert isinstance(task, Signatures)
-        found = self._column_at("data", rows)
-        for at, data in enumerate(found):
-            found[at] = task.compared_cell(orjson.loads(data))
-        return found.tolist()
+        for at, data in self._column_at("data", rows):
+            starts[at] = spool.tell()
+            spool.write(f"{data}\n".encode())
+
+        def read(at: int) -> Any:
+            spool.seek(starts[at])
+            return task.compared_cell(orjson.loads(spool.readline()))
+
+        return read
 
     def _preference(self, own: Sequence[_Signed]) -> np.ndarray:
         """The rows from the best to the worst. Those without a value come last."""

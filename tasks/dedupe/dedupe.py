@@ -28,7 +28,7 @@ _READING = ("id_column", "encoding", "columns", "quotes")
 
 
 def verdict_for(twin: str, *, is_against: bool) -> str:
-    return f'a duplicate of "{twin}"' + " in --against" * is_against
+    return f'a duplicate of "{twin}"' + (" in --against" if is_against else "")
 
 
 def twin_in(verdict: str) -> tuple[str, bool] | None:

@@ -1,9 +1,9 @@
 """Texts resemble each other by the Jaccard index of their runs of three words."""
 
-import collections
 import functools
 import math
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -46,17 +46,36 @@ def signature_of(text: str) -> bytes:
     return np.array(hashes.digest(), np.uint32).astype("<u2").tobytes()
 
 
+class _Buckets:
+    def __init__(self, last: int) -> None:
+        self._rows: list[Sequence[int]] = [()] * (last + 1)
+
+    def add(self, row: int, buckets: list[int]) -> None:
+        alone = (row,)  # Most buckets have one row, and a list for each would fill the memory.
+        for bucket in buckets:
+            if isinstance(held := self._rows[bucket], list):
+                held.append(row)
+            else:
+                self._rows[bucket] = [*held, row] if held else alone
+
+    def in_two_of(self, buckets: list[int]) -> set[int]:
+        """And some more. The fullest, which a common phrase has filled, need not be looked at."""
+        return set().union(*sorted(map(self._rows.__getitem__, buckets), key=len)[:-1])
+
+
 def search(search: Search) -> np.ndarray:
     hashes, threshold = search.signatures.view("<u2"), search.threshold
     buckets = _shared_buckets(hashes, threshold)
-    rows = np.flatnonzero(buckets.any(axis=1))
-    texts = functools.cache(lambda: dict(zip(rows.tolist(), search.cells_at(rows), strict=True)))
-    shingles = functools.lru_cache(1024)(lambda row: set(shingles_of(texts()[row])))
+    rows = np.flatnonzero(np.count_nonzero(buckets, axis=1) > 1)
+    texts = functools.cache(lambda: search.cells_at(rows))
+    shingles = functools.lru_cache(1024)(
+        lambda row: set(shingles_of(texts()(rows.searchsorted(row))))
+    )
     doubt = _DEVIATIONS * math.sqrt(threshold * (1 - threshold) / _HASHES)
 
     def twin_among(row: int, others: list[int]) -> int:
         """Where the hashes leave a doubt, the texts themselves decide."""
-        estimates = np.count_nonzero(hashes[others] == hashes[row], axis=1) / _HASHES
+        estimates = (hashes.take(others, 0) == hashes[row]).sum(1, np.uint8) / _HASHES
         for at in np.flatnonzero(estimates >= threshold - doubt).tolist():
             if estimates[at] > threshold + doubt:
                 return others[at]
@@ -65,13 +84,13 @@ def search(search: Search) -> np.ndarray:
                 return others[at]
         return -1
 
-    twins, survivors = np.full(len(hashes), -1), collections.defaultdict(list)
+    twins, survivors = np.full(len(hashes), -1), _Buckets(int(buckets.max()))
     for row in rows.tolist():
         own = list(filter(None, buckets[row].tolist()))
-        others = set().union(*(survivors[bucket] for bucket in own)) if row >= search.fixed else ()
+        others = survivors.in_two_of(own) if row >= search.fixed else ()
         twins[row] = twin = twin_among(row, sorted(others)) if others else -1
-        for bucket in own if twin < 0 else ():
-            survivors[bucket].append(row)
+        if twin < 0:
+            survivors.add(row, own)
     return twins
 
 
@@ -79,7 +98,9 @@ def _shared_buckets(hashes: np.ndarray, threshold: float) -> np.ndarray:
     """For each row and each group of its hashes: a number that equal groups share, or else 0."""
 
     def recall(width: int) -> float:
-        return 1 - (1 - threshold**width) ** (_HASHES // width)
+        """The chance of sharing two buckets."""
+        one, count = threshold**width, _HASHES // width
+        return 1 - (1 - one) ** count - count * one * (1 - one) ** (count - 1)
 
     width = max((w for w in range(2, 17) if recall(w) >= _LEAST_RECALL), default=1)
     buckets, taken = np.zeros((_HASHES // width, len(hashes)), np.uint32), 0

@@ -14,8 +14,8 @@ class Search(NamedTuple):
     fixed: int
     """So many of the first rows survive in any case."""
     threshold: float
-    cells_at: Callable[[np.ndarray], Sequence[Any]]
-    """Reads what some signatures were made from."""
+    cells_at: Callable[[np.ndarray], Callable[[int], Any]]
+    """Fetches what some signatures were made from, and gives a reader by the index among those."""
 
 
 def first_twins(
