@@ -229,7 +229,7 @@ def verify(
     if missing := sum(step.total - step.done for step in before.steps or [before]):
         lines.append(f"{missing:,} records are not done, and have no artifact to check.")
     if audit.damaged and not repair:
-        lines.append(f"To compute them again: batchmill verify {job.id} --repair")
+        lines.append(f"To make them again: batchmill verify {job.id} --repair")
     say(*lines, err=as_json)
     is_whole = not audit.damaged
     if audit.reopened:

@@ -74,6 +74,8 @@ class SqlPlaces:
         self._ledger, self._query, self._is_plan = ledger, settings.query, is_plan
         self._folders: dict[SqlTable, Path] = {}
         self._snapshots: dict[SqlTable, Any] = {}
+        outputs = (getattr(task, "output", None) for task in tasks)
+        self._outputs = [each for each in outputs if isinstance(each, SqlTable)]
         inputs = [each for task in tasks for each in _inputs_of(task) if is_sql(each)]
         if self._query and all(SqlTable.parse(each).name for each in inputs):
             raise InputError("--query needs an --input that is a database's URL, without a #table.")
@@ -104,8 +106,7 @@ class SqlPlaces:
             )
         if not table.name or table.is_query:
             raise InputError(f"The output {table} names no table. Put one after the #.")
-        if table.label in {each.label for each in (*self._snapshots, *_tables_read(task))}:
-            raise InputError(f"{table} is the input, so it is not written over. Name a new table.")
+        _refuse_to_write(table, _tables_read(task))
         _keep_password(table)
         if table.file and not self._is_plan:  # Only here, lest a worker hide a missing mount.
             table.file.parent.mkdir(parents=True, exist_ok=True)
@@ -135,7 +136,9 @@ class SqlPlaces:
         if table not in self._snapshots:
             folder = self._folder_for_snapshots(task, settings) / table.label
             self._snapshots[table] = take_snapshot(table, folder)
-        file, key = self._snapshots[table]
+        file, key, read = self._snapshots[table]
+        for output in self._outputs:
+            _refuse_to_write(output, read)
         if key not in (None, "id") and getattr(task, "id_column", "") is None:
             changes["id_column"] = key
         return file
@@ -150,6 +153,12 @@ class SqlPlaces:
             output.parent if PLACEHOLDER.search(output.name) else output, settings.store
         )
         return store.with_name(store.name + SNAPSHOTS)
+
+
+def _refuse_to_write(table: SqlTable, read: Sequence[SqlTable]) -> None:
+    """Rows that left the input would be deleted from it."""
+    if table.label in {each.label for each in read}:
+        raise InputError(f"{table} is the input, so it is not written over. Name a new table.")
 
 
 def _inputs_of(task: Task) -> list[Any]:

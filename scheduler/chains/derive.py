@@ -122,11 +122,11 @@ class Deriver:
         first, *others = (self.rows_from(branch, section) for branch in step.before)
         for theirs in others:
             first = self._without_clashes(step, section, first, theirs)
-        if step.compares and not self.duplicates(step).are_known:
-            return first.stopped(
-                first.states == RowState.READY, RowState.WAITING, str(step.before[0])
-            )
-        return first
+        if not step.compares:
+            return first
+        if (duplicates := self.duplicates(step)).are_known:
+            return duplicates.with_own_ids(section, first)
+        return first.stopped(first.states == RowState.READY, RowState.WAITING, str(step.before[0]))
 
     def duplicates(self, step: Step) -> Duplicates:
         if step not in self._duplicates:

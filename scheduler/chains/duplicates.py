@@ -1,6 +1,7 @@
 """The verdicts of a dedupe step, from the signatures of all the rows that come to it."""
 
 import contextlib
+import dataclasses
 import datetime
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from ...tasks.dedupe.signatures import Signatures
 from .listing import show
 from .records import picked
 from .results import StepOutcomes
-from .rows import RowState
+from .rows import Rows, RowState
 from .sections import Section
 from .steps import Step
 
@@ -52,6 +53,7 @@ class Duplicates:
         self._step, self._task, self._deriver = step, step.task, deriver
         self._verdicts: dict[str, dict[int, str]] = {}
         """By section, and by the place there."""
+        self._new_ids: dict[str, dict[int, str]] = {}
         self.are_known = False
         with contextlib.suppress(_Unknown):
             sides = zip([*step.against, *step.before], [*against, deriver], strict=True)
@@ -64,7 +66,14 @@ class Duplicates:
         return list(map(self._verdicts.get(section.name, {}).get, places))
 
     def digest(self, section: Section) -> str:
-        return digest_value(sorted(self._verdicts.get(section.name, {}).items()))
+        found = (each.get(section.name, {}) for each in (self._verdicts, self._new_ids))
+        return digest_value([sorted(each.items()) for each in found])
+
+    def with_own_ids(self, section: Section, rows: Rows) -> Rows:
+        ids = rows.ids.copy()
+        for place, id_ in self._new_ids.get(section.name, {}).items():
+            ids[place] = id_
+        return dataclasses.replace(rows, ids=ids)
 
     def _search(self) -> None:
         if not self._signed:
@@ -91,6 +100,27 @@ class Duplicates:
         for signed, among, places in self._by_section(rows):
             found = (verdicts[at] for at in among.tolist())
             self._verdicts[signed.section.name] = dict(zip(places.tolist(), found, strict=True))
+        if self._task.form == "shards":
+            self._set_repeated_ids_apart(own, fixed, rows)
+
+    def _set_repeated_ids_apart(self, own: list[_Signed], fixed: int, dropped: np.ndarray) -> None:
+        """In shards an id names one record, which must be the survivor's."""
+        outcomes = ((each.outcomes(), each.places) for each in own)
+        ids = np.concatenate([o.records.bare_keys[o.found[places]] for o, places in outcomes])
+        _, groups, counts = np.unique(ids, return_inverse=True, return_counts=True)
+        repeated = fixed + np.flatnonzero(counts[groups] > 1)
+        kept = np.setdiff1d(repeated, dropped)
+        _, firsts, counts = np.unique(ids[kept - fixed], return_index=True, return_counts=True)
+        for _, key in self._column_at("key", kept[firsts[counts > 1]]):
+            raise InputError(
+                f'The id "{key}" is that of several rows which are no duplicates. Give each its '
+                "own id, or name a table as --output."
+            )
+        repeated = np.intersect1d(repeated, dropped)
+        keys = dict(self._column_at("key", repeated))
+        for signed, among, places in self._by_section(repeated):
+            ids = (f"{keys[at]} (duplicate)" for at in among.tolist())
+            self._new_ids[signed.section.name] = dict(zip(places.tolist(), ids, strict=True))
 
     def _by_section(self, rows: np.ndarray) -> Iterator[tuple[_Signed, np.ndarray, np.ndarray]]:
         """Each with which of the rows it has, and their places in it."""

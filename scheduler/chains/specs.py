@@ -74,6 +74,7 @@ def make_step_specs(
         _check_outputs(list(specs))
         for step in specs:
             _check_input(step)
+            _check_that_all_rows_meet(step, settings)
     return specs
 
 
@@ -92,7 +93,8 @@ def _with_signatures(
     )
     limit = settings.max_failed or max_failed_of(task)
     settings = settings.model_copy(update={"max_failed": limit, "reuse": None})
-    whole = settings.model_copy(update={"limit": None})
+    # A row of a test set that was left out would let its twins through.
+    whole = settings.model_copy(update={"limit": None, "max_failed": None})
     steps = [add(own, Placed({}, None, settings), before)]
     steps += [add(each, Placed({}, None, whole), []) for each in against]
     changes = {"input": (own.output,)} | ({} if before else {"id_column": None})
@@ -168,6 +170,19 @@ def _check_input(step: Step) -> None:
             names = (column.name, column.name.partition(".")[0])
             if not any(holds_all([Column(each)], header) for each in names):
                 raise missing_column(Path(f"The input of {name}"), [column], header)
+
+
+def _check_that_all_rows_meet(step: Step, settings: Settings) -> None:
+    if step.compares and settings.append:
+        raise InputError(
+            "dedupe compares only the rows of its input, so --append would let duplicates in. "
+            "Name a folder or a pattern that has the earlier files too."
+        )
+    if step.compares and settings.limit and step.job and step.job.done and not step.job.selection:
+        raise InputError(
+            f"--limit would let duplicates into {step.output}, which was made from all rows. "
+            "Leave it out, or use `batchmill try`."
+        )
 
 
 def _check_clash(ours: set[Step], theirs: set[Step]) -> None:

@@ -60,22 +60,20 @@ def model_use(attempts: Iterable[Mapping[str, float]]) -> ModelUse:
         return ModelUse(share)
     stage = max(idle, key=idle.__getitem__)
     helpers, cores = (round(seconds[name] / elapsed) for name in (_HELPER_SECONDS, _CORE_SECONDS))
-    return ModelUse(share, str(stage), _advice(stage, helpers, cores, seconds))
+    return ModelUse(share, str(stage), _advice(stage, helpers, cores))
 
 
 def _idle(seconds: Mapping[str, float]) -> dict[str, float]:
     return {name.removeprefix(_IDLE): s for name, s in seconds.items() if name.startswith(_IDLE)}
 
 
-def _advice(stage: str, helpers: int, cores: int, seconds: Mapping[str, float]) -> str:
+def _advice(stage: str, helpers: int, cores: int) -> str:
     if stage == Stage.LEDGER:
         return "Larger batches would help, or a ledger that is nearer or on a faster disk."
     if stage == Stage.PREPARE:
         return "Moving that work to decode_record would spread it over helpers."
     if stage == Stage.WRITE:
-        advice = "A faster output would help, or fewer and larger files."
-        moves = " Contents that take time to make belong in encode_result."
-        return advice if seconds[Stage.ENCODE] else advice + moves
+        return "A faster output would help, or fewer and larger files."
     if max(helpers, 1) < cores:
         return (
             f"More helpers would help: a child has {cores} cores and had {helpers}. "

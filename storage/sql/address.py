@@ -95,6 +95,7 @@ class SqlTable:
     def label(self) -> str:
         """Names it in paths. It stays the same whoever logs in, and however securely."""
         url, (schema, table) = self.url, self.schema_and_table
+        table = table.lower() if self.file else table
         more = {name: value for name, value in url.query.items() if name in ("host", "options")}
         place = [
             url.host,
@@ -104,7 +105,7 @@ class SqlTable:
             schema or "public",
             table,
         ]
-        words = "query" if self.is_query else re.sub(r"\W+", "-", self.name)[:40]
+        words = "query" if self.is_query else re.sub(r"\W+", "-", table)[:40]
         return f"{words}-{digest_value(place)[:8]}"
 
     def with_password_of(self, other: str | None) -> Self:

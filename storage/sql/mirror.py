@@ -21,6 +21,10 @@ _NEW = "batchmill_new_rows"
 _IDS_AT_ONCE = 5000
 
 
+class WouldShorten(Exception):
+    pass
+
+
 class Changes(NamedTuple):
     written: int
     deleted: int
@@ -63,8 +67,9 @@ class Mirror:
         if not may_adopt:
             maker = "another ledger has written it" if state else "batchmill did not make it"
             raise InputError(
-                f"{self._table} exists, and {maker}. Pass --adopt to write into it, which replaces "
-                "the cells of rows with the same id. Or name another table."
+                f"{self._table} exists, and {maker}. Name another table, or pass --adopt. Its rows "
+                "with an id of the input then follow the input: they get the job's cells, and are "
+                "deleted when they leave it."
             )
         inspector, place = sa.inspect(self._db), (self._name, self._tables.schema)
         keys = [inspector.get_pk_constraint(*place)["constrained_columns"]]
@@ -83,7 +88,7 @@ class Mirror:
         yield  # After an error, closing the connection takes all back.
         execute(self._db, "COMMIT")
 
-    def write(self, shards: ShardSet) -> Changes:
+    def write(self, shards: ShardSet, *, may_delete: bool) -> Changes:
         is_new, state = not self._sql.columns(), self._state()
         if is_new:
             self._forget(sa.true())
@@ -105,6 +110,8 @@ class Mirror:
         else:
             with self._new_rows(shards):
                 self._load(shards, _NEW, same, gone)
+                if gone and not may_delete:
+                    raise WouldShorten
                 deleted = self._delete(list(gone))
                 written = self._merge(shards) if shards.columns else 0
         self._note_state(made, signature := self._signature())

@@ -1,8 +1,10 @@
 """A table or a query as an input. Its rows are read once, at one moment, into a Parquet file."""
 
 import contextlib
+import dataclasses
 import pickle
 import secrets
+import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -35,15 +37,20 @@ _POSTGRES_TYPES = {
     "timestamp": pyarrow.timestamp("us"),
     "timestamptz": pyarrow.timestamp("us", "UTC"),
     "time": pyarrow.time64("us"),
-    "interval": pyarrow.duration("us"),
     "vector": pyarrow.list_(pyarrow.float32()),
 }
 _INFERRED = {"numeric", *(f"_{name}" for name in [*_POSTGRES_TYPES, "numeric", "text", "varchar"])}
+_LOCKED = (
+    "SELECT nspname || '.' || relname FROM pg_locks JOIN pg_class c ON c.oid = relation "
+    "JOIN pg_namespace n ON n.oid = relnamespace WHERE pid = pg_backend_pid()"
+)
 
 
 class Snapshot(NamedTuple):
     file: Path
     id_column: str | None
+    tables: list[SqlTable]
+    """Those that were read, also through a query or a view."""
 
 
 class _Result(NamedTuple):
@@ -51,6 +58,7 @@ class _Result(NamedTuple):
     types: list[Any]
     """None where only the values tell."""
     fetch: Callable[[int], Sequence[Sequence[Any]]]
+    tables: Sequence[str]
 
 
 def take_snapshot(table: SqlTable, folder: Path) -> Snapshot:
@@ -71,7 +79,9 @@ def take_snapshot(table: SqlTable, folder: Path) -> Snapshot:
         if not (folder / name).exists():
             place.put(hidden, chunks_of(draft))
             (folder / hidden).rename(folder / name)
-    return Snapshot(folder / name, _JOINED_KEY if len(key) > 1 else next(iter(key), None))
+    id_column = _JOINED_KEY if len(key) > 1 else next(iter(key), None)
+    read = [dataclasses.replace(table, name=each) for each in result.tables]
+    return Snapshot(folder / name, id_column, read)
 
 
 def _primary_key(db: Connection, table: SqlTable) -> list[str]:
@@ -86,8 +96,17 @@ def _primary_key(db: Connection, table: SqlTable) -> list[str]:
 def _from_sqlite(db: Connection, statement: str) -> _Result:
     """SQLite's declared types promise nothing, so the values come as they are stored."""
     execute(db, "PRAGMA query_only = true")
+    tables = []
+
+    def note_read(action: int, table: str | None, *_: Any) -> int:
+        if action == sqlite3.SQLITE_READ and table:
+            tables.append(table)
+        return sqlite3.SQLITE_OK
+
+    driver: Any = db.connection.driver_connection
+    driver.set_authorizer(note_read)
     rows = execute(db, statement)
-    return _Result(list(rows.keys()), [None] * len(rows.keys()), rows.fetchmany)
+    return _Result(list(rows.keys()), [None] * len(rows.keys()), rows.fetchmany, tables)
 
 
 def _from_postgres(db: Connection, statement: str) -> _Result:
@@ -108,7 +127,8 @@ def _from_postgres(db: Connection, statement: str) -> _Result:
     cursor.execute(statement.strip().rstrip(";"))
     kinds = [type_names[column.type_code] for column in cursor.description]
     types = [None if k in _INFERRED else _POSTGRES_TYPES.get(k, pyarrow.string()) for k in kinds]
-    return _Result([column.name for column in cursor.description], types, cursor.fetchmany)
+    names, tables = [column.name for column in cursor.description], execute(db, _LOCKED).scalars()
+    return _Result(names, types, cursor.fetchmany, tables.all())
 
 
 def _as_parquet(result: _Result, key: Sequence[str]) -> Iterator[bytes]:

@@ -24,6 +24,12 @@ class PaidCall:
     is_answered: bool = False
     used: Tokens | None = None
     is_closed: bool = False
+    times: int = 1
+    """For how many such calls it reserves."""
+
+    @property
+    def reserved(self) -> Tokens:
+        return Tokens(self.most.input * self.times, self.most.output * self.times)
 
 
 class Meter:

@@ -164,8 +164,10 @@ class AnswerForm:
             return [self._typed(item, part.get("items")) for item in value]
         if type(value) is int and "number" in kinds:
             return float(value)
-        if type(value) is float and "integer" in kinds and "number" not in kinds:
-            return int(value)
+        if isinstance(value, int | float) and "integer" in kinds and "number" not in kinds:
+            if abs(value) >= 2**63:
+                raise ValueError(f"{value} is too large for a column of integers")
+            return int(value) if isinstance(value, float) else value
         if isinstance(value, str) and (parse := _PARSERS.get(part.get("format", ""))):
             return parse(value)
         return value

@@ -1,9 +1,10 @@
 """generate: one question to a language model for each row."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from ...common.errors import malformed_url, require_extra
+from ...common.secrets import redact
 from ...storage.inputs.columns import fold
 from ...storage.inputs.table import Table
 from .. import (
@@ -253,9 +255,11 @@ class Generate(RowTask, CallingTask, ReadsImages):
     ) -> Answers:
         rows = self._drawn.setdefault(key := (record.key, repr(messages)), [])
         try:
-            while len(rows) < self.samples:
-                cells = await self._good_answer(model, messages, most, len(rows))
-                rows.append({self.column_prefix + name: cell for name, cell in cells.items()})
+            # A budget that ran out between a row's samples would waste those that it has.
+            async with self._metered(PaidCall(most, times=self.samples), reserves=self.samples > 1):
+                while len(rows) < self.samples:
+                    cells = await self._good_answer(model, messages, most, len(rows))
+                    rows.append({self.column_prefix + name: cell for name, cell in cells.items()})
         finally:
             if len(rows) in (0, self.samples):
                 self._drawn.pop(key, None)
@@ -276,7 +280,8 @@ class Generate(RowTask, CallingTask, ReadsImages):
             if self.seed is not None:  # With the same seed, a bad answer would come again.
                 seed = self.seed + sample + tries * self.samples
                 question = question._replace(sampling=question.sampling | {"seed": seed})
-            reply, tries = await self._paid_for(model, question, most), tries + 1
+            async with self._metered(call := PaidCall(most), reserves=self.samples == 1):
+                reply, tries = await model.ask(question, call), tries + 1
             try:
                 if reply.ending != "whole":
                     raise BadAnswer(f"was {reply.ending}")
@@ -293,21 +298,22 @@ class Generate(RowTask, CallingTask, ReadsImages):
         if reply.ending == "cut off":
             cause += f" at --max-tokens {self.max_tokens}"
             advice = "Raise --max-tokens, which keeps the finished rows"
-        return HaltIfCommon(f"{cause}: {reply.text[:3000]}", advice)
+        return HaltIfCommon(f"{cause}: {redact(reply.text)[:3000]}", advice)
 
     @functools.cached_property
     def _reserving(self) -> asyncio.Lock:
         return asyncio.Lock()
 
-    async def _paid_for(self, model: LanguageModel, question: Question, most: Tokens) -> Reply:
-        meter, call = current_meter(), PaidCall(most)
+    @contextlib.asynccontextmanager
+    async def _metered(self, call: PaidCall, *, reserves: bool) -> AsyncIterator[None]:
+        meter = current_meter()
         try:
-            if meter.has_budget:
+            if reserves and meter.has_budget:
                 async with self._reserving:  # So that only the first in line asks the ledger.
                     while not await asyncio.to_thread(meter.open, call):
                         await asyncio.sleep(_WAIT_SECONDS)
-            else:
+            elif reserves:
                 meter.open(call)
-            return await model.ask(question, call)
+            yield
         finally:
             meter.close(call)

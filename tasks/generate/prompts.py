@@ -27,6 +27,15 @@ class _Null(jinja2.StrictUndefined):
     def __ne__(self, other: object) -> bool:  # pyright: ignore[reportIncompatibleMethodOverride]
         return other is not None
 
+    def __repr__(self) -> str:
+        """Within a list or a dict that is printed whole."""
+        return "None"
+
+
+def _for_json(value: Any) -> None:
+    if not isinstance(value, _Null):
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+
 
 def _printable(value: Any) -> Any:
     if isinstance(value, jinja2.Undefined):
@@ -40,7 +49,7 @@ def _printable(value: Any) -> Any:
 _environment = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined, finalize=_printable)
 _environment.globals.clear()  # They would hide columns such as "range".
 _environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
-_environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+_environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "default": _for_json}
 
 
 class Template:
@@ -62,15 +71,20 @@ class Template:
         """In the order in which they appear."""
 
     def render(self, cells: Mapping[str, Any]) -> str:
-        given = {name: _null(name) if cell is None else cell for name, cell in cells.items()}
+        given = {name: _with_nulls(name, cell) for name, cell in cells.items()}
         try:
             return self._template.render(given)
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise InputError(f"{self._flag} does not fit it: {error}") from error
 
 
-def _null(name: str) -> _Null:
-    return _Null(f'its "{name}" is null. To allow that, write {{{{ {name} or "" }}}}')
+def _with_nulls(name: str, cell: Any) -> Any:
+    if type(cell) is dict:
+        return {key: _with_nulls(f"{name}.{key}", part) for key, part in cell.items()}
+    if type(cell) is list:
+        return [_with_nulls(f"{name}[{at}]", part) for at, part in enumerate(cell)]
+    advice = f'To allow that, write {{{{ {name} | default("") }}}}'
+    return _Null(f'its "{name}" is null. {advice}') if cell is None else cell
 
 
 def image_part(file: Any, notes: list[str], **opening: Any) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import orjson
 
+from ...common.secrets import redact
 from .. import HaltIfCommon, JobError
 from ..contract.usage import PaidCall, Tokens
 from .asking import Question, Reply
@@ -28,7 +29,7 @@ class ServerError(Exception):
     """The worker tells from `status` and `headers` whether to wait."""
 
     def __init__(self, status: int, headers: Mapping[str, str], text: str) -> None:
-        super().__init__(f"HTTP {status}: {text[:500]}")
+        super().__init__(f"HTTP {status}: {redact(text)[:500]}")
         self.status, self.headers, self.text = status, headers, text
 
 
@@ -126,4 +127,7 @@ def _reply_in(text: str, question: Question, call: PaidCall) -> Reply:
 def _usage_in(body: dict[str, Any]) -> Tokens | None:
     usage = body["usage"] if isinstance(body.get("usage"), dict) else {}
     counts: list[Any] = [usage.get("prompt_tokens"), usage.get("completion_tokens")]
-    return Tokens(*counts) if all(type(count) is int for count in counts) and any(counts) else None
+    if not (all(type(count) is int for count in counts) and any(counts)):
+        return None
+    total = usage.get("total_tokens")  # Some servers count the tokens of reasoning only there.
+    return Tokens(counts[0], max(counts[1], total - counts[0] if type(total) is int else 0))

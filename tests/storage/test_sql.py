@@ -303,3 +303,21 @@ def test_a_malformed_url_is_refused_without_its_password(url):
     with pytest.raises(InputError, match="malformed") as refusal:
         SqlTable.parse(url)
     assert "cret" not in str(refusal.value)
+
+
+def test_a_table_that_a_query_or_a_view_reads_is_not_written_over(database):
+    database("CREATE TABLE t (id int PRIMARY KEY, text text)", "CREATE VIEW v AS SELECT * FROM t")
+    for given in [
+        {"input": f"{database.url}#v"},
+        {"input": database.url, "query": "SELECT * FROM T"},
+    ]:
+        with pytest.raises(InputError, match="is the input"):
+            run(loud, database, adopt=True, **given)
+
+
+def test_a_preview_of_another_version_deletes_no_row(database):
+    run(loud, database, TEXTS)
+    run(loud, database, end="!", overwrite=True, limit=1)
+    assert database.rows("t") == as_a_loop(TEXTS)
+    run(loud, database, end="!", overwrite=True)
+    assert database.rows("t") == as_a_loop(TEXTS, "!")

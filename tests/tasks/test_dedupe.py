@@ -149,6 +149,25 @@ def test_against_drops_the_rows_of_a_test_set_and_follows_it():
     assert kept(**options) == ["b", "d"]
 
 
+def test_in_shards_a_repeated_id_goes_to_the_survivor():
+    rows = [{"id": "a", "text": "same", "score": score} for score in (1, 5, 3)]
+    write(rows)
+    assert kept(output="out", prefer="max:score") == ["a"]
+    assert rows_in(Path("out")) == [rows[1]]
+    write([rows[0], rows[0] | {"text": "y"}, {"id": "c", "text": "y", "score": 0}])
+    job = api.run(Dedupe, input="in.jsonl", output="other", max_failed=1, workers=0)
+    assert job.outcome.exit_code and "no duplicates" in job.outcome.why
+
+
+def test_a_part_of_the_rows_cannot_let_duplicates_into_a_finished_output():
+    write({"a": "same", "b": "other", "c": "same"})
+    assert kept(output="out", limit=1) == kept(output="out", limit=1) == ["a"]
+    assert sorted(kept(output="out")) == ["a", "b"]
+    for setting in ({"limit": 1}, {"append": True}):
+        with pytest.raises(InputError, match="let duplicates in"):
+            kept(output="out", **setting)
+
+
 def test_pieces_are_compared_a_threshold_is_a_version_and_later_steps_can_be_tried():
     write({"a": "x y", "b": "y z"})
     unique = Dedupe(input=words(input="in.jsonl"), column="word", output="out.parquet")

@@ -304,6 +304,24 @@ def test_a_budget_holds_across_workers_and_a_higher_one_goes_on(cluster, server)
     assert server.paid == dict.fromkeys(texts, 1)
 
 
+def test_a_budget_cuts_no_row_between_its_samples(server):
+    texts, server.seconds = write_input(20), lambda text: 0.02
+    drawing = generate(server, samples=4, max_tokens=20)
+    run(drawing, code=1, max_total_tokens=600, concurrency=16)
+    assert 500 < server.tokens <= 650
+    run(drawing)
+    assert server.paid == dict.fromkeys(texts, 4)
+
+
+def test_a_null_within_a_cell_is_not_sent_as_none_and_a_zero_stays(server):
+    Path("in.jsonl").write_text('{"tags": [0, "a"]}\n{"tags": [null, "b"]}\n')
+    job = run(generate(server, input="in.jsonl", prompt="{{ tags | join }}"), code=1)
+    assert 'tags[0] | default("")' in next(job.failures()).error
+    prompt = '{{ tags[0] | default("-") }} {{ tags | tojson }}'
+    run(generate(server, input="in.jsonl", prompt=prompt), overwrite=True)
+    assert server.paid.keys() == {"0a", '0 [0, "a"]', '- [null, "b"]'}
+
+
 def test_a_kill_leaves_unknown_calls_which_count_against_the_budget(mill, server):
     texts = write_input(600)
     server.seconds = lambda text: 2 if server.bill["calls"] > 100 else 0.01

@@ -124,7 +124,7 @@ class JobMeter(Meter):
 
     def _write(self, change: Any, *arguments: Any) -> Any:
         with self._counting:
-            held = _sum(Tokens(), *(call.most for call in self._open))
+            held = _sum(Tokens(), *(call.reserved for call in self._open))
             row = {**self._names, **self._totals, "open_calls": len(self._open)}
             row |= {"held_input": held.input, "held_output": held.output}
             self._is_saved = True
@@ -138,16 +138,19 @@ class JobMeter(Meter):
         usage.lock_budget(db, self._budget["jobs"][0])
         usage.put(db, row)
         spent, held, open_calls = self._standing(db)
+        # Only the server knows what an image or its own template costs.
+        if seen := self._largest or self._usual_elsewhere:
+            call.most = call.most._replace(input=max(call.most.input, seen.input))
         if open_calls:
             is_a_guess = not (any(call.most) or self._function_calls)
-            if is_a_guess or self._exceeded(_sum(spent, held, call.most)):
+            if is_a_guess or self._exceeded(_sum(spent, held, call.reserved)):
                 return False
         # Few answers are as long as they may be, so a lone call needs room only for a large one.
         elif limit := self._exceeded(_sum(spent, self._largest or self._lone_guess(spent, call))):
             raise JobError(
                 f"The budget is spent ({limit}). Give the command again with a higher one."
             )
-        more = {"open_calls": 1, "held_input": call.most.input, "held_output": call.most.output}
+        more = dict(zip(("held_input", "held_output"), call.reserved, strict=True), open_calls=1)
         usage.put(db, row | {name: row[name] + count for name, count in more.items()})
         return True
 
