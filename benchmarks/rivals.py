@@ -99,11 +99,14 @@ def _text_embedder(model):
     import torch
     from transformers import AutoModel, AutoTokenizer
 
-    tokenizer, encoder = AutoTokenizer.from_pretrained(model), AutoModel.from_pretrained(model)
+    # The Rust tokenizer itself, since transformers' wrapper takes longer than the tokenizing.
+    rust = AutoTokenizer.from_pretrained(model).backend_tokenizer
+    encoder = AutoModel.from_pretrained(model)
+    rust.enable_padding()
 
     def embed(texts):
-        inputs = tokenizer(texts, padding=True, return_token_type_ids=False)
-        ids, mask = (torch.from_numpy(np.array(inputs[name])) for name in inputs)
+        ids = torch.as_tensor(np.array([found.ids for found in rust.encode_batch_fast(texts)]))
+        mask = ids != rust.padding["pad_id"]
         with torch.inference_mode():
             states = encoder(input_ids=ids, attention_mask=mask).last_hidden_state
         return ((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)).numpy()
