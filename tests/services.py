@@ -152,7 +152,9 @@ class Postgres(Server):
 
     def command(self):
         address = ["-h", self.listen, "-p", self.port, "-k", ""]
-        return [self.program("postgres"), "-D", "data", *address, "-c", f"fsync={self.syncs}"]
+        # A finished test's ledgers keep their connections until they are collected.
+        settings = ["-c", f"fsync={self.syncs}", "-c", "max_connections=500"]
+        return [self.program("postgres"), "-D", "data", *address, *settings]
 
     def connect(self):
         return psycopg.connect(f"postgresql://mill@127.0.0.1:{self.port}/postgres", autocommit=True)

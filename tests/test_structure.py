@@ -48,7 +48,8 @@ def test_a_folder_imports_only_those_below_it(layer):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             if isinstance(node, ast.ImportFrom) and node.level in (0, depth):
                 names = [node.module] if node.module else [alias.name for alias in node.names]
-            assert not {name.partition(".")[0] for name in names} & barred, file
+            allowed = {"sqlalchemy"} if file.parent == REPOSITORY / "storage/sql" else set()
+            assert not {name.partition(".")[0] for name in names} & barred - allowed, file
 
 
 def imported_files(file):

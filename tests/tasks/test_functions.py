@@ -704,7 +704,10 @@ def test_helpers_decode_the_images_of_a_folder(mill, source, monkeypatch):
     )
     monkeypatch.setattr(PIL.Image, "open", PIL.Image.open)  # To be put back.
     run(f"{source}:width", "photos", "out.csv", helpers=1)
-    assert rows_of("out.csv") == [{"id": f"{n:02}.png", "width": str(n)} for n in range(1, 41)]
+    files = sorted(Path("photos").resolve().iterdir())
+    assert rows_of("out.csv") == [
+        {"id": file.name, "path": str(file), "width": str(n)} for n, file in enumerate(files, 1)
+    ]
     assert set(mill.events("decode")) - {str(os.getpid())}
 
 

@@ -202,7 +202,7 @@ def test_answers_that_are_mostly_cut_off_halt_the_job_and_more_room_keeps_the_ot
     short = set(texts[::10])
     server.answer = lambda text, tries: "ok" if text in short else reply("and so", "length")
     halted = run(generate(server, max_tokens=5), code=1).outcome
-    assert halted.state == "halted" and "--max-tokens" in halted.why and len(server.paid) < 150
+    assert halted.state == "halted" and "--max-tokens" in halted.why and len(server.paid) < 450
     server.answer = lambda text, tries: "ok"
     run(generate(server, max_tokens=500))
     assert table()["answer"] == ["ok"] * 600

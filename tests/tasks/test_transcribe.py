@@ -71,7 +71,8 @@ def test_clips_give_their_words_and_those_of_transformers():
     Path("audio/water.wav").rename("audio/deep/water.wav")
     write("audio/notes.txt", "no recording")
     assert transcribe().outcome.exit_code == 0
-    assert pq.read_schema("out.parquet").names == ["id", "text", "language", "duration", "segments"]
+    names = ["id", "path", "text", "language", "duration", "segments"]
+    assert pq.read_schema("out.parquet").names == names
     rows = rows_of()
     assert list(rows) == ["deep/water.wav", *(f"{name}.wav" for name in list(SPOKEN)[:-1])]
     for key, row in rows.items():

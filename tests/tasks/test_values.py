@@ -225,14 +225,14 @@ def test_returned_images_are_images_in_a_dataset(output):
         return {
             "image": image,
             "crops": [image.convert("CMYK"), image],
-            "sound": {"bytes": b"RIFF", "path": None},
+            "other": {"bytes": b"%PDF", "path": None},
         }
 
     (row,) = run(paint, texts("red"), output).to_dataset()
     assert {image.convert("RGB").getpixel((0, 0)) for image in (row["image"], *row["crops"])} == {
         (255, 0, 0)
     }
-    assert row["sound"] == {"bytes": b"RIFF", "path": None}
+    assert row["other"] == {"bytes": b"%PDF", "path": None}
 
 
 @task
