@@ -17,6 +17,7 @@ from ...tasks.dedupe.dedupe import Dedupe, verdict_for
 from ...tasks.dedupe.methods import METHODS
 from ...tasks.dedupe.search import Search
 from ...tasks.dedupe.signatures import Signatures
+from ...tasks.rows.numbers import NumberColumn
 from .listing import show
 from .records import picked
 from .results import StepOutcomes
@@ -154,7 +155,9 @@ class Duplicates:
         """The rows from the best to the worst. Those without a value come last."""
         if not self._task.ranked_by:
             return np.arange(sum(len(each.places) for each in own))
-        values = [value for each in own for value in self._ranks_in(each)]
+        cells = [cell for each in own for cell in self._ranked_cells_in(each)]
+        numbers = NumberColumn(self._task.ranked_by, self._task.decimal_mark, lambda: cells)
+        values = [self._rank_of(numbers.plain(cell)) for cell in cells]
         ranked = [at for at, value in enumerate(values) if value is not None]
         try:
             ranked.sort(key=values.__getitem__, reverse=self._task.prefer.startswith("max"))
@@ -164,7 +167,7 @@ class Duplicates:
             ) from error
         return np.array(ranked + [at for at, value in enumerate(values) if value is None], int)
 
-    def _ranks_in(self, signed: _Signed) -> Iterator[Any]:
+    def _ranked_cells_in(self, signed: _Signed) -> Iterator[Any]:
         step, deriver = self._step, self._deriver
         rows = deriver.rows_from(signed.step, signed.section)
         for some in deriver.in_portions(rows, signed.places):
@@ -174,7 +177,7 @@ class Duplicates:
                 raise InputError(f"--prefer {self._task.prefer} fails on a row, since {problem}.")
             if cells.is_lost.any():
                 raise _Unknown
-            yield from map(self._rank_of, found.values[0])
+            yield from found.values[0]
 
     def _rank_of(self, cell: Any) -> Any:
         """A CSV has only text, in which 9 would be more than 10."""

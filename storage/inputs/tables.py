@@ -99,7 +99,9 @@ class TableFile(Table):
 
     def header(self, columns: Sequence[Column]) -> list[str]:
         schema = self.arrow_schema()
-        return super().header(columns) if schema is None else schema.names
+        # The readers of text go by a wanted column.
+        wanted = columns or [Column("text", required=False)]
+        return super().header(wanted) if schema is None else schema.names
 
     def media_columns(self, kind: Media) -> list[str]:
         if self.format == "tar":

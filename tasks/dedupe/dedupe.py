@@ -17,6 +17,7 @@ from ...storage.inputs.table import Table
 from .. import Input, InputError, Outcome, Record
 from ..reading import ReadsImages
 from ..rows.base import ChoosesFormat
+from ..rows.numbers import DecimalMark
 from ..rows.parameters import Parameter
 from .methods import METHODS, MethodName
 from .signatures import Signatures
@@ -50,6 +51,8 @@ class Dedupe(ChoosesFormat, ReadsImages):
     """The least likeness of a duplicate. By default minhash 0.7, image 0.88 and cosine 0.95."""
     prefer: str = "first"
     """Which of the rows that are alike survives: first, max:COLUMN or min:COLUMN."""
+    decimal_mark: DecimalMark | None = None
+    """How to read 1,200 and 1.200 in that column. By default, a doubtful number is refused."""
     against: Path | None = None
     """Another input, such as a test set. Rows that resemble one of its rows are dropped too."""
     against_column: Annotated[str | None, Input] = None

@@ -133,9 +133,17 @@ def test_numbers_in_a_csv_rank_as_numbers_and_other_text_is_refused():
         return api.run(Dedupe, input="in.csv", prefer="max:score", workers=0)
 
     assert run("", "9", "10").to_arrow().to_pylist() == [{"text": "same", "score": "10"}]
-    assert '"4,5" is neither' in run("4,5", "10").outcome.why
+    assert run("4,25", "4,5").to_arrow()["score"].to_pylist() == ["4,5"]
+    assert "--decimal-mark" in run("1.200", "4,5").outcome.why
+    assert '"n/a" is neither' in run("n/a", "10").outcome.why
     with pytest.raises(InputError, match="stars"):
         api.run(Dedupe, input="in.csv", prefer="max:stars", workers=0)
+
+
+def test_the_lines_of_a_text_file_are_rows():
+    Path("in.txt").write_text("one\ntwo\none\n")
+    job = api.run(Dedupe, input="in.txt", workers=0)
+    assert job.to_arrow()["text"].to_pylist() == ["one", "two"]
 
 
 def test_against_drops_the_rows_of_a_test_set_and_follows_it():

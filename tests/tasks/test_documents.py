@@ -86,6 +86,11 @@ def test_each_kind_of_document_gives_its_text_and_a_bad_one_its_cause(docs):
     assert job.results().notes == {".pptx files skipped": 1} and job.row().timeout == 60
 
 
+@pytest.mark.parametrize("name", ["manual.md", "note.txt", "animals.pdf", "letter.docx"])
+def test_one_file_is_one_document(docs, name):
+    assert list(rows_of(ReadDocuments(input=docs / name, output="one.jsonl"))[1]) == [name]
+
+
 def test_a_renamed_document_has_its_new_path(docs):
     rows_of(reading := ReadDocuments(input="docs", output="texts.parquet"))
     (docs / "note.txt").rename(docs / "memo.txt")
