@@ -142,9 +142,7 @@ jobs = Table(
     Column("down_since", Double),  # See outages.py.
     Column("max_outage", Double),
     Column("prices", JSON(none_as_null=True)),  # Of a million input tokens, and output tokens.
-    Column(
-        "budget", JSON(none_as_null=True)
-    ),  # Its "tokens", "cost", and the "jobs" that share it.
+    Column("budget", JSON(none_as_null=True)),  # "tokens", "cost", and the "jobs" that share it.
     _counter("refused_before"),  # The records that had failed by refusals when it was submitted.
     Column("follow", JSON(none_as_null=True)),  # A later step's settings for its scan.
     Column("derived_from", Text),  # Digest of all that came to a later step at its last scan.

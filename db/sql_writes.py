@@ -8,7 +8,7 @@ from sqlalchemy import Connection, delete, exists, select, update
 from . import writes
 from .schema import OPEN, jobs, links, records, scans, sources, sql_tables, sql_writes
 from .scope import Scope
-from .sql import now, upsert
+from .sql import upsert
 
 _IS_OWED = sql_writes.c.changes > sql_writes.c.written
 
@@ -66,9 +66,8 @@ def is_due(db: Connection, job_id: int, scope: Scope) -> bool:
 
 def are_shards_final(db: Connection, job_id: int, scope: Scope) -> bool:
     """Work moves from scans to records to writes, so they are asked in that order."""
-    is_live = scans.c.error.is_(None) & (scans.c.lease_until > now())
     is_later_step = exists().where(links.c.job_id == job_id)
-    is_awaited = is_live | is_later_step
+    is_awaited = writes.is_scan_live() | is_later_step
     is_open = [records.c.job_id == job_id, records.c.state.in_(OPEN), *scope.conditions(db)]
     return not (
         db.scalar(select(exists().where(scans.c.job_id == job_id, is_awaited)))

@@ -183,8 +183,11 @@ def _awaits_scan() -> Any:
     A single table also waits for a scan that has broken off, since its records are then part old
     and part new. A shard does not, since its rows are independent.
     """
-    is_live = scans.c.error.is_(None) & (scans.c.lease_until > now())
-    return exists().where(scans.c.token == writes.c.scan, is_live | _IS_WHOLE_TABLE)
+    return exists().where(scans.c.token == writes.c.scan, is_scan_live() | _IS_WHOLE_TABLE)
+
+
+def is_scan_live() -> Any:
+    return scans.c.error.is_(None) & (scans.c.lease_until > now())
 
 
 def _concerns(db: Connection, scope: Scope) -> Any:

@@ -213,9 +213,8 @@ class TableView:
         pattern = self.name.format("*")
         alike = self.root.output.matching(pattern.rpartition(".")[0] + ".*")
         others = sorted(alike - set(fnmatch.filter(alike, pattern)))
-        if self._spec.job and (
-            self.own or not others
-        ):  # Folders from before this rule may be mixed.
+        # Folders from before this rule may be mixed.
+        if self._spec.job and (self.own or not others):
             return
         if others:
             raise _another_format(self.root, f"shards such as {others[0]}")

@@ -68,6 +68,7 @@ def _texts_of(step: Any) -> dict[str, str]:
 
 def _other_options(before: Any, step: Any) -> Iterator[str]:
     old, new = before["job"], step["job"]
+    shown_as_edits = _texts_of(before).keys() & _texts_of(step).keys()
     if old["task"] != new["task"]:
         yield f"{old['task']} → {new['task']}"
         return
@@ -76,7 +77,7 @@ def _other_options(before: Any, step: Any) -> Iterator[str]:
     for name in step["options"] or new["options"]:
         was, now = old["options"].get(name), new["options"][name]
         pins = old["pins"].get(name), new["pins"].get(name)
-        if flag(name) in _texts_of(before).keys() & _texts_of(step).keys():
+        if flag(name) in shown_as_edits:
             continue
         if was != now:
             yield f"{flag(name)} {was!r} → {now!r}"

@@ -31,7 +31,7 @@ def parquet_bytes(
     """Tables of arrays are a row group each. `footer` is asked once the last row is written."""
     sink = Sink()
     settings: dict[str, Any] = _FOR_ARRAYS if holds_arrays else {}
-    if not holds_arrays and any(map(_is_list_of_floats, schema.types)):
+    if not holds_arrays and any(map(is_list_of_floats, schema.types)):
         settings = {"use_dictionary": schema.names}  # Which names no nested column.
     with (
         pyarrow.parquet.ParquetWriter(sink, schema, **settings) as writer,
@@ -49,7 +49,7 @@ def parquet_bytes(
     yield from sink.take()
 
 
-def _is_list_of_floats(kind: Any) -> bool:
+def is_list_of_floats(kind: Any) -> bool:
     return pyarrow.types.is_list(kind) and pyarrow.types.is_floating(kind.value_type)
 
 

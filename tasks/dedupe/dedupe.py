@@ -115,7 +115,7 @@ class Dedupe(ChoosesFormat, ReadsImages):
     def flag_for(self, parameter: Parameter) -> str:
         return "--prefer"
 
-    def media_read(self, table: Table) -> Sequence[str]:
+    def media_read(self) -> Sequence[str]:
         return [self.column] if self.column and self.method == "image" else []
 
     def made_columns(self) -> Sequence[str]:

@@ -93,9 +93,6 @@ class Signatures(RowTask, ReadsImages):
     def read_back(self, shard: Path, layout: str | None, /) -> Iterable[Member]:
         return ()
 
-    def holds_array(self, part: bytes, /) -> bool:
-        return False
-
     def made_columns(self) -> Sequence[str]:
         return []
 

@@ -10,9 +10,10 @@ from jinja2 import meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...storage.inputs.images import open_rgb
+from ...storage.inputs.media import suffix_by_content
 from .. import InputError
 
-_SENT_AS_THEY_ARE = {b"\xff\xd8\xff": "jpeg", b"\x89PNG": "png"}
+_SENT_AS_THEY_ARE = {".jpg": "jpeg", ".png": "png"}
 
 
 class _Null(jinja2.StrictUndefined):
@@ -91,7 +92,7 @@ def image_part(file: Any, notes: list[str], **opening: Any) -> dict[str, Any]:
     """A JPEG or PNG file is sent as it is, unless it has to be corrected."""
     opened, content = open_rgb(file, **opening), file.read_bytes()
     notes += opened.corrections + opened.doubts
-    kind = next((k for start, k in _SENT_AS_THEY_ARE.items() if content.startswith(start)), None)
+    kind = _SENT_AS_THEY_ARE.get(suffix_by_content(content) or "")
     # Only the image that Pillow has opened knows its format. One that was changed is another.
     if not (kind and opened.image.format):
         kind = "jpeg" if kind == "jpeg" else "png"

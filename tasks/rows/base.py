@@ -176,7 +176,7 @@ class RowTask(ReadsTables):
                 )
             ]
         fields: dict[str, Any] = {"numbered": True}
-        media = KeptMedia(self.keep_columns, self.shard_format, table, self.media_read(table))
+        media = KeptMedia(self.keep_columns, self.shard_format, table, self.media_read())
         if self.form == "shards":
             name = "part-{}.parquet" if self.shard_format == "parquet" else "part-{}.tar"
             fields |= {"gathered_into": name, "shard_size": self.shard_size, "schema": media.schema}
@@ -186,7 +186,7 @@ class RowTask(ReadsTables):
     def shard_format(self) -> str:
         return "parquet"
 
-    def media_read(self, table: Table) -> Sequence[str]:
+    def media_read(self) -> Sequence[str]:
         """The columns that it takes for images or audio, whatever the table calls them."""
         return [self.column_for(each) or each.name for each in self.arguments() if each.media]
 

@@ -23,7 +23,7 @@ from ...storage.formats.column_types import (
     pack_types,
     stored_type,
 )
-from ...storage.formats.parquet import parquet_bytes
+from ...storage.formats.parquet import is_list_of_floats, parquet_bytes
 from ...storage.formats.tables import as_text, packed_as_named, table_bytes
 from ...storage.inputs.arrow_files import batches_of
 from ...storage.inputs.compression import open_bytes, open_seekable
@@ -250,8 +250,7 @@ def _rows_in(file: Path, layout: Layout) -> Iterator[dict[str, Any]]:
 
 def _cells_of(column: Any, array_dtype: str | None) -> Sequence[Any]:
     """Vectors come as arrays, with no Python object for each number."""
-    is_list = array_dtype and pyarrow.types.is_list(column.type)
-    if is_list and pyarrow.types.is_floating(column.type.value_type):
+    if array_dtype and is_list_of_floats(column.type):
         return column.to_numpy(zero_copy_only=False)
     return column.to_pylist()
 

@@ -41,6 +41,10 @@ def run(kind, database, texts=None, *, code=0, table="t", **arguments):
     return job
 
 
+def command_for(database):
+    return ["run", LOUD, "--input", write(TEXTS), "--output", f"{database.url}#t", "--workers", 0]
+
+
 def as_a_loop(texts, end=""):
     return {id_: {"text": text, "loud": text.upper() + end} for id_, text in texts.items()}
 
@@ -195,16 +199,7 @@ def test_any_step_reaches_a_table_through_join(database):
 
 @pytest.mark.parametrize("moment", ["BEFORE_SQL_LOCK", "BEFORE_SQL_COMMIT", "BEFORE_COMMIT"])
 def test_after_a_kill_the_same_command_makes_the_table_right(mill, database, moment):
-    command = [
-        "run",
-        LOUD,
-        "--input",
-        write(TEXTS),
-        "--output",
-        f"{database.url}#t",
-        "--workers",
-        0,
-    ]
+    command = command_for(database)
     mill(*command)
     write(edited := TEXTS | {"r1": "other", "new": "row"})
     mill.start(*command, **{f"BATCHMILL_KILL_{moment}": "1"}).finish(-signal.SIGKILL)
@@ -214,16 +209,7 @@ def test_after_a_kill_the_same_command_makes_the_table_right(mill, database, mom
 
 
 def test_a_late_worker_writes_no_old_rows(mill, database):
-    command = [
-        "run",
-        LOUD,
-        "--input",
-        write(TEXTS),
-        "--output",
-        f"{database.url}#t",
-        "--workers",
-        0,
-    ]
+    command = command_for(database)
     edited, overtaken = TEXTS | {"r1": "newer"}, []
 
     def overtake():
