@@ -33,7 +33,7 @@ def padded(texts: Sequence[Tokens], pad_id: int) -> tuple[np.ndarray, np.ndarray
     lengths = np.array([len(text) for text in texts])
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.full(mask.shape, pad_id, np.int64)
-    ids[mask] = np.concatenate(texts)
+    ids[mask] = np.fromiter(itertools.chain.from_iterable(texts), np.int64)
     return ids, mask
 
 

@@ -25,13 +25,17 @@ from .. import (
     Result,
     Source,
 )
+from ..models.devices import choose_device
 from ..models.pins import read_settings
 from ..reading import ReadsImages, media_column
 from .base import EncoderTask, array_in, distinct, is_image, text_of
-from .embed_inputs import EmbedInputs, Text, is_for_sentence_transformers, load_inputs
+from .embed_inputs import Choices, EmbedInputs, is_for_sentence_transformers, load_inputs
 
 if TYPE_CHECKING:
+    from .bert_onnx import BertEmbedder
     from .embedder import Embedder
+
+    Loaded = Embedder | BertEmbedder
 
 _NPY_HEADER_BYTES = 128
 
@@ -94,27 +98,31 @@ class Embed(EncoderTask, ReadsImages):
         return Column(name, "--image-column", by_reference=True) if name else text
 
     def load_key(self) -> Any:
-        return [self.device, self.pooling, self.normalize, self.trust_remote_code]
+        return [self.device, self.pooling, self.normalize, self.trust_remote_code, self.precision]
 
-    def load(self) -> "Embedder":
-        from .embedder import Choices
+    def load(self) -> "Loaded":
+        folder = Path(self.model)
+        choices = Choices(self.pooling, self.normalize, self.trust_remote_code)
+        if self.precision == "fp32" and choose_device(self.device) == "cpu":
+            from .bert_onnx import open_embedder
 
-        if is_for_sentence_transformers(Path(self.model)):
+            if quick := open_embedder(folder, choices):
+                return quick
+        if is_for_sentence_transformers(folder):
             from .sentence_embedder import SentenceEmbedder as Kind
         else:
             from .vision_embedder import VisionEmbedder as Kind
-        choices = Choices(self.pooling, self.normalize, self.trust_remote_code)
-        return Kind(Path(self.model), self.device, choices)
+        return Kind(folder, self.device, choices)
 
     @functools.cached_property
     def _inputs(self) -> EmbedInputs:
         return load_inputs(Path(self.model), self.trust_remote_code)
 
     def decode_records(self, records: list[Record], /) -> list[Any]:
-        """Each value is what the model takes, with the notes about it."""
+        """An image comes with the notes about it."""
         texts = [text_of(record) for record in records if not is_image(record)]
         tokenized = iter(self._inputs.tokenize(texts, self.prefix) if texts else ())
-        return [self._image(r) if is_image(r) else _noted(next(tokenized)) for r in records]
+        return [self._image(record) if is_image(record) else next(tokenized) for record in records]
 
     def _image(self, record: Record) -> tuple[Any, list[str]] | Rejection:
         try:
@@ -123,33 +131,35 @@ class Embed(EncoderTask, ReadsImages):
             return Rejection(record, str(error))
         return self._inputs.image(opened.image), [*opened.corrections, *opened.doubts]
 
-    def process(self, model: "Embedder", batch: list[Record], /) -> Iterator[Outcome]:
+    def process(self, model: "Loaded", batch: list[Record], /) -> Iterator[Outcome]:
         if texts := [record for record in batch if not is_image(record)]:
             groups, values = distinct(texts)
-            if own := model.own_tokens([text_of(records[0]) for records in groups], self.prefix):
-                values = list(map(_noted, own))
+            own = model.own_tokens([text_of(records[0]) for records in groups], self.prefix)
             encode = functools.partial(model.encode_texts, prefix=self.prefix)
-            yield from self._results(model, encode, groups, values)
+            yield from self._results(model, encode, groups, own or values)
+            for records, text in zip(groups, own or values, strict=True):
+                if text.was_cut:
+                    note = f"texts cut at the model's {len(text.tokens)} tokens"
+                    yield from (Note(record, note) for record in records)
         if images := list(filter(is_image, batch)):
-            yield from self._results(model, model.encode_images, *distinct(images))
+            groups, values = distinct(images)
+            pixels = [image for image, _ in values]
+            yield from self._results(model, model.encode_images, groups, pixels)
+            yield from (Note(record, note) for record in images for note in record.decoded[1])
 
     def _results(
-        self, model: "Embedder", encode: Any, groups: list[list[Record]], values: list[Any]
+        self, model: "Loaded", encode: Any, groups: list[list[Record]], inputs: list[Any]
     ) -> Iterator[Outcome]:
-        inputs = [value for value, _ in values]
         yield from self.check_precision(model.checked, encode, inputs, groups[0][0])
-        vectors = encode(inputs, self.precision)
-        for records, (_, notes), vector in zip(groups, values, vectors, strict=True):
+        for records, vector in zip(groups, encode(inputs, self.precision), strict=True):
             for record in records:
                 yield Result(record, vector)
-                for note in notes:
-                    yield Note(record, note)
 
     def file_bytes(self, array: np.ndarray) -> bytes:
         np.save(buffer := io.BytesIO(), array)
         return buffer.getvalue()
 
-    def fits(self, model: "Embedder", record: Record, file: Path, /) -> bool:
+    def fits(self, model: "Loaded", record: Record, file: Path, /) -> bool:
         vector = array_in(file.read_bytes())
         return (
             vector.ndim == 1 and vector.dtype == self.save_dtype and bool(np.isfinite(vector).all())
@@ -159,7 +169,3 @@ class Embed(EncoderTask, ReadsImages):
         config = read_settings(Path(self.model, "config.json"))
         width = config.get("text_config", config).get("hidden_size")
         return width and self.saved_bytes(width) + _NPY_HEADER_BYTES
-
-
-def _noted(text: Text) -> tuple[Text, list[str]]:
-    return text, [f"texts cut at the model's {len(text.tokens)} tokens"] if text.was_cut else []

@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +14,7 @@ from .. import InputError, JobError
 from ..models.loading import has_tokenizer, kept_while_unchanged, load_pretrained, load_tokenizer
 from ..models.pins import read_settings
 from ..models.pixels import Inputs, Pixels
+from .plain_bert import PlainBert, read_plain_bert
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,13 +22,27 @@ if TYPE_CHECKING:
 NO_LIMIT = sys.maxsize // 1000
 
 _MOST_CHARS_PER_TOKEN = 100
+_BYTES_PER_TOKEN = 28
 
 
-class Text(NamedTuple):
+@dataclass(slots=True)
+class Text:
     tokens: Sequence[int]
     was_cut: bool
     raw: str | None = None
     """Set if the model tokenizes it itself. Only the number of the tokens then counts."""
+
+    @property
+    def nbytes(self) -> int:
+        return _BYTES_PER_TOKEN * len(self.tokens)
+
+
+class Choices(NamedTuple):
+    """The user's. None leaves it to the checkpoint."""
+
+    pooling: str | None
+    normalize: bool | None
+    trusted: bool
 
 
 def takes_none(what: str, cause: object = "") -> JobError:
@@ -63,6 +79,10 @@ class EmbedInputs:
             return Pixels(self._folder, trusted=self._trusted)
         except InputError as error:
             raise takes_none("images", error) from error
+
+    @functools.cached_property
+    def plain_bert(self) -> PlainBert | None:
+        return read_plain_bert(self._folder)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -112,9 +132,12 @@ class EmbedInputs:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
 
     def tokenize(self, texts: list[str], prefix: str | None) -> list[Text]:
+        prefix = self._prompt if prefix is None else prefix
+        if self.plain_bert:
+            return _tokenize_for(self.plain_bert, [prefix + text for text in texts])
         if (tokenizer := self.tokenizer) is None:
             return [Text((), False)] * len(texts)
-        prefix, most = self._prompt if prefix is None else prefix, self._max_tokens
+        most = self._max_tokens
         longest = most * _MOST_CHARS_PER_TOKEN if tokenizer.truncation_side == "right" else None
         texts = [(prefix + text)[:longest] for text in texts]
         is_padded = "siglip" in self._config.model_type  # It pools the last of a fixed length.
@@ -126,6 +149,15 @@ class EmbedInputs:
                 ids += [tokenizer.pad_token_id] * (most - len(ids))
             results.append(Text(ids, was_cut))
         return results
+
+
+def _tokenize_for(bert: PlainBert, texts: list[str]) -> list[Text]:
+    most = bert.max_tokens
+    found = bert.tokenizer.encode([text[: most * _MOST_CHARS_PER_TOKEN] for text in texts])
+    return [
+        Text(ids, False) if len(ids) <= most else Text(ids[: most - 1] + ids[-1:], True)
+        for ids in found
+    ]
 
 
 load_inputs = kept_while_unchanged(EmbedInputs)

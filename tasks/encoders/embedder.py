@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,17 +14,9 @@ from ..models.loading import require_usable_adapter
 from ..models.pixels import Inputs
 from ..models.torch_device import TorchDevice
 from .batching import in_order
-from .embed_inputs import Text, load_inputs
+from .embed_inputs import Choices, Text, load_inputs
 
 _TOKENS_PER_IMAGE = 256
-
-
-class Choices(NamedTuple):
-    """The user's. None leaves it to the checkpoint."""
-
-    pooling: str | None
-    normalize: bool | None
-    trusted: bool
 
 
 class Embedder(ABC):

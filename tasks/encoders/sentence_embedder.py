@@ -124,7 +124,7 @@ def _are_features_of(features: dict[str, Any], text: Text) -> bool:
     tensors = {name for name, value in features.items() if hasattr(value, "shape")}
     return (
         {"input_ids", "attention_mask"} <= tensors <= _PLAIN_TENSORS
-        and features["input_ids"].tolist() == [text.tokens]
+        and features["input_ids"].tolist() == [list(text.tokens)]
         and bool(features["attention_mask"].all())
         and not ("token_type_ids" in tensors and features["token_type_ids"].any())
     )

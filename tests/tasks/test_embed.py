@@ -1,15 +1,22 @@
+import functools
 import json
+import sys
+from pathlib import Path
 
+import huggingface_hub
 import make_samples
 import numpy as np
 import pytest
 import random_models
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from batchmill import api
 from batchmill.tasks.encoders.embed import Embed
+from batchmill.tasks.encoders.plain_bert import read_plain_bert
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -33,6 +40,33 @@ def test_it_matches_sentence_transformers(mill, captions):
     expected = SentenceTransformer(MINILM, device="cpu").encode(list(texts.values()))
     np.testing.assert_allclose(vectors(mill, texts), expected, atol=1e-4, strict=True)
     assert job.results().notes == {"texts cut at the model's 256 tokens": 1}
+
+
+def test_an_ordinary_bert_runs_without_transformers_or_torch(mill, captions):
+    table(mill, captions)
+    program = (
+        "import sys; from batchmill import api\n"
+        "job = api.run('embed', input=['rows.jsonl'], output='out', workers=0)\n"
+        "print(job.outcome.done, *{'torch', 'transformers'} & set(sys.modules))"
+    )
+    assert mill.spawn(sys.executable, "-c", program).finish().out.split() == [str(len(captions))]
+
+
+@functools.cache
+def both_tokenizers():
+    folder = Path(huggingface_hub.snapshot_download(MINILM, allow_patterns=["*.json"]))
+    return read_plain_bert(folder).tokenizer, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+PIECES = st.sampled_from(
+    [" ", "  ", "\t", "\u0301", "Σ", "[SEP]", "[sep]", "東", "it's", "a" * 101]
+)
+
+
+@given(st.lists(st.lists(PIECES | st.text(max_size=4)).map("".join), min_size=1))
+def test_tokens_that_are_kept_by_word_are_those_of_the_whole_text(texts):
+    ours, theirs = both_tokenizers()
+    assert list(map(list, ours.encode(texts))) == theirs(texts)["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -67,12 +101,12 @@ def edit(file, **changes):
 def saved(mill):
     """A tiny model as sentence-transformers saves it."""
     from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.modules import Dense, Normalize
+    from sentence_transformers.sentence_transformer.modules import Normalize
 
     model = SentenceTransformer(
         str(random_models.bert(mill.folder / "bert", tiny=True)), device="cpu"
     )
-    model.extend([Dense(32, 32, use_residual=True), Normalize()])
+    model.append(Normalize())
     model.save(str(mill.folder / "model"), create_model_card=False)
     return mill.folder / "model"
 
@@ -91,6 +125,15 @@ SETTINGS = {
         {"processing_kwargs": {"text": {"add_special_tokens": False}}},
     ),
     "left": ("tokenizer_config.json", {"truncation_side": "left", "model_max_length": 6}),
+    "cased": ("tokenizer_config.json", {"do_lower_case": False}),
+    "relu": ("config.json", {"hidden_act": "relu"}),
+    "causal": ("config.json", {"is_decoder": True}),
+    "cls": ("1_Pooling/config.json", {"pooling_mode": "cls"}),
+    "max": ("1_Pooling/config.json", {"pooling_mode": "max"}),
+    "prompt": (
+        "config_sentence_transformers.json",
+        {"prompts": {"q": "a dog "}, "default_prompt_name": "q"},
+    ),
     "chat": ("tokenizer_config.json", {"chat_template": TEMPLATE}),
 }
 
@@ -102,6 +145,7 @@ def test_each_setting_gives_what_sentence_transformers_gives(mill, captions, sav
     def expected():
         return SentenceTransformer(str(saved), device="cpu").encode(list(captions.values()))
 
+    assert read_plain_bert(saved)
     before, (file, changes) = expected(), SETTINGS[setting]
     edit(saved / file, **changes)
     if setting == "chat":
@@ -117,9 +161,15 @@ def test_each_setting_gives_what_sentence_transformers_gives(mill, captions, sav
 
 @pytest.mark.parametrize(
     "file",
-    ["config_sentence_transformers.json", "sentence_bert_config.json", "2_Dense/config.json"],
+    ["config_sentence_transformers.json", "sentence_bert_config.json", "3_Dense/config.json"],
 )
 def test_a_setting_that_is_not_understood_is_refused(mill, saved, file):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    if "Dense" in file:
+        model = SentenceTransformer(str(saved), device="cpu").append(Dense(32, 32))
+        model.save(str(saved := mill.folder / "dense"), create_model_card=False)
     edit(saved / file, whiten=True)
     status = api.run(Embed(**table(mill, {"a": "t"}), model=str(saved)), workers=0).status()
     assert status.state == "halted" and "whiten" in status.why

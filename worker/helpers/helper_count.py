@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 # Below this share of the model's time, the child's own threads do the work beside it unnoticed.
 _WORTHWHILE_SHARE = 0.3
+# A record's way to a helper and back costs the child about this much itself.
+_WORTHWHILE_SECONDS_EACH = 150e-6
 _HEADROOM = 1.5
 _SAMPLE_SECONDS = 0.3
 # Helpers take a second to start, or a few if they import transformers.
@@ -52,7 +54,7 @@ class HelperCount:
         self._sample = _Sample()
         before, self._clocks = self._clocks, _clocks()
         cpu, wall = map(operator.sub, self._clocks, before)
-        if cpu > _SATURATED * cores * wall:
+        if cpu > _SATURATED * cores * wall or work < _WORTHWHILE_SECONDS_EACH * records:
             return
         share = (work + waiting) / max(model, 1e-6)
         room = cores * (_PER_CORE_WHILE_WAITING if waiting > work / 2 else 1)
