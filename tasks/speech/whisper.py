@@ -14,7 +14,7 @@ from .. import InputError, thread_count
 from ..ct2.translator import load_cublas
 from .features import RATE, WINDOW_SAMPLES, log_mel
 
-_WINDOWS_AT_ONCE = {"cpu": 8, "cuda": 32}
+_WINDOWS_AT_ONCE = {"cpu": 5, "cuda": 32}
 _GPU_LANES = 2
 _SAMPLES_PER_TICK = RATE // 50
 _MOST_TOKENS = 448
@@ -139,7 +139,7 @@ class Whisper:
 
     def _hear(self, group: list[Recording], choices: Choices) -> None:
         features = np.stack([self._features_of(recording) for recording in group])
-        encoded = self._engine.encode(self._as_storage(features), to_cpu=False)
+        encoded = self._encode(features)
         self._settle_languages(group, encoded, choices)
         prompts = [self._prompt(recording, choices) for recording in group]
         readings = self._read(encoded, prompts, beam_size=choices.beam_size)
@@ -150,6 +150,13 @@ class Whisper:
                 reading = self._sample(window, prompt, reading)
                 recording.is_doubtful |= not reading.is_sound
             self._advance(recording, [] if reading.is_silence else reading.tokens)
+
+    def _encode(self, features: np.ndarray) -> Any:
+        if self._engine.device != "cpu":
+            return self._engine.encode(self._as_storage(features), to_cpu=False)
+        # Attention takes memory for each window, and a core gains nothing from several at once.
+        each = [self._engine.encode(self._as_storage(window[None])) for window in features]
+        return self._as_storage(np.concatenate(list(map(np.asarray, each))))
 
     def _features_of(self, recording: Recording) -> np.ndarray:
         first, recording.first_window = recording.first_window, None
@@ -196,10 +203,7 @@ class Whisper:
 
     def _sample(self, window: np.ndarray, prompt: list[int], searched: _Reading) -> _Reading:
         """A search that repeats itself, or is unsure, is tried again ever more freely."""
-        encoded, tried = (
-            self._engine.encode(self._as_storage(window[None]), to_cpu=False),
-            [searched],
-        )
+        encoded, tried = self._encode(window[None]), [searched]
         for temperature in _TEMPERATURES:
             freely = {"sampling_temperature": temperature, "sampling_topk": 0}
             tried += self._read(encoded, [prompt], beam_size=1, num_hypotheses=_SAMPLES, **freely)
