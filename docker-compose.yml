@@ -1,4 +1,4 @@
-# `make .env` writes the passwords and your user id. docs/compose.md has the rest.
+# `make .env` writes the passwords and your user id. docs/reference/compose.md has the rest.
 name: batchmill
 
 x-environment: &environment

@@ -58,7 +58,9 @@ def parse_options(names):
     listed = ", ".join(names)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {listed}")
-    parser.add_argument("--data", type=Path, help="a folder of real inputs (docs/performance.md)")
+    parser.add_argument(
+        "--data", type=Path, help="a folder of real inputs (docs/reference/performance.md)"
+    )
     parser.add_argument("--scale", type=float, default=1, help="shrink the jobs, and keep nothing")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):

@@ -33,7 +33,7 @@ class JobState(StrEnum):
 
 
 class State(StrEnum):
-    """A record's state. docs/internals.md has the diagram."""
+    """A record's state. docs/reference/internals.md has the diagram."""
 
     PENDING = "pending"
     RUNNING = "running"

@@ -32,23 +32,38 @@ def demo(tmp_path_factory):
 )
 def test_the_commands_of_a_page_work(sqlite_cluster, demo, page):
     shutil.copytree(demo, sqlite_cluster.folder / "demo")
-    assert "finished" in sqlite_cluster.spawn("bash", "-e", "-c", commands(page)).finish().out
+    printed = sqlite_cluster.spawn("bash", "-e", "-c", commands(page)).finish().out
+    shown = re.findall(r"```bash\n[^`]*```\n\n```text\n(.*?)\n```", page.read_text(), re.DOTALL)
+    assert shown, "The page does not show what its commands write."
+    rest = printed
+    for line in "\n".join(shown).splitlines():
+        _, found, rest = rest.partition(line)
+        assert found, f"{line}\nis not in\n{printed}"
 
 
-def test_links_lead_to_files_and_the_readme_lists_every_page():
-    linked = {
-        page: {
-            (page.parent / target).resolve()
-            for target in re.findall(r"\]\(([^)#]+)", page.read_text())
-        }
-        for page in PAGES
-    }
-    assert not [target for targets in linked.values() for target in targets if not target.exists()]
-    assert set(PAGES[1:]) <= linked[PAGES[0]]
+def links_in(page):
+    found = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text())
+    return {((page.parent / file).resolve() if file else page, anchor) for file, anchor in found}
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere_and_the_index_lists_every_page():
+    assert not [
+        (page.name, target.name, anchor)
+        for page in [*PAGES, REPOSITORY / "CHANGELOG.md"]
+        for target, anchor in links_in(page)
+        if not target.exists() or (anchor and anchor not in anchors_in(target))
+    ]
+    index = REPOSITORY / "docs/README.md"
+    assert {*PAGES[1:]} <= {index, *(target for target, _ in links_in(index))}
 
 
 def names_in_code_spans(page):
-    spans = re.findall(r"`(.*?)`", (REPOSITORY / "docs" / page).read_text())
+    spans = re.findall(r"`(.*?)`", (REPOSITORY / "docs/reference" / page).read_text())
     return set(re.findall(r"\w+", " ".join(spans)))
 
 
@@ -56,11 +71,11 @@ def test_the_reference_has_every_exported_name_hook_and_argument():
     functions = [f for name in api.__all__ if inspect.isfunction(f := getattr(api, name))]
     arguments = {name for f in functions for name in inspect.signature(f).parameters}
     of_api = {*api.__all__, *arguments, *Settings.model_fields}
-    assert not of_api - names_in_code_spans("api-reference.md")
+    assert not of_api - names_in_code_spans("api.md")
 
     members = [*vars(tasks.Task), *tasks.Task.__class_vars__]
     hooks = {name for name in members if not name.startswith(("_", "model_"))}
-    assert not {*tasks.__all__, *hooks} - names_in_code_spans("task-reference.md")
+    assert not {*tasks.__all__, *hooks} - names_in_code_spans("tasks.md")
 
 
 def test_make_gpu_prints_its_table_when_rehearsed_on_the_cpu(mill):
