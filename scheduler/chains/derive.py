@@ -157,7 +157,7 @@ class Deriver:
         if self._is_thinned(step):
             why = f"{step}, which failed on it"
             made = made.stopped(made.states == RowState.BLOCKED, RowState.DROPPED, why)
-        if len(made) > len(rows):
+        if (shape.counts > 0).any():  # Even a list of one row tells that longer ones may come.
             self._splitting.add(step)
         may_shift = step in self._splitting and not (self._planning or self.is_settled)
         return made.held_back(str(step)) if may_shift else made

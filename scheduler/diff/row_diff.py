@@ -18,7 +18,7 @@ from ...common.parallel import fan_out
 from ...db import Ledger, runs
 from ...db.chunks import ChunkReader
 from ...db.rows import RunRow
-from ...db.schema import COUNTED, OPEN, State
+from ...db.schema import COUNTED, OPEN, Mode, State
 from ...results.lookup import labels_of
 from ...results.published import UNPROVEN
 from ...storage.digests import digest_value
@@ -379,10 +379,13 @@ class RowDiff:
             theirs = table.held_by_other_inputs(run.shard_id)
             pairs = zip(entries, is_there, strict=True)
             return [e for e, found in pairs if found and theirs.get(e.key, e.digest) == e.digest]
-        has_consent = self._settings.overwrite or self._settings.adopt
         if run.state == State.DONE or run.state == State.RUNNING:
             return entries
-        if run.state in OPEN and not has_consent:
+        # Listing it anew would take it from a worker that has claimed it meanwhile.
+        has_new_consent = self._settings.adopt or (
+            self._settings.overwrite and run.mode not in (Mode.OVERWRITE, Mode.MOVE)
+        )
+        if run.state in OPEN and not has_new_consent:
             return entries
         is_failed = run.state == State.FAILED
         return [entry for entry in entries if not entry.selected or (is_failed and entry.problem)]

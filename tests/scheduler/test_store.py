@@ -13,6 +13,7 @@ from chain_tasks import rows_in
 
 from batchmill import api
 from batchmill.common import chunk_size
+from batchmill.common.failpoints import Failpoint
 from batchmill.tasks import Artifact, Drop, InputError, Part, Record, Source, Task, task
 from batchmill.tasks.rows import base
 
@@ -559,3 +560,28 @@ def test_a_parquet_input_is_followed_through_edits_while_known_windows_are_skipp
         else:
             rows.append({"id": other["id"], "text": f"new {number}", "other": 0})
         assert bring_up_to_date() == (number % 4 in (0, 3))
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def test_a_stop_while_a_file_comes_back_from_the_store_loses_nothing():
+    for text in ("first", "second"):
+        write({"a": text})
+        assert run(FILES) == 1
+    write({"a": "first"})
+    with Failpoint.BEFORE_COMMIT.calling(interrupt), pytest.raises(KeyboardInterrupt):
+        run(FILES)
+    assert run(FILES) == 0
+
+
+def test_a_second_command_with_the_same_consent_leaves_pending_rows_to_the_workers():
+    """Listing them anew would revoke the batch of a worker that has claimed them meanwhile."""
+    write(4)
+    with Failpoint.BEFORE_DEPARTURES.calling(interrupt), pytest.raises(KeyboardInterrupt):
+        run(SHARDS, overwrite=True)
+    listings = []
+    with Failpoint.BEFORE_ROWS_APPLIED.calling(lambda: listings.append(1)):
+        assert run(SHARDS, overwrite=True) == 4
+    assert not listings
