@@ -1,7 +1,9 @@
 """Kills, freezes and outages leave the outputs of an undisturbed run, with no manual step."""
 
+import json
 import os
 import signal
+import sys
 
 import pytest
 import soak
@@ -291,5 +293,13 @@ def test_cancel_stops_a_batch_in_flight_and_the_same_command_takes_the_job_up(an
     ("workload", "place"), [("files", "sqlite"), ("shards", "postgres"), ("sql", "postgres")]
 )
 def test_a_slice_of_the_soak(tmp_path, workload, place):
-    result = soak.soak(tmp_path, workload, place, faults=11, seed=1)
-    assert set(soak.WEIGHTS) - set(result["faults"]) <= {"restart_postgres", "kill_helper"}
+    result = soak.soak(tmp_path, "workers", workload, place, faults=11, seed=1)
+    assert {*soak.KINDS["workers"]} - {*result["faults"]} <= {"restart_postgres", "kill_helper"}
+
+
+@pytest.mark.parametrize("workload", soak.SHARES)
+def test_a_slice_of_the_soak_of_runs(mill, workload):
+    """In a process of its own, since it forks."""
+    part = ["--ways", "runs", "--places", "sqlite", "--workloads", workload, "--faults", 1]
+    _, result = mill.spawn(sys.executable, soak.__file__, *part).finish().out.split(" ", 1)
+    assert json.loads(result)["faults"].keys() >= {*soak.KINDS["runs"]} - {"kill_in_merge"}
