@@ -92,8 +92,7 @@ class JobContext:
         calling = kind if issubclass(kind, CallingTask) else CallingTask
         concurrency = row.concurrency or calling.default_concurrency
         self.call_slots = CallSlots(concurrency) if concurrency else TunedSlots()
-        self.has_model = calling is CallingTask or len(getattr(kind, "source_functions", ())) > 1
-        """False for a plain function, of which nobody asks how busy it was."""
+        self.has_model = _has_model(kind, row)
         self.makes_calls = isinstance(self.task, CallingTask)
         self.call_size = (row.batch_size or calling.call_size) if calling.call_size else 1
         """The most records in a call. Running out of memory lowers it."""
@@ -300,3 +299,10 @@ class JobContext:
 
 def not_mounted(path: Path) -> WorkerFault:
     return WorkerFault(f"{path} cannot be reached here. Mount it, or set BATCHMILL_PATH_MAP.")
+
+
+def _has_model(kind: type[Task], row: JobRow) -> bool:
+    """If not, nobody asks how busy it was."""
+    if issubclass(kind, CallingTask):
+        return len(getattr(kind, "source_functions", ())) > 1
+    return kind.load is not Task.load or kind.queue_for(row.options) == "gpu"
