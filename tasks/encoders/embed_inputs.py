@@ -3,7 +3,7 @@
 import copy
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -138,11 +138,16 @@ class EmbedInputs:
         if (tokenizer := self.tokenizer) is None:
             return [Text((), False)] * len(texts)
         most = self._max_tokens
-        longest = most * _MOST_CHARS_PER_TOKEN if tokenizer.truncation_side == "right" else None
-        texts = [(prefix + text)[:longest] for text in texts]
+        texts = [prefix + text for text in texts]
+        keeps_heads = tokenizer.truncation_side == "right"
+        texts, found = (
+            _encode_heads(self._encode, texts, most)
+            if keeps_heads
+            else (texts, self._encode(texts))
+        )
         is_padded = "siglip" in self._config.model_type  # It pools the last of a fixed length.
         results = []
-        for text, ids in zip(texts, self._encode(texts), strict=True):
+        for text, ids in zip(texts, found, strict=True):
             if was_cut := len(ids) > most:
                 ids = tokenizer(text, truncation=True, max_length=most)["input_ids"]
             elif is_padded:
@@ -151,9 +156,21 @@ class EmbedInputs:
         return results
 
 
+def _encode_heads(
+    encode: Callable[[list[str]], list[Any]], texts: list[str], most: int
+) -> tuple[list[str], list[Any]]:
+    """Only the head of a very long text is tokenized, if that has tokens enough and to spare."""
+    heads = [text[: most * _MOST_CHARS_PER_TOKEN] for text in texts]
+    found = encode(heads)
+    for number, (head, text) in enumerate(zip(heads, texts, strict=True)):
+        if len(head) < len(text) and len(found[number]) < 2 * most + _MOST_CHARS_PER_TOKEN:
+            heads[number], found[number] = text, encode([text])[0]
+    return heads, found
+
+
 def _tokenize_for(bert: PlainBert, texts: list[str]) -> list[Text]:
     most = bert.max_tokens
-    found = bert.tokenizer.encode([text[: most * _MOST_CHARS_PER_TOKEN] for text in texts])
+    _, found = _encode_heads(bert.tokenizer.encode, texts, most)
     return [
         Text(ids, False) if len(ids) <= most else Text(ids[: most - 1] + ids[-1:], True)
         for ids in found

@@ -131,6 +131,7 @@ def _tokenizer(folder: Path, settings: Mapping[str, Any]) -> WordPieces | None:
         spec.get("model", {}).get("type") == "WordPiece"
         and _is_within({**settings, "tokenizer_class": kind}, _TOKENIZER)
         and _is_within(names, _SPECIAL)
+        and all((spec.get(s) or {}).get("direction") != "Left" for s in ("truncation", "padding"))
         and all(_is_within(t, _ADDED_TOKEN) and t["content"] in _SPECIAL.values() for t in added)
         and vocabulary.keys() >= {*_SPECIAL.values()}
         and not any([*folder.glob("*chat_template*"), *folder.glob("*processor_config.json")])

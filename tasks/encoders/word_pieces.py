@@ -13,7 +13,7 @@ _MOST_KEPT_CHARS = 2_000_000
 class WordPieces:
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
-        self._first, self._last = (_packed([tokenizer.token_to_id(t)]) for t in ("[CLS]", "[SEP]"))
+        self._first, self._last = (_packed(tokenizer.encode(t).ids) for t in ("[CLS]", "[SEP]"))
         self._known: dict[str, bytes] = {}
         self._kept_chars = 0
 

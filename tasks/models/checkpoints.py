@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...common.errors import JobError
+from ...common.wording import counted
 
 _READS = {
     *("item", "tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__"),
@@ -39,8 +40,8 @@ class MissingWeights:
         """For a model of which every part is used."""
         if names := list(filter(self._is_missing, self._places)):
             raise JobError(
-                f"The checkpoint lacks {len(names):,} weights that the model needs, such as "
-                f"{min(names, key=lambda name: 'pooler' in name)}, so its results would be "
+                f"The checkpoint lacks {counted(len(names), 'weight')} that the model needs, such "
+                f"as {min(names, key=lambda name: 'pooler' in name)}, so its results would be "
                 "random. Name a checkpoint of this very architecture, or save it again whole."
             )
 

@@ -32,14 +32,15 @@ def vectors(mill, keys):
     return np.stack([np.load(mill.output / f"{key}.npy") for key in keys])
 
 
-def test_it_matches_sentence_transformers(mill, captions):
+@pytest.mark.parametrize("precision", ["fp32", "tf32"], ids=["onnxruntime", "torch"])
+def test_it_matches_sentence_transformers(mill, captions, precision):
     from sentence_transformers import SentenceTransformer
 
-    texts = captions | {"long": "word " * 600}
-    job = api.run(Embed(**table(mill, texts)), workers=0)
+    texts = captions | {"long": "word " * 6000, "late": "a" + " " * 33_000 + "dog barks"}
+    job = api.run(Embed(**table(mill, texts), precision=precision), workers=0)
     expected = SentenceTransformer(MINILM, device="cpu").encode(list(texts.values()))
     np.testing.assert_allclose(vectors(mill, texts), expected, atol=1e-4, strict=True)
-    assert job.results().notes == {"texts cut at the model's 256 tokens": 1}
+    assert job.results().notes["texts cut at the model's 256 tokens"] == 1
 
 
 def test_an_ordinary_bert_runs_without_transformers_or_torch(mill, captions):
@@ -125,6 +126,17 @@ SETTINGS = {
         {"processing_kwargs": {"text": {"add_special_tokens": False}}},
     ),
     "left": ("tokenizer_config.json", {"truncation_side": "left", "model_max_length": 6}),
+    "saved left": (
+        "tokenizer.json",
+        {
+            "truncation": {
+                "direction": "Left",
+                "max_length": 6,
+                "strategy": "LongestFirst",
+                "stride": 0,
+            }
+        },
+    ),
     "cased": ("tokenizer_config.json", {"do_lower_case": False}),
     "relu": ("config.json", {"hidden_act": "relu"}),
     "causal": ("config.json", {"is_decoder": True}),
@@ -146,6 +158,8 @@ def test_each_setting_gives_what_sentence_transformers_gives(mill, captions, sav
         return SentenceTransformer(str(saved), device="cpu").encode(list(captions.values()))
 
     assert read_plain_bert(saved)
+    if setting == "saved left":
+        edit(saved / "sentence_bert_config.json", max_seq_length=6)
     before, (file, changes) = expected(), SETTINGS[setting]
     edit(saved / file, **changes)
     if setting == "chat":
@@ -156,7 +170,7 @@ def test_each_setting_gives_what_sentence_transformers_gives(mill, captions, sav
     after = expected()
     assert not np.array_equal(after, before)
     np.testing.assert_allclose(vectors(mill, captions), after, atol=1e-5, strict=True)
-    assert bool(job.results().notes) == (setting in ("short", "left"))
+    assert bool(job.results().notes) == (setting in ("short", "left", "saved left"))
 
 
 @pytest.mark.parametrize(
