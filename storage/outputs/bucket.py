@@ -97,10 +97,19 @@ class BucketOutput(Output):
 
     def take_copy(self, path: str, original: Any) -> None:
         if self.s3 and getattr(original, "fs", None) is self.fs:
-            with self.outages():
-                self.s3.call("copy_object", f"{self.prefix}/{path}", CopySource=original.path)
+            try:
+                with self.outages():
+                    self.s3.call("copy_object", f"{self.prefix}/{path}", CopySource=original.path)
+            except WorkerFault as error:  # Stores differ in their answer to a missing source.
+                if isinstance(error.__cause__, OSError) and not self._has_key(original.path):
+                    raise FileNotFoundError(original.path) from error
+                raise
         else:
             super().take_copy(path, original)
+
+    def _has_key(self, key: str) -> bool:
+        with self.outages():
+            return self.fs.isfile(key)
 
     def delete(self, paths: Sequence[str]) -> None:
         def delete_one(path: str) -> None:

@@ -243,3 +243,9 @@ def test_a_shard_that_is_replaced_while_it_is_hashed_is_hashed_again(s3, bucket,
 
     monkeypatch.setattr(S3FileSystem, "_open", open_the_old_version_first)
     assert not job.verify().damaged and opened
+
+
+def test_a_copy_of_an_object_that_has_gone_is_no_outage(bucket):
+    output = open_output(to_path(f"{bucket}/out"))
+    with pytest.raises(FileNotFoundError):
+        output.take_copy("copy", output.root / "gone")
