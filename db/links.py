@@ -10,6 +10,7 @@ from typing import Any
 from sqlalchemy import Connection, delete, insert, select, update
 
 from . import jobs as job_rows
+from . import records
 from .rows import ScanRow
 from .scans import SCAN_ROWS
 from .schema import jobs, links, scans, sections
@@ -34,6 +35,8 @@ def link(
     db.execute(insert(links).values(job_id=job_id), rows)
     set_settings(db, job_id, settings)
     request_scan(db, job_id)
+    # What an earlier command has left undone may have moved or gone since. The scan will tell.
+    records.hold(db, job_id)
 
 
 def set_settings(db: Connection, job_id: int, settings: Mapping[str, Any]) -> None:

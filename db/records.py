@@ -155,6 +155,22 @@ def drop_gone(db: Connection, ids: Collection[int]) -> None:
     db.execute(delete(records).filter_by(state=State.GONE).where(among(db, records.c.id, ids)))
 
 
+def hold(db: Connection, job_id: int) -> None:
+    """Have the pending records wait, with no time set, until `release`."""
+    change = update(records).filter_by(job_id=job_id, state=State.PENDING)
+    db.execute(change.values(state=State.WAITING, not_before=None))
+
+
+def release(db: Connection, job_id: int) -> None:
+    change = update(records).filter_by(job_id=job_id, state=State.WAITING, not_before=None)
+    db.execute(change.values(state=State.PENDING))
+
+
+def any_backing_off(db: Connection, job_id: int) -> bool:
+    query = select(records.c.id).filter_by(job_id=job_id, state=State.WAITING)
+    return db.scalar(query.where(records.c.not_before.is_not(None)).limit(1)) is not None
+
+
 def end_back_off(db: Connection, job_id: int) -> None:
     """Make pending the records that have waited long enough."""
     change = update(records).filter_by(job_id=job_id, state=State.WAITING)

@@ -13,7 +13,7 @@ from ...common import processes
 from ...common.errors import InputError, WorkerFault, describe
 from ...common.periodic import Periodic
 from ...common.settings import lease_seconds
-from ...db import Ledger, jobs, links, progress, scans, workers, writes
+from ...db import Ledger, jobs, links, progress, records, scans, workers, writes
 from ...db.links import LeaseLost
 from ...db.rows import JobProgressRow, JobRow
 from ...db.schema import OPEN, JobState
@@ -216,6 +216,7 @@ class _LaterScan:
     def _seal(self, db: Connection, scanner: Scanner) -> None:
         scanner.close(db)
         scans.seal(db, [self._token])
+        records.release(db, self._job_id)
         workers.clear_fault(db, self._job_id, self._owner.worker_id)
         # Consent was given for this scan. A later one, such as after a retry, has none.
         links.set_settings(

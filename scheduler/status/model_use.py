@@ -73,7 +73,7 @@ def _advice(stage: str, helpers: int, cores: int) -> str:
     if stage == Stage.PREPARE:
         return "Moving that work to decode_record would spread it over helpers."
     if stage == Stage.WRITE:
-        return "A faster output would help, or fewer and larger files."
+        return "A faster output would help or, if it has a file for each record, shards."
     if max(helpers, 1) < cores:
         return (
             f"More helpers would help: a child has {cores} cores and had {helpers}. "

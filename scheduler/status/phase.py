@@ -8,9 +8,9 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from ...common.wording import duration
-from ...db import Scope, links, progress, writes
+from ...db import Scope, links, progress, records, writes
 from ...db.rows import FaultRow, JobRow, JobStatusRow, ScanRow, WorkerRow
-from ...db.schema import OPEN, JobState
+from ...db.schema import JobState, State
 from ..settings import MAX_OUTAGE_SECONDS
 from .status import Phase, Status, is_live_scan
 
@@ -93,7 +93,12 @@ class Situation:
         """Whether it has nothing to do until its scan goes on."""
         db, job_id, scope = self.db, self.job.id, self.scope
         return not self.has_work or not (
-            progress.has(db, job_id, *OPEN, scope=scope) or writes.due(db, job_id, scope, 1)
+            progress.has(db, job_id, State.PENDING, State.RUNNING, scope=scope)
+            or (
+                progress.has(db, job_id, State.WAITING, scope=scope)
+                and records.any_backing_off(db, job_id)
+            )
+            or writes.due(db, job_id, scope, 1)
         )
 
     def _lack_of_workers(self) -> str | None:

@@ -16,12 +16,13 @@ import pytest
 from chain_tasks import assert_fresh, chain, clean, cut, loud, measure, rows_in
 from harness import REPOSITORY, SHORT_LEASE
 from services import wait_until
+from toy_tasks import is_signed, log
 
 from batchmill import api
 from batchmill.cli.chains import drawn
 from batchmill.common import chunk_size
 from batchmill.common.errors import InputError
-from batchmill.tasks import Artifact, Join, Record, Task, task
+from batchmill.tasks import Artifact, Join, Record, RetryLater, Task, task
 
 LAST = "pipeline.py:last"
 
@@ -470,3 +471,27 @@ def test_the_capspeech_example(mill, demo):
     assert train["phonemes"].split()[2] == "tɹˈeɪn"  # noqa: RUF001
     states = np.load(train["states"])["arr_0"]
     np.testing.assert_allclose(states, states_by_transformers(train["caption"]), atol=1e-4)
+
+
+def test_what_a_stopped_step_has_left_undone_waits_for_its_next_scan(mill):
+    """Or it would pay for rows that have left, and twice for those that have moved."""
+
+    def stop_once_rows_are_listed(status):
+        if status.steps[-1].total == 12:
+            raise KeyboardInterrupt
+
+    @task(queue="other")
+    def shout(piece):
+        if not is_signed("open"):
+            raise RetryLater(0.2)
+        log("shout", piece)
+        return {"loud": piece.upper()}
+
+    last = shout(input=cut(input="rows.jsonl", output="cut", clean_column="text"), output="o.csv")
+    write({f"r{n}": f"a{n}|b{n}" for n in range(6)})
+    with pytest.raises(KeyboardInterrupt):
+        api.run(last, workers=0, on_progress=stop_once_rows_are_listed)
+    write({f"r{n}": f"a{n}|b{n}" for n in range(2, 6)})
+    mill.sign("open")
+    run(last)
+    assert sorted(mill.events("shout")) == [f"{side}{n}" for side in "ab" for n in range(2, 6)]
