@@ -322,4 +322,8 @@ def test_the_built_in_tasks_give_the_bytes_of_the_release_through_helpers(mill, 
         for folder in (mill.folder / "then", mill.folder / "now")
     )
     assert len(then) == 24 + 8 + 6 + 1 + 6 + 1 and now.keys() == then.keys()
-    assert [path for path in then if now[path] != then[path]] == []
+    vectors = [path for path in then if path.parent.name == "texts"]
+    assert [path for path in then if now[path] != then[path] and path not in vectors] == []
+    for path in vectors:  # These come from another runtime now, which rounds otherwise.
+        old, new = (np.load(mill.folder / side / path) for side in ("then", "now"))
+        np.testing.assert_allclose(new, old, atol=1e-6, strict=True)

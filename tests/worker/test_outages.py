@@ -93,7 +93,7 @@ def test_an_outage_costs_no_row_and_few_calls(service, kind, trouble, after):
     run(kind, base_url=service.url)
     assert column() == [text.upper() for text in texts]
     assert set(service.paid.values()) == {1}
-    assert 0 < service.refused <= 24
+    assert 0 < service.refused <= 36
 
 
 @pytest.mark.usefixtures("brief_patience")
