@@ -1,7 +1,7 @@
 """Reading an ordinary BERT checkpoint without transformers, whose import outlasts many a job.
 
-Every setting must be one that is listed here, with a listed value. Anything else leaves the
-checkpoint to sentence-transformers.
+Every setting of the tokenizer and of sentence-transformers must be listed here, and those of
+config.json that are listed must be as usual. Anything else is left to that library.
 """
 
 from collections.abc import Mapping

@@ -40,7 +40,8 @@ def test_it_matches_sentence_transformers(mill, captions, precision):
     job = api.run(Embed(**table(mill, texts), precision=precision), workers=0)
     expected = SentenceTransformer(MINILM, device="cpu").encode(list(texts.values()))
     np.testing.assert_allclose(vectors(mill, texts), expected, atol=1e-4, strict=True)
-    assert job.results().notes["texts cut at the model's 256 tokens"] == 1
+    notes = {text: n for text, n in job.results().notes.items() if "tf32 is within" not in text}
+    assert notes == {"texts cut at the model's 256 tokens": 1}
 
 
 def test_an_ordinary_bert_runs_without_transformers_or_torch(mill, captions):
@@ -82,6 +83,7 @@ def test_it_follows_the_pooling_prompt_and_dense_layer_that_a_checkpoint_declare
     modules = [
         SentenceTransformer(MINILM, device="cpu")[0],
         Pooling(384, mode, include_prompt=mode not in ("max", "cls")),
+        Dense(384, 384, use_residual=True),
         Dense(384, 7),
     ]
     model = SentenceTransformer(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 # Below this share of the model's time, the child's own threads do the work beside it unnoticed.
 _WORTHWHILE_SHARE = 0.3
-# A record's way to a helper and back costs the child about this much itself.
+# Sending a record to a helper and back is work for the child too, so quick hooks stay with it.
 _WORTHWHILE_SECONDS_EACH = 150e-6
 _HEADROOM = 1.5
 _SAMPLE_SECONDS = 0.3
