@@ -29,6 +29,7 @@ LedgerLike = str | os.PathLike[str] | Ledger | None
 OnProgress = Callable[[Status], object]
 
 _POLL_SECONDS = (0.02, 0.25)
+_MOST_REST_SECONDS = 2
 
 
 def open_ledger(ledger: LedgerLike, *, create: bool = True) -> Ledger:
@@ -117,7 +118,9 @@ class Job:
                 raise TimeoutError(f"Job {self.id} is still {status.state}. {status.why or ''}")
             shortest, longest = _POLL_SECONDS
             near_the_end = (status.seconds_left or 0) < 1 and status.state == "running"
-            time.sleep(max(shortest if near_the_end else longest, 25 * cost))
+            # A busy ledger is asked less often. But a process that was suspended only seems slow.
+            rest = min(25 * cost, _MOST_REST_SECONDS)
+            time.sleep(max(shortest if near_the_end else longest, rest))
 
     def count_anew(self) -> None:
         """Have `computed` count only what was done after this handle was made."""

@@ -1,7 +1,10 @@
 """How long a child stays at a job, and how much it holds at a time."""
 
+import itertools
 import math
+import sys
 import tracemalloc
+import types
 from pathlib import Path
 
 from services import wait_until
@@ -78,3 +81,13 @@ def test_work_on_files_starts_long_before_a_full_window_is_read(mill):
     for number in range(600):
         mill.sign(str(number), "text")
     assert api.run(Copies(folder=mill.signs, output=mill.output), workers=1).status().done == 600
+
+
+def test_a_run_that_was_suspended_while_it_read_its_status_goes_on_at_once(mill, monkeypatch):
+    clock, rests = itertools.count(step=3600), []
+    timer = types.SimpleNamespace(monotonic=clock.__next__, sleep=rests.append)
+    monkeypatch.setattr(sys.modules[api.Job.__module__], "time", timer)
+    mill.shout(3)
+    api.run(find_task("shout")(input=mill.input, output=mill.output), workers=0, batch_size=1)
+    mill.assert_whole()
+    assert max(rests, default=0) <= 2
