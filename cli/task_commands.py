@@ -88,8 +88,10 @@ class _ByTask(click.Group):
 @json_flag
 def run(task: "Task", settings: Any, as_json: bool, debug: bool, **where: Any) -> int:
     """Do a job here and now, with no services."""
+    from ..worker.memory import tune_own_allocator
     from ..worker.service.spawning import start_spare
 
+    tune_own_allocator()
     if not debug and where["workers"] != 0:
         start_spare(for_tables=getattr(task, "form", None) in ("table", "shards"))
 

@@ -20,6 +20,14 @@ MAX_KILLS = 20
 _BACK_OFF_SECONDS = (0.25, 1.0)
 _ALARMS_PER_CRASH = 10
 _UPKEEP_SECONDS = 24 * 3600
+_UNCLOSED = (
+    select(*attempts.c["token", "job_id", "worker_id", "process", "state", "root_id"])
+    .add_columns(roots.c.location, (attempts.c.lease_until < now()).label("lapsed"))
+    .add_columns(workers.c.process.label("parent"))
+    .join(roots, roots.c.id == attempts.c.root_id)
+    .join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
+    .where(attempts.c.state.in_(UNCLOSED))
+)
 
 
 class Death(NamedTuple):
@@ -209,12 +217,7 @@ def renew(db: Connection, tokens: Collection[str], lease: float) -> None:
 
 
 def unclosed(db: Connection) -> Sequence[UnclosedAttemptRow]:
-    columns = attempts.c["token", "job_id", "worker_id", "process", "state", "root_id"]
-    query = select(*columns, roots.c.location, (attempts.c.lease_until < now()).label("lapsed"))
-    query = query.join(roots, roots.c.id == attempts.c.root_id)
-    query = query.add_columns(workers.c.process.label("parent"))
-    query = query.join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
-    return UnclosedAttemptRow.fetch_all(db, query.where(attempts.c.state.in_(UNCLOSED)))
+    return UnclosedAttemptRow.fetch_all(db, _UNCLOSED)
 
 
 def locations(db: Connection, tokens: Collection[str]) -> dict[str, str]:

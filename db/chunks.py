@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from ..storage.formats.chunk import Chunk, Listed, order_of
 from .ledger import Ledger
@@ -37,7 +37,12 @@ class ChunkReader:
 
 
 def _fetch(ledger: Ledger, chunk_id: int, parts: Sequence[str]) -> Sequence[Any]:
-    query = select(*(_PARTS[part] for part in parts)).select_from(_WITH_HASHES)
-    if row := ledger.read(lambda db: db.execute(query.where(chunks.c.id == chunk_id)).first()):
+    if row := ledger.read(lambda db: db.execute(_query(*parts), {"chunk": chunk_id}).first()):
         return row
     raise WriteConflict
+
+
+@functools.cache
+def _query(*parts: str) -> Any:
+    query = select(*(_PARTS[part] for part in parts)).select_from(_WITH_HASHES)
+    return query.where(chunks.c.id == bindparam("chunk"))

@@ -1,8 +1,9 @@
 """A job's records, a chunk's positions at a time, as later steps read them."""
 
+import functools
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, case, func, select
+from sqlalchemy import Connection, bindparam, case, func, select
 
 from . import runs
 from .records import RECORD_ROWS
@@ -23,6 +24,16 @@ class Extent(NamedTuple):
 
 def of_job(db: Connection, job_id: int) -> list[Extent]:
     """One for each chunk number of each source. This walks all of the job's rows."""
+    return [
+        Extent(source_id, chunk_number, first_id, last_id, tuple(map(int, sums)))
+        for source_id, chunk_number, first_id, last_id, *sums in db.execute(
+            _sums(), {"job": job_id}
+        )
+    ]
+
+
+@functools.cache
+def _sums() -> Any:
     state, size, place = records.c.state, records.c.size, records.c["source_id", "chunk_number"]
     ended_id = case((state.in_(_ENDED), records.c.id), else_=0)
     ended_changes = case((state.in_(_ENDED), records.c.changes), else_=0)
@@ -30,12 +41,8 @@ def of_job(db: Connection, job_id: int) -> list[Extent]:
     failed = case((state == State.FAILED, size), else_=0)
     tally = (func.max(ended_id), *map(func.sum, [size, ended_id, ended_changes, done, failed]))
     query = select(*place, func.min(records.c.id), func.max(records.c.id), *tally)
-    query = query.where(records.c.job_id == job_id, state.in_(LISTED)).group_by(*place)
-    rows: Any = db.execute(query.order_by(*place))
-    return [
-        Extent(source_id, chunk_number, first_id, last_id, tuple(map(int, sums)))
-        for source_id, chunk_number, first_id, last_id, *sums in rows
-    ]
+    query = query.where(records.c.job_id == bindparam("job"), state.in_(LISTED))
+    return query.group_by(*place).order_by(*place)
 
 
 def rows_in(db: Connection, extent: Extent) -> list[RecordOrRun]:

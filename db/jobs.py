@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, case, delete, or_, select, update
+from sqlalchemy import Connection, bindparam, case, delete, or_, select, update
 
 from . import counters, outages
 from .rows import JobProgressRow, JobRow, QueuedJobRow
@@ -24,23 +24,24 @@ from .schema import (
     sql_writes,
     writes,
 )
-from .sql import among, now, storable_message, upsert
+from .sql import now, storable_message, upsert
 from .sql_writes import is_owed_by
 
 # A job halts when this many alarms are raised before any record is done.
 ALARM_LIMIT = 100
 _FORGET_STEP = 50_000
 _TICK_SECONDS = 1e-5
+_BY_ID = select(jobs).filter_by(id=bindparam("job"))
+_PROGRESS = select(*jobs.c[tuple(JobProgressRow.__annotations__)]).order_by(jobs.c.id)
+_PROGRESS = _PROGRESS.where(jobs.c.id.in_(bindparam("jobs", expanding=True)))
 
 
 def get(db: Connection, job_id: int) -> JobRow | None:
-    return JobRow.fetch_first(db, select(jobs).where(jobs.c.id == job_id))
+    return JobRow.fetch_first(db, _BY_ID, job=job_id)
 
 
 def progress_of(db: Connection, job_ids: Collection[int]) -> Sequence[JobProgressRow]:
-    columns = jobs.c["id", "state", "submitted_at", "selection", "total", "done", "failed"]
-    query = select(*columns, jobs.c.computed).where(among(db, jobs.c.id, job_ids))
-    return JobProgressRow.fetch_all(db, query.order_by(jobs.c.id))
+    return JobProgressRow.fetch_all(db, _PROGRESS, jobs=list(job_ids))
 
 
 def newest_first(db: Connection, limit: int | None = None, **equal: Any) -> Sequence[JobRow]:

@@ -7,7 +7,7 @@ its `selection` then names the holder.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from . import jobs as job_rows
 from . import records
@@ -17,6 +17,8 @@ from .schema import jobs, links, scans, sections
 from .sql import now, upsert
 
 _UNHELD = {"process": "", "selection": "", "lease_until": 0}
+_BEFORE = select(links.c.upstream_id).filter_by(job_id=bindparam("job")).order_by(links.c.place)
+_SCAN = SCAN_ROWS.filter_by(token=bindparam("token"))
 
 
 class LeaseLost(Exception):
@@ -44,8 +46,7 @@ def set_settings(db: Connection, job_id: int, settings: Mapping[str, Any]) -> No
 
 
 def before(db: Connection, job_id: int) -> Sequence[int]:
-    query = select(links.c.upstream_id).filter_by(job_id=job_id).order_by(links.c.place)
-    return db.scalars(query).all()
+    return db.scalars(_BEFORE, {"job": job_id}).all()
 
 
 def after(db: Connection, job_id: int) -> Sequence[int]:
@@ -93,7 +94,7 @@ def request_later_scans(db: Connection, job_id: int) -> None:
 
 
 def owed_scan(db: Connection, job_id: int) -> ScanRow | None:
-    return ScanRow.fetch_first(db, SCAN_ROWS.filter_by(token=token_of(job_id)))
+    return ScanRow.fetch_first(db, _SCAN, token=token_of(job_id))
 
 
 def acquire(db: Connection, scan: ScanRow, holder: str, process: str, lease: float) -> bool:

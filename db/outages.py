@@ -5,12 +5,15 @@ During an outage, a claim takes one record: the probe. It also books the pause b
 
 from typing import NamedTuple
 
-from sqlalchemy import Connection, func, select, update
+from sqlalchemy import Connection, bindparam, func, select, update
 
 from .schema import State, attempts, jobs, records
 from .sql import now, storable_message
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15
+_HOLD = select(jobs.c.not_before - now(), now() - jobs.c.down_since, jobs.c.wait_reason).where(
+    jobs.c.id == bindparam("job")
+)
 
 
 class Hold(NamedTuple):
@@ -22,8 +25,7 @@ class Hold(NamedTuple):
 
 
 def hold_on(db: Connection, job_id: int) -> Hold:
-    query = select(jobs.c.not_before - now(), now() - jobs.c.down_since, jobs.c.wait_reason)
-    paused, down, reason = db.execute(query.filter_by(id=job_id)).first() or (None, None, None)
+    paused, down, reason = db.execute(_HOLD, {"job": job_id}).first() or (None, None, None)
     return Hold(max(paused or 0, 0), down, reason)
 
 

@@ -7,7 +7,7 @@ several, and the checksum of its file tells which one is there.
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Select, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from ..storage.formats.entries import Entries
 from .rows import PackRow
@@ -17,28 +17,29 @@ from .sql import among
 TRIED = "(tried)"
 """Names the shard that holds a folder's tried results. It has no ids, and so is never written."""
 _BLOBS = ("entries", "notes", "listing", "content")
-
-
-def _described() -> Select[Any]:
-    own = [column for column in packs.c if column.name not in _BLOBS]
-    is_whole_table = shards.c["keys"].is_(None).label("is_whole_table")
-    return (
-        select(*own, shards.c.path, is_whole_table, tables.c.store, roots.c.location)
-        .join_from(packs, shards, shards.c.id == packs.c.shard_id)
-        .join(tables, tables.c.id == shards.c.table_id)
-        .join(roots, roots.c.id == tables.c.root_id)
-        .order_by(packs.c.id)
-    )
+_DESCRIBED = (
+    select(*(column for column in packs.c if column.name not in _BLOBS))
+    .add_columns(shards.c.path, shards.c["keys"].is_(None).label("is_whole_table"))
+    .add_columns(tables.c.store, roots.c.location)
+    .join_from(packs, shards, shards.c.id == packs.c.shard_id)
+    .join(tables, tables.c.id == shards.c.table_id)
+    .join(roots, roots.c.id == tables.c.root_id)
+    .order_by(packs.c.id)
+)
+_OF_SHARD = _DESCRIBED.where(packs.c.shard_id == bindparam("shard"))
+_ENTRIES = select(packs.c.entries, packs.c.notes).filter_by(
+    id=bindparam("pack"), revision=bindparam("revision")
+)
 
 
 def of_shard(db: Connection, shard_id: int) -> Sequence[PackRow]:
     """Oldest first, which is the order in which their results count."""
-    return PackRow.fetch_all(db, _described().where(packs.c.shard_id == shard_id))
+    return PackRow.fetch_all(db, _OF_SHARD, shard=shard_id)
 
 
 def of_tables(db: Connection, table_ids: Collection[int]) -> Sequence[PackRow]:
     """Oldest first, but a shard's own results count before those that were only tried."""
-    found = PackRow.fetch_all(db, _described().where(among(db, shards.c.table_id, table_ids)))
+    found = PackRow.fetch_all(db, _DESCRIBED.where(among(db, shards.c.table_id, table_ids)))
     return sorted(found, key=is_tried)
 
 
@@ -48,8 +49,7 @@ def is_tried(pack: PackRow) -> bool:
 
 def entries_of(db: Connection, pack: PackRow) -> Entries | None:
     """None if the pack has changed since its row was read."""
-    query = select(packs.c.entries, packs.c.notes).filter_by(id=pack.id, revision=pack.revision)
-    found = db.execute(query).first()
+    found = db.execute(_ENTRIES, {"pack": pack.id, "revision": pack.revision}).first()
     return Entries.unpacked(*found) if found else None
 
 

@@ -14,6 +14,27 @@ from .sql import now
 
 _RATE_WINDOW_SECONDS = 60
 _LATEST_ATTEMPTS = 100
+_CLOSED = (
+    select(*attempts.c["started_at", "closed_at", "done", "seconds"], workers.c.name)
+    .join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
+    .where(attempts.c.job_id == bindparam("job"), attempts.c.closed_at.is_not(None))
+)
+_LATEST_BATCHES = (
+    _CLOSED.where(attempts.c.done > 0).order_by(attempts.c.closed_at.desc()).limit(_LATEST_ATTEMPTS)
+)
+_LATEST_SECONDS = (
+    select(attempts.c.seconds)
+    .where(attempts.c.job_id == bindparam("job"), attempts.c.closed_at > bindparam("since"))
+    .order_by(attempts.c.closed_at.desc())
+    .limit(_LATEST_ATTEMPTS)
+)
+_SUBMITTED_AT = select(jobs.c.submitted_at).filter_by(id=bindparam("job")).scalar_subquery()
+_DONE_OF_LATE = select(func.sum(attempts.c.done), now() - func.min(attempts.c.started_at)).where(
+    attempts.c.job_id == bindparam("job"),
+    attempts.c.done > 0,
+    attempts.c.closed_at > _SUBMITTED_AT,
+    attempts.c.closed_at > select(now() - _RATE_WINDOW_SECONDS).scalar_subquery(),
+)
 
 
 class Counts(NamedTuple):
@@ -57,13 +78,21 @@ def _pending(*conditions: Any) -> Select[Any]:
     return select(func.sum(some.where(*conditions).limit(bindparam("most")).subquery().c.size))
 
 
-_pending_in_whole_job = functools.cache(_pending)  # Idle children ask often.
+_pending_in_whole_job = functools.cache(_pending)
 
 
 def has(db: Connection, job_id: int, *states: State, scope: Scope = WHOLE) -> bool:
     """Whether any record is in one of the states. One statement sees one moment."""
-    found = select(records.c.id).where(records.c.job_id == job_id, records.c.state.in_(states))
-    return bool(db.scalar(select(found.where(*scope.conditions(db)).exists())))
+    query = _any_in_whole_job(states) if scope.is_whole else _any(states, *scope.conditions(db))
+    return bool(db.scalar(query, {"job": job_id}))
+
+
+def _any(states: tuple[State, ...], *conditions: Any) -> Select[Any]:
+    found = select(records.c.id).filter_by(job_id=bindparam("job"))
+    return select(found.where(records.c.state.in_(states), *conditions).exists())
+
+
+_any_in_whole_job = functools.cache(_any)
 
 
 def owes_output(db: Connection, job_id: int, scope: Scope) -> bool:
@@ -81,20 +110,13 @@ def is_computing_up_to(db: Connection, job_id: int, chunk_id: int, scope: Scope)
 
 def rate(db: Connection, job_id: int) -> float:
     """Records per second of late."""
-    clock = db.execute(select(now())).scalar_one()
-    columns = (func.sum(attempts.c.done), func.min(attempts.c.started_at))
-    submitted = select(jobs.c.submitted_at).filter_by(id=job_id).scalar_subquery()
-    query = select(*columns).where(attempts.c.job_id == job_id, attempts.c.done > 0)
-    query = query.where(attempts.c.closed_at > submitted)
-    done, since = db.execute(query.where(attempts.c.closed_at > clock - _RATE_WINDOW_SECONDS)).one()
-    return int(done) / max(clock - since, 0.001) if done else 0.0
+    done, seconds = db.execute(_DONE_OF_LATE, {"job": job_id}).one()
+    return int(done) / max(seconds, 0.001) if done else 0.0
 
 
 def latest_seconds(db: Connection, job_id: int, since: float) -> list[dict[str, float]]:
     """Where the time of the job's latest attempts went."""
-    query = select(attempts.c.seconds).filter_by(job_id=job_id).where(attempts.c.closed_at > since)
-    latest = query.order_by(attempts.c.closed_at.desc()).limit(_LATEST_ATTEMPTS)
-    return list(filter(None, db.scalars(latest)))
+    return list(filter(None, db.scalars(_LATEST_SECONDS, {"job": job_id, "since": since})))
 
 
 def results(db: Connection, job_id: int) -> Sequence[ResultRow]:
@@ -116,20 +138,12 @@ def with_result(
 
 def history(db: Connection, job_id: int) -> Sequence[ClosedAttemptRow]:
     """The closed attempts, oldest first."""
-    return ClosedAttemptRow.fetch_all(db, _closed_attempts(job_id).order_by(attempts.c.closed_at))
-
-
-def _closed_attempts(job_id: int) -> Select[Any]:
-    query = select(*attempts.c["started_at", "closed_at", "done", "seconds"], workers.c.name)
-    query = query.join(workers, workers.c.id == attempts.c.worker_id, isouter=True)
-    return query.where(attempts.c.job_id == job_id, attempts.c.closed_at.is_not(None))
+    return ClosedAttemptRow.fetch_all(db, _CLOSED.order_by(attempts.c.closed_at), job=job_id)
 
 
 def seconds_per_record(db: Connection, job_id: int) -> float | None:
     """Over the latest batches. Overlapping batches count once, and loading the model does not."""
-    query = _closed_attempts(job_id).where(attempts.c.done > 0)
-    query = query.order_by(attempts.c.closed_at.desc()).limit(_LATEST_ATTEMPTS)
-    latest = ClosedAttemptRow.fetch_all(db, query)
+    latest = ClosedAttemptRow.fetch_all(db, _LATEST_BATCHES, job=job_id)
     spans = [(a.started_at + (a.seconds or {}).get("load", 0), a.closed_at) for a in latest]
     busy, reached = 0.0, 0.0
     for start, end in sorted(spans):

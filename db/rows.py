@@ -17,20 +17,20 @@ class TypedRow:
         def _asdict(self) -> dict[str, Any]: ...
 
     @classmethod
-    def fetch_all(cls, db: Connection, query: Executable) -> Sequence[Self]:
-        return cls._execute(db, query).all()
+    def fetch_all(cls, db: Connection, query: Executable, **values: Any) -> Sequence[Self]:
+        return cls._execute(db, query, **values).all()
 
     @classmethod
-    def fetch_first(cls, db: Connection, query: Executable) -> Self | None:
-        return cls._execute(db, query).first()
+    def fetch_first(cls, db: Connection, query: Executable, **values: Any) -> Self | None:
+        return cls._execute(db, query, **values).first()
 
     @classmethod
-    def fetch_one(cls, db: Connection, query: Executable) -> Self:
-        return cls._execute(db, query).one()
+    def fetch_one(cls, db: Connection, query: Executable, **values: Any) -> Self:
+        return cls._execute(db, query, **values).one()
 
     @classmethod
-    def _execute(cls, db: Connection, query: Executable) -> Any:
-        return db.execute(query)
+    def _execute(cls, db: Connection, query: Executable, **values: Any) -> Any:
+        return db.execute(query, values)
 
 
 class JobProgressRow(TypedRow):

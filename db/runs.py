@@ -7,7 +7,7 @@ chunk's records one state. When these come to differ, the run is split.
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, exists, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, exists, insert, select, update
 
 from ..storage.formats.chunk import NewChunk, as_members, positions_of
 from . import bad_input, counters
@@ -24,6 +24,12 @@ Places = Mapping[int, Collection[int]]
 _HAS_RUNS = exists().where(records.c.chunk_id == chunks.c.id)
 _RUNS_PER_PAGE = 256
 _COPIED_ON_SPLIT = [column.key for column in records.c if not column.primary_key]
+_IN_CHUNKS = (
+    RECORD_ROWS.join(chunks, chunks.c.id == records.c.chunk_id)
+    .where(chunks.c.source_id == bindparam("source"))
+    .where(chunks.c.chunk_number.between(bindparam("first"), bindparam("last")))
+    .order_by(records.c.chunk_id)
+)
 
 
 class RunState(NamedTuple):
@@ -48,9 +54,7 @@ def get(db: Connection, run_id: int) -> RunRow:
 
 
 def in_chunks(db: Connection, source_id: int, first: int, last: int) -> Sequence[RunRow]:
-    query = RECORD_ROWS.join(chunks, chunks.c.id == records.c.chunk_id)
-    query = query.where(chunks.c.source_id == source_id, chunks.c.chunk_number.between(first, last))
-    return RunRow.fetch_all(db, query.order_by(records.c.chunk_id))
+    return RunRow.fetch_all(db, _IN_CHUNKS, source=source_id, first=first, last=last)
 
 
 def of_shard(db: Connection, job_id: int, shard_id: int) -> Sequence[RunRow]:

@@ -10,6 +10,12 @@ from .schema import numberings, roots, scans, sources
 from .sql import among, now, storable_message, upsert
 
 SCAN_ROWS = select(scans, (scans.c.lease_until < now()).label("lapsed"))
+_OF_JOB = SCAN_ROWS.filter_by(job_id=bindparam("job"))
+_SOURCES_OF_JOB = (
+    select(sources, roots.c.location)
+    .join(roots, roots.c.id == sources.c.root_id)
+    .where(sources.c.job_id == bindparam("job"))
+)
 
 
 def renew(db: Connection, token: str, lease: float, **fields: Any) -> None:
@@ -28,7 +34,7 @@ def seal(db: Connection, tokens: Collection[str]) -> None:
 
 
 def unsealed(db: Connection, job_id: int) -> Sequence[ScanRow]:
-    return ScanRow.fetch_all(db, SCAN_ROWS.filter_by(job_id=job_id))
+    return ScanRow.fetch_all(db, _OF_JOB, job=job_id)
 
 
 def root_ids(db: Connection) -> dict[str, int]:
@@ -49,8 +55,7 @@ def distrust_sources(db: Connection, job_id: int) -> None:
 
 
 def sources_of(db: Connection, job_id: int) -> Sequence[SourceRow]:
-    query = select(sources, roots.c.location).join(roots, roots.c.id == sources.c.root_id)
-    return SourceRow.fetch_all(db, query.where(sources.c.job_id == job_id))
+    return SourceRow.fetch_all(db, _SOURCES_OF_JOB, job=job_id)
 
 
 def open_root(db: Connection, location: str) -> int:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, and_, or_, select
+from sqlalchemy import Connection, and_, bindparam, or_, select
 
 from ..common import chunk_size
 from .schema import jobs, records
 from .sql import among
+
+_SELECTION = select(jobs.c.selection).filter_by(id=bindparam("job"))
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,6 @@ PREVIEW = Scope(end=2**31 - 1)
 
 def selection_of(db: Connection, job_id: int) -> Scope:
     """The scope of a job's last scan."""
-    found = db.scalar(select(jobs.c.selection).filter_by(id=job_id)) or {}
+    found = db.scalar(_SELECTION, {"job": job_id}) or {}
     values: dict[str, Any] = {n: tuple(v) if isinstance(v, list) else v for n, v in found.items()}
     return Scope(**values)

@@ -2,26 +2,30 @@
 
 from collections.abc import Collection
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from .schema import jobs, sections
 from .sql import among, upsert
 
+_CHECKED = (sections.c.job_id == bindparam("job"), sections.c.submission == bindparam("submission"))
+_VERSIONS = select(sections.c.name, sections.c.version).where(*_CHECKED)
+_VERSION, _CONTENT = (
+    select(column).where(*_CHECKED, sections.c.name == bindparam("name"))
+    for column in sections.c["version", "content"]
+)
+
 
 def versions(db: Connection, job_id: int, submission: str) -> dict[str, str]:
     """By name, of the sections that a scan has checked under this submission."""
-    query = select(sections.c.name, sections.c.version)
-    return dict(db.execute(query.filter_by(job_id=job_id, submission=submission)).all())
+    return dict(db.execute(_VERSIONS, {"job": job_id, "submission": submission}).all())
 
 
 def version_of(db: Connection, job_id: int, name: str, submission: str) -> str | None:
-    query = select(sections.c.version).filter_by(job_id=job_id, name=name, submission=submission)
-    return db.scalar(query)
+    return db.scalar(_VERSION, {"job": job_id, "name": name, "submission": submission})
 
 
 def content_of(db: Connection, job_id: int, name: str, submission: str) -> bytes | None:
-    query = select(sections.c.content).filter_by(job_id=job_id, name=name, submission=submission)
-    return db.scalar(query)
+    return db.scalar(_CONTENT, {"job": job_id, "name": name, "submission": submission})
 
 
 def put(

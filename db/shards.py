@@ -1,11 +1,12 @@
 """Tables and their shards."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import orjson
 from isal import isal_zlib
-from sqlalchemy import Connection, Select, and_, func, insert, select, update
+from sqlalchemy import Connection, Select, and_, bindparam, func, insert, select, update
 
 from .rows import ShardRow, ShardTypesRow, TableRow
 from .schema import artifacts, roots, shards, tables
@@ -32,6 +33,7 @@ def set_store(db: Connection, table_id: int, store: str) -> None:
     db.execute(update(tables).filter_by(id=table_id).values(store=store))
 
 
+@functools.cache
 def described() -> Select[Any]:
     """Shards, each with its place and what the ledger says of the file there."""
     at_path = and_(artifacts.c.root_id == tables.c.root_id, artifacts.c.path == shards.c.path)
@@ -53,8 +55,11 @@ def described() -> Select[Any]:
     )
 
 
+_BY_ID = described().where(shards.c.id == bindparam("shard"))
+
+
 def get(db: Connection, shard_id: int) -> ShardRow | None:
-    return ShardRow.fetch_first(db, described().where(shards.c.id == shard_id))
+    return ShardRow.fetch_first(db, _BY_ID, shard=shard_id)
 
 
 def of_table(db: Connection, table_id: int, after: int = 0) -> Sequence[ShardRow]:

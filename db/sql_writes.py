@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, exists, select, update
+from sqlalchemy import Connection, bindparam, delete, exists, select, update
 
 from . import writes
 from .schema import OPEN, jobs, links, records, scans, sources, sql_tables, sql_writes
@@ -59,9 +59,11 @@ def is_owed_by(job_id: Any) -> Any:
     return exists().where(sql_writes.c.job_id == job_id, _IS_OWED)
 
 
+_IS_FREE = select(is_owed_by(bindparam("job")).where(sql_writes.c.writer.is_(None)))
+
+
 def is_due(db: Connection, job_id: int, scope: Scope) -> bool:
-    is_free = is_owed_by(job_id).where(sql_writes.c.writer.is_(None))
-    return bool(db.scalar(select(is_free))) and are_shards_final(db, job_id, scope)
+    return bool(db.scalar(_IS_FREE, {"job": job_id})) and are_shards_final(db, job_id, scope)
 
 
 def are_shards_final(db: Connection, job_id: int, scope: Scope) -> bool:

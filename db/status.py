@@ -1,10 +1,11 @@
 """The queries behind `status`. Their number does not grow with the number of jobs."""
 
 import collections
+import functools
 from collections.abc import Collection, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from sqlalchemy import Connection, exists, func, select
+from sqlalchemy import Connection, Select, exists, func, select
 
 from .rows import FaultRow, JobStatusRow, ScanRow
 from .scans import SCAN_ROWS
@@ -39,6 +40,11 @@ def faults_by_job(db: Connection, job_ids: Collection[int]) -> dict[int, list[Fa
 
 def jobs_with_status(db: Connection, job_ids: Collection[int]) -> Sequence[JobStatusRow]:
     """One statement, so that a job's counters and its open work are of the same moment."""
+    return JobStatusRow.fetch_all(db, _with_status().where(among(db, jobs.c.id, job_ids)))
+
+
+@functools.cache
+def _with_status() -> Select[Any]:
     own_writes = exists().where(writes.c.job_id == jobs.c.id)
     has_open = exists().where(records.c.job_id == jobs.c.id, records.c.state.in_(OPEN))
     last_closed = select(func.max(attempts.c.closed_at)).where(attempts.c.job_id == jobs.c.id)
@@ -51,7 +57,7 @@ def jobs_with_status(db: Connection, job_ids: Collection[int]) -> Sequence[JobSt
         last_closed.scalar_subquery().label("last_batch_at"),
         now().label("clock"),
     ]
-    return JobStatusRow.fetch_all(db, select(jobs, *facts).where(among(db, jobs.c.id, job_ids)))
+    return select(jobs, *facts)
 
 
 def _by_job(rows: Iterable[_Row]) -> dict[int, list[_Row]]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from .rows import FaultRow, WorkerRow
 from .schema import faults, workers
@@ -16,6 +16,12 @@ FAULT_ROWS = (
     .order_by(faults.c.at.desc())
 )
 _WORKER_ROWS = select(workers, (now() - workers.c.seen_at).label("silent_seconds"))
+_WITH_LEASE = _WORKER_ROWS.order_by(workers.c.name).where(
+    (workers.c.lease_until > now()) | workers.c.id.in_(bindparam("ids", expanding=True))
+)
+_FAULT = FAULT_ROWS.where(
+    faults.c.job_id == bindparam("job"), faults.c.worker_id == bindparam("worker")
+)
 
 
 def check_in(db: Connection, worker_id: str, lease: float, **fields: Any) -> None:
@@ -33,8 +39,7 @@ def get(db: Connection, worker_id: str) -> WorkerRow | None:
 
 
 def with_lease(db: Connection, or_ids: Collection[str] = ()) -> Sequence[WorkerRow]:
-    query = _WORKER_ROWS.where((workers.c.lease_until > now()) | workers.c.id.in_(or_ids))
-    return WorkerRow.fetch_all(db, query.order_by(workers.c.name))
+    return WorkerRow.fetch_all(db, _WITH_LEASE, ids=list(or_ids))
 
 
 def report_fault(db: Connection, job_id: int, worker_id: str, message: str) -> None:
@@ -44,8 +49,7 @@ def report_fault(db: Connection, job_id: int, worker_id: str, message: str) -> N
 
 
 def fault_of(db: Connection, job_id: int, worker_id: str) -> FaultRow | None:
-    own = (faults.c.job_id == job_id, faults.c.worker_id == worker_id)
-    return FaultRow.fetch_first(db, FAULT_ROWS.where(*own))
+    return FaultRow.fetch_first(db, _FAULT, job=job_id, worker=worker_id)
 
 
 def is_recent(fault: FaultRow) -> bool:

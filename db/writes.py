@@ -146,7 +146,7 @@ def due(db: Connection, job_id: int, scope: Scope, limit: int) -> Sequence[int]:
     return db.scalars(query, {"job": job_id, "most": limit}).all()
 
 
-@functools.cache  # Idle children ask often, and building the query costs more than running it.
+@functools.cache
 def _due_in_whole_job() -> Any:
     return _due(None, WHOLE)
 

@@ -11,7 +11,7 @@ from ..db.chunks import ChunkReader
 from ..db.rows import JobRow, PackRow, RunRow
 from ..storage.formats.chunk import order_of
 from ..storage.formats.entries import ERASED, Entries
-from ..storage.formats.pack import ArrowParts
+from ..storage.formats.pack import ArrowParts, rows_of
 from ..storage.hashing import HashIndex, hashes_of, paired
 from ..tasks import Task
 from .reading import PartReader, Parts
@@ -204,7 +204,7 @@ class StoredResults:
             elif (whole := self._reader.read_whole(pack)) is None:
                 return None
             else:
-                arrays.append(whole.take(rows))
+                arrays.append(rows_of(whole, rows))
             order.append(places)
         return ArrowParts(arrays, np.concatenate(order)) if numbers.min() >= 0 else None
 

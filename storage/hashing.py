@@ -18,6 +18,15 @@ def paired(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return first * _ODD_MULTIPLIER + second
 
 
+def index_at(known: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """The first index of each position among the `known`, or -1. They must lie close together."""
+    low, high = positions.min(initial=1 << 62), positions.max(initial=0)
+    found = np.full(max(high - low + 1, 0), -1)
+    inside = np.flatnonzero((known >= low) & (known <= high))[::-1]
+    found[known[inside] - low] = inside
+    return found[positions - low]
+
+
 class HashIndex:
     """Numbers hashes in the order in which they are added. Of equal ones, the first counts."""
 
@@ -25,8 +34,8 @@ class HashIndex:
         self._sorted: list[tuple[np.ndarray, np.ndarray]] = []
         """Hashes with their numbers, older ones first. Each pair is under half the one before."""
         self._count = 0
-        self._firsts: np.ndarray | None = None
-        """By number, each hash that counts, and 0 for the others."""
+        self._firsts = np.zeros(1, np.uint64)
+        """By number, each hash that counts, and 0 for the others. It is extended on demand."""
         self.add(np.concatenate([np.empty(0, np.uint64), *columns]))
 
     def __len__(self) -> int:
@@ -35,9 +44,9 @@ class HashIndex:
     def add(self, hashes: np.ndarray) -> None:
         if not len(hashes):
             return
-        self._firsts = None
-        order = hashes.argsort()  # Several times faster than a stable sort.
-        hashes, numbers = hashes[order], order + self._count
+        numbers = hashes.argsort()  # Several times faster than a stable sort.
+        hashes = hashes[numbers]
+        numbers += self._count
         self._count += len(hashes)
         while self._sorted and len(self._sorted[-1][0]) <= 2 * len(hashes):
             older, their_numbers = self._sorted.pop()
@@ -63,17 +72,23 @@ class HashIndex:
         """As `find`, but faster where long stretches of them were added one after another."""
         if len(hashes) < _STRETCH * _STRETCH or len(hashes) * _STRETCH < self._count:
             return self.find(hashes)
-        if self._firsts is None:
-            self._firsts = np.zeros(self._count + 1, np.uint64)
-            for index, (known, numbers) in enumerate(self._sorted):
-                is_first = self.find(known) == numbers if index else slice(None)
-                self._firsts[numbers[is_first]] = known[is_first]
+        self._extend_firsts()
         starts = self.find(hashes[::_STRETCH])
         guesses = (starts[:, None] + np.arange(_STRETCH)).ravel()[: len(hashes)]
         guesses = guesses.clip(0, self._count)
         wrong = np.flatnonzero((self._firsts[guesses] != hashes) | (hashes == 0))
         guesses[wrong] = self.find(hashes[wrong])
         return guesses
+
+    def _extend_firsts(self) -> None:
+        if (noted := len(self._firsts) - 1) == self._count:
+            return
+        self._firsts = np.pad(self._firsts, (0, self._count - noted))
+        for index, (known, numbers) in enumerate(self._sorted):
+            if noted:
+                known, numbers = known[is_new := numbers >= noted], numbers[is_new]
+            is_first = self.find(known) == numbers if index else slice(None)
+            self._firsts[numbers[is_first]] = known[is_first]
 
     def has(self, hashes: np.ndarray) -> np.ndarray:
         return self.find(hashes) >= 0

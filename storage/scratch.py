@@ -14,6 +14,8 @@ import numpy as np
 import orjson
 import xxhash
 
+from .inputs.table import as_list
+
 _ROWS_PER_INSERT = 1024
 
 
@@ -69,8 +71,8 @@ class ColumnSpool:
         self._offsets: dict[str, list[list[int]]] = collections.defaultdict(list)
         self._loaded: dict[int, tuple[int, list[Any]]] = {}
 
-    def add(self, table: str, columns: Sequence[list[Any]]) -> str:
-        """Gives the digest of the cells."""
+    def add(self, table: str, columns: Sequence[Any]) -> str:
+        """A column is a list or an Arrow array. Gives the digest of the cells."""
         offsets, hasher = [], xxhash.xxh3_64()
         for column in columns:
             pickler = pickle.Pickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
@@ -102,7 +104,7 @@ class ColumnSpool:
     def _load(self, column: int, offset: int) -> list[Any]:
         if self._loaded.get(column, (None,))[0] != offset:
             self._file.seek(offset)
-            self._loaded[column] = offset, pickle.load(self._file)
+            self._loaded[column] = offset, as_list(pickle.load(self._file))
         return self._loaded[column][1]
 
 

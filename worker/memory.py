@@ -1,5 +1,6 @@
 """Memory: how much a container or a batch system leaves, and how a child takes or lacks it."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ _SCARCE_SHARE = 0.02
 _MALLOC = {"mmap_threshold": 16 << 20, "trim_threshold": 128 << 20, "hugetlb": 1}
 # Each attempt has a new thread, and an arena for each would keep that much for itself.
 _MALLOC["arena_max"] = 1
+_MALLOPT = {"trim_threshold": -1, "mmap_threshold": -3, "arena_max": -8}
 
 
 def allocator_settings() -> dict[str, str]:
@@ -24,6 +26,14 @@ def allocator_settings() -> dict[str, str]:
         # Arrow's own allocator would keep a second store of freed memory.
         "ARROW_DEFAULT_MEMORY_POOL": os.environ.get("ARROW_DEFAULT_MEMORY_POOL", "system"),
     }
+
+
+def tune_own_allocator() -> None:
+    """Give a command, which scans, a child's settings as far as a running process can take them."""
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if "GLIBC_TUNABLES" not in os.environ and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        for name, parameter in _MALLOPT.items():
+            libc.mallopt(parameter, _MALLOC[name])
 
 
 def is_too_much(sizes: Sequence[int]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from ...storage.digests import digest_value
 from ...storage.inputs.columns import ABSENT, Column, Unread, cell_in
 from ...storage.inputs.embedded import unpack_files
-from ...storage.inputs.table import Table
+from ...storage.inputs.table import Table, as_list
 from ...storage.scratch import ColumnSpool
 from ...tasks import Source
 from .origins import Origins, table_of
@@ -22,7 +22,7 @@ from .step_table import WHOLE_ROW, as_given
 _DECLARE_COLUMNS = ("parquet", "arrow", "tar", "files")
 _ROWS_PER_GROUP = 256
 Group = tuple[Sequence[Sequence[Any]], int]
-"""Some rows by column, and roughly their size in bytes."""
+"""Some rows by column, in Python or in Arrow, and roughly their size in bytes."""
 
 
 def id_column_of(columns: Sequence[Column]) -> Column:
@@ -55,10 +55,10 @@ class InputCells:
     def _add(self, section: Section, groups: Iterable[Group]) -> None:
         digests, first, total = [repr(self._columns)], 0, 0
         for columns, size in _merged(groups):
-            ids = columns[0]
-            if None in ids or "" in ids:
+            if _has_blanks(ids := columns[0]):
                 keys = self._origins.field(section, "key")[first : first + len(ids)]
-                ids[:] = [k if id_ in (None, "") else id_ for id_, k in zip(ids, keys, strict=True)]
+                pairs = zip(as_list(ids), keys, strict=True)
+                columns[0] = [key if id_ in (None, "") else id_ for id_, key in pairs]
             digests.append(self._spool.add(section.name, columns))
             first, total = first + len(ids), total + size
         self.digests[section.name] = digest_value(digests)
@@ -85,7 +85,7 @@ class ColumnReader:
         for part in table.parts:
             for group in part.row_groups(lead + self._columns):
                 if isinstance(group, Unread):
-                    yield group.read().values[len(lead) :], group.size
+                    yield (group.arrays or group.read().values)[len(lead) :], group.size
                 else:
                     yield _sized(group.values[len(lead) :])
 
@@ -137,18 +137,40 @@ class _Groups:
             yield columns, size
 
 
-def _merged(groups: Iterable[Group]) -> Iterator[tuple[list[list[Any]], int]]:
-    merged: list[list[Any]] = []
+def _merged(groups: Iterable[Group]) -> Iterator[tuple[list[Any], int]]:
+    some: list[Sequence[Any]] = []
     total = 0
     for columns, size in groups:
-        merged = merged or [[] for _ in columns]
-        for cells, more in zip(merged, columns, strict=True):
-            cells.extend(more)
+        some.append(columns)
         if (total := total + size) > MOST_BYTES:
-            yield merged, total
-            merged, total = [], 0
-    if merged:
-        yield merged, total
+            yield list(map(_joined, zip(*some, strict=True))), total
+            some, total = [], 0
+    if some:
+        yield list(map(_joined, zip(*some, strict=True))), total
+
+
+def _joined(pieces: Sequence[Any]) -> Any:
+    """A column stays in Arrow if it can, since after an edit few of its cells are needed."""
+    if len(types := {getattr(piece, "type", None) for piece in pieces}) > 1 or None in types:
+        return [
+            cell
+            for piece in pieces
+            for cell in (as_list(piece) if hasattr(piece, "type") else piece)
+        ]
+    import pyarrow
+
+    return pyarrow.concat_arrays(pieces)
+
+
+def _has_blanks(ids: Any) -> bool:
+    if isinstance(ids, list):
+        return None in ids or "" in ids
+    import pyarrow.compute
+
+    is_text = "string" in str(ids.type)
+    return bool(ids.null_count) or (
+        is_text and not pyarrow.compute.min(pyarrow.compute.binary_length(ids)).as_py()
+    )
 
 
 def _sized(columns: Sequence[Sequence[Any]]) -> Group:

@@ -16,7 +16,7 @@ from ...db.records import WriteConflict
 from ...db.rows import RecordOrRun, SourceRow
 from ...db.schema import State
 from ...storage.formats.chunk import positions_in
-from ...storage.hashing import HashIndex, hashes_of, paired
+from ...storage.hashing import HashIndex, hashes_of, index_at, paired
 from ..paging import pages, with_members
 from ..scan.entries import without_contents, without_row_number
 from .rows import as_objects
@@ -58,6 +58,8 @@ class Records:
 
     @classmethod
     def joined(cls, some: Sequence["Records"]) -> "Records":
+        if len(some) == 1:
+            return some[0]
         rows, numbers = [], {name: [np.empty(0, np.uint64)] for name in cls._NUMBERS}
         numbers |= {"positions": [np.empty(0, int)], "owners": [np.empty(0, int)]}
         for each in some:
@@ -76,15 +78,20 @@ class Records:
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         """The index of the record at each position, or -1."""
-        return HashIndex([self.positions.astype(np.uint64)]).find(positions.astype(np.uint64))
+        return index_at(self.positions, positions)
 
     def find(self, identities: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """The index of each row's record, or -1. One at the row's position is preferred."""
+        own, here = identities_of(self.keys, self.contents), self.at(positions)
+        found = np.where(
+            (np.append(own, np.uint64(0))[here] == identities) & (identities != 0), here, -1
+        )
+        if not identities[found < 0].any():
+            return found
         theirs, wanted = self.positions.astype(np.uint64), positions.astype(np.uint64)
-        own, bare = (identities_of(keys, self.contents) for keys in (self.keys, self.bare_keys))
+        bare = identities_of(self.bare_keys, self.contents)
         # A scan gives a record with bad input another digest, and perhaps another key.
         is_bad = self.of_rows(lambda row: bad_input.is_marked(row.digest), bool)
-        found = np.full(len(identities), -1)
         for known, sought in [
             (paired(own, theirs), paired(identities, wanted)),
             (paired(bare, theirs), paired(identities, wanted)),

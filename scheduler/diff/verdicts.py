@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...storage.hashing import HashIndex, paired
+from ...storage.hashing import HashIndex, index_at, paired
 
 
 class Listing(NamedTuple):
@@ -53,7 +53,7 @@ def compare(
     is_output_intact: bool,
 ) -> np.ndarray:
     """A `Verdict` for each row. `look_up` gives each one's `Standing`, and is costly."""
-    places = HashIndex([stored.positions.astype(np.uint64)]).find(rows.positions.astype(np.uint64))
+    places = index_at(stored.positions, rows.positions)
     is_taken = places >= 0
     is_same = is_taken & (np.append(stored.labels, np.uint64(0))[places] == paired(*rows[1:]))
     is_unchanged = is_same & np.append(stored.is_done, False)[places]

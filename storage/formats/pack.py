@@ -47,12 +47,19 @@ def read_parts(file: IO[bytes], entries: Entries, rows: np.ndarray) -> list[byte
         number = int(batches[own[0]])
         column = reader.get_batch(number)["part"]
         column.validate(full=True)  # Offsets in a damaged file could point anywhere.
-        places = rows[own] - starts[number]
-        first, count = int(places[0]), len(places)
-        is_stretch = np.array_equal(places, np.arange(first, first + count))
-        wanted = column.slice(first, count) if is_stretch else column.take(places)
-        parts += wanted.to_numpy(zero_copy_only=False).tolist()
+        parts += rows_of(column, rows[own] - starts[number]).to_pylist()
     return parts
+
+
+def rows_of(array: Any, rows: np.ndarray) -> Any:
+    """Mostly the rows are neighbours, and nothing is copied."""
+    import pyarrow
+
+    if np.array_equal(rows, np.arange(rows[0], rows[0] + len(rows))):
+        return array.slice(int(rows[0]), len(rows))
+    # Any other way to an Arrow array would import pandas, where that is installed.
+    indexes = [None, pyarrow.py_buffer(rows.astype(np.int64))]
+    return array.take(pyarrow.Array.from_buffers(pyarrow.int64(), len(rows), indexes))
 
 
 def all_parts(content: bytes) -> Any:
@@ -71,7 +78,7 @@ class ArrowParts(Sequence[bytes]):
 
         array = pyarrow.concat_arrays(arrays)  # It has no offset.
         is_in_order = (np.diff(order) > 0).all()
-        self._array = array if is_in_order else array.take(order.argsort())
+        self._array = array if is_in_order else rows_of(array, order.argsort())
 
     def __len__(self) -> int:
         return len(self._array)
@@ -90,7 +97,7 @@ class ArrowParts(Sequence[bytes]):
 
     @functools.cached_property
     def _list(self) -> list[bytes]:
-        return self._array.to_numpy(zero_copy_only=False).tolist()
+        return self._array.to_pylist()
 
     def first(self) -> bytes:
         return self._array[0].as_py()

@@ -63,6 +63,12 @@ def read_arrow(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
 
 
 def arrow_groups(path: Path, columns: Sequence[Column]) -> Iterator[RowGroup | Unread[RowGroup]]:
+    import pyarrow
+
+    header = schema_of(path).names
+    places = [find_nested(column, header, path) for column in columns]
+    names = [None if index is None else header[index] for index, _ in places]
+    has_parts = any(steps for _, steps in places)
     for _, batch, by_column in _read_columns(path, columns):
 
         def read(count: int = len(batch), by_column: Any = by_column) -> RowGroup:
@@ -72,7 +78,8 @@ def arrow_groups(path: Path, columns: Sequence[Column]) -> Iterator[RowGroup | U
         if all(_FLAT.fullmatch(str(kind)) for kind in batch.schema.types):
             content = digest_bytes(memoryview(batch.serialize()))
             digest = digest_value([batch.schema.names, list(map(str, batch.schema.types)), content])
-            yield Unread(len(batch), batch.nbytes, digest, read)
+            arrays = [pyarrow.nulls(len(batch)) if n is None else batch[n] for n in names]
+            yield Unread(len(batch), batch.nbytes, digest, read, () if has_parts else arrays)
         else:
             yield read()
 

@@ -65,6 +65,8 @@ class Unread(NamedTuple, Generic[Content]):
     """In bytes."""
     digest: str
     read: Callable[[], Content]
+    arrays: Sequence[Any] = ()
+    """The wanted columns in Arrow, if `to_pylist` gives the cells of each."""
 
 
 class Block(NamedTuple):

@@ -8,6 +8,7 @@ from ...storage.inputs.columns import RowGroup
 from ..contract.records import PlainRecords
 
 _AS_THEY_ARE = {str, bool, type(None)}
+_NUMBERS = {int, float}
 _LONGEST_KEY = 250
 
 
@@ -28,8 +29,9 @@ def plain_records(rows: RowGroup, first_number: int, *, has_ids: bool) -> PlainR
 
 
 def _is_plain(column: Sequence[Any]) -> bool:
-    kinds = set(map(type, column)) - _AS_THEY_ARE
-    if not kinds <= {int, float}:
+    if (kinds := set(map(type, column))) <= _AS_THEY_ARE:
+        return True
+    if not kinds - _AS_THEY_ARE <= _NUMBERS:
         return False
-    numbers = [cell for cell in column if type(cell) in kinds] if kinds else ()
-    return all(abs(number) < 1 << 63 and not math.isnan(number) for number in numbers)
+    numbers = column if kinds <= _NUMBERS else [cell for cell in column if type(cell) in _NUMBERS]
+    return max(map(abs, numbers)) < 1 << 63 and not any(map(math.isnan, numbers))

@@ -34,9 +34,9 @@ def queries(monkeypatch):
     """For each row type, the columns of each query that has given such rows."""
     found = {}
 
-    def noting(kind, db, query):
+    def noting(kind, db, query, **values):
         found.setdefault(kind, []).append(dict(query.exported_columns.items()))
-        return db.execute(query)
+        return db.execute(query, values)
 
     monkeypatch.setattr(TypedRow, "_execute", classmethod(noting))
     return found
