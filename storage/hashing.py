@@ -60,8 +60,10 @@ class HashIndex:
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """The number of each hash, or -1."""
-        found, order = np.full(len(hashes), -1), hashes.argsort()
-        wanted = hashes[order]  # A search in order stays in the processor's cache.
+        found = np.full(len(hashes), -1)
+        # A search in order stays in the processor's cache, as any does in a small index.
+        order = hashes.argsort() if self._count > _STRETCH else np.arange(len(hashes))
+        wanted = hashes[order]
         for known, numbers in reversed(self._sorted):
             places = known.searchsorted(wanted).clip(max=len(known) - 1)
             is_there = known[places] == wanted

@@ -103,16 +103,22 @@ class Handover:
         self, wanted: HashIndex, staying_keys: Callable[[], HashIndex]
     ) -> dict[int, collections.deque[int]]:
         """By content, the hashes of key and content of the results that no row holds."""
-        own = (self._results.entries(self._results.find(labels)) for labels in self._met_labels)
-        self._held += (entries.hashes("content") for entries in own)
-        held, met, staying = HashIndex(self._held), HashIndex(self._met_keys), staying_keys()
-        found: dict[int, int] = {}
-        for entries, *_ in self._results.sources:
-            keys, contents = entries.fields["key"], entries.fields["content"]
-            under_key = entries.hashes("content")
-            is_free = entries.is_live & wanted.has(contents) & ~held.has(under_key)
-            is_free &= met.has(keys) | ~staying.has(keys)
-            found.update(zip(under_key[is_free].tolist(), contents[is_free].tolist(), strict=True))
+
+        def of_wanted(entries: Entries) -> Entries:
+            return entries.only(wanted.has(entries.fields["content"]) & entries.is_live)
+
+        results = self._results
+        own = (of_wanted(results.entries(results.find(labels))) for labels in self._met_labels)
+        held = HashIndex([*self._held, *(entries.hashes("content") for entries in own)])
+        equal = Entries.joined([of_wanted(source.entries) for source in results.sources])
+        equal = equal.only(~held.has(equal.hashes("content")))
+        keys = equal.fields["key"]
+        sought = HashIndex([keys])
+        is_met = HashIndex(some[sought.has(some)] for some in self._met_keys).has(keys)
+        unheld = equal.only(is_met | ~staying_keys().has(keys))
+        found = dict(
+            zip(unheld.hashes("content").tolist(), unheld.fields["content"].tolist(), strict=True)
+        )
         free = collections.defaultdict(collections.deque)
         for under_key, content in found.items():
             free[content].append(under_key)
