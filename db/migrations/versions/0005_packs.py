@@ -30,6 +30,7 @@ def upgrade() -> None:
         sa.Column("recipe", sa.Text(), nullable=False),
         sa.Column("options", sa.JSON(none_as_null=True)),
         sa.Column("file", sa.Text()),
+        sa.Column("file_digest", sa.Text()),
         sa.Column("checksum", sa.Text()),
         *map(_counter, ["length", "live", "size", "revision", "first_row"]),
         sa.Column("layout", sa.Text()),

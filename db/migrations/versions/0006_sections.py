@@ -18,7 +18,6 @@ _COLUMNS = [
 def upgrade() -> None:
     _rename()
     _add_sections()
-    op.add_column("packs", sa.Column("file_digest", sa.Text()))
 
 
 def _rename() -> None:
