@@ -225,14 +225,14 @@ def from_json(value: Any, files: Sequence[Any] = ()) -> Any:
 
 def for_digest(text: bytes) -> bytes:
     """A map counts as the list of its pairs, as in the digests that ledgers already hold."""
+    return orjson.dumps(_untagged(orjson.loads(text))) if text.find(b'{"$":["map",') >= 0 else text
 
-    def untagged(value: Any) -> Any:
-        if type(value) is list:
-            return list(map(untagged, value))
-        if type(value) is not dict:
-            return value
-        if _TAG in value and value[_TAG][:1] == ["map"]:
-            return untagged(value[_TAG][1])
-        return {key: untagged(item) for key, item in value.items()}
 
-    return orjson.dumps(untagged(orjson.loads(text))) if b'{"$":["map",' in text else text
+def _untagged(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_untagged, value))
+    if type(value) is not dict:
+        return value
+    if _TAG in value and value[_TAG][:1] == ["map"]:
+        return _untagged(value[_TAG][1])
+    return {key: _untagged(item) for key, item in value.items()}

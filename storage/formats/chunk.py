@@ -1,6 +1,7 @@
 """The content of records that go into a table or shards, packed by the thousand."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -69,8 +70,9 @@ class Chunk:
 
     @functools.cached_property
     def _listed(self) -> dict[int, Listed]:
-        listed = map(Listed._make, zip(*self._columns.values(), strict=True))
-        return {member.position: member for member in listed}
+        rows = zip(*self._columns.values(), strict=True)
+        listed = map(tuple.__new__, itertools.repeat(Listed), rows)  # Quicker than `_make`.
+        return dict(zip(self._columns["position"], listed, strict=True))
 
     @functools.cached_property
     def data(self) -> dict[int, str]:

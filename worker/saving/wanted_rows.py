@@ -167,22 +167,21 @@ class ShardRows(WantedRows):
         super().__init__(job, write, token, failed)
         # If two records have one id, the one listed later wins.
         listed = sorted((r for r in self._runs if r.state != State.GONE), key=lambda r: r.chunk_id)
-        own = {member.key: (member, run) for run in listed for member in job.chunks.members(run)}
+        own = {key: record for run in listed for key, record in self._records_in(run)}
         leaving = job.ledger.read(runs.leaving, write.id)
         self.left_runs = [run.id for run in leaving]
         self.dropped = self._keys_in(leaving)
         """The old rows that are meant to go, unless the job has their records as done."""
         old = published.rows if self._may_stay(published) else {}
-        rows = []
+        rows, done = [], State.DONE
         for key in job.ledger.read(shards.keys_of, write.id):
-            member, run = own.get(key, (None, None))
-            if member and run:
-                state = State.FAILED if (run.chunk_id, member.position) in failed else None
-                if (state := state or self._state_of(run)) == State.DONE:
-                    rows.append((key, member.digest, run.chunk_id, member.position))
+            if key in own:
+                state, digest, place = own[key]
+                if state == done:
+                    rows.append((key, digest, *place))
                     continue
                 self.dropped.discard(key)
-                if state == State.FAILED and not (key in old and old[key].digest == member.digest):
+                if state == State.FAILED and not (key in old and old[key].digest == digest):
                     self.dropped.add(key)
             if key in old and key not in self.dropped:
                 rows.append((key, old[key].digest, 0, 0))
@@ -192,6 +191,13 @@ class ShardRows(WantedRows):
             labels = labels_of(self.keys, self.digests)
             columns = (labels, np.array(chunks), np.array(positions), np.full(len(rows), False))
             self.chunks = [Wanted(lambda: self.keys, *columns)]
+
+    def _records_in(self, run: RunRow) -> Iterator[tuple[str, tuple[str, str, Place]]]:
+        """Each one's key, with its state, digest and place."""
+        state, chunk_id, failed = self._state_of(run), run.chunk_id, self._failed
+        for position, key, digest, *_ in self._job.chunks.members(run):
+            place = (chunk_id, position)
+            yield key, (State.FAILED if place in failed else state, digest, place)
 
     def _keys_in(self, leaving: Sequence[RunRow]) -> set[str]:
         if not leaving:
