@@ -30,7 +30,8 @@ from services import S3, Postgres, Redis  # noqa: E402
 # The share of the faults that each way, place and workload gets. The slow ones get fewer.
 WAYS = {"runs": 0.98, "workers": 0.02}
 PLACES = {"sqlite": 0.6, "postgres": 0.32, "bucket": 0.08}
-SHARES = {"files": 0.25, "shards": 0.25, "tables": 0.25, "chains": 0.1, "sql": 0.15}
+SHARES = {"files": 0.2, "shards": 0.2, "tables": 0.2, "chains": 0.1, "sql": 0.15}
+SHARES |= {soak_runs.NUMBERED + name: 0.05 for name in ("files", "shards", "tables")}
 KINDS = {"runs": soak_runs.WEIGHTS, "workers": soak_workers.WEIGHTS}
 
 
@@ -83,6 +84,7 @@ def main():
         (way, workload, place): WAYS[way] * SHARES[workload] * PLACES[place]
         for way, workload, place in parts
         if (workload, place) != ("sql", "bucket")
+        and (way == "runs" or not workload.startswith(soak_runs.NUMBERED))
         and (not options.kinds or KINDS[way].keys() & options.kinds)
     }
     with (
@@ -90,7 +92,7 @@ def main():
         ProcessPoolExecutor(options.at_once, max_tasks_per_child=1) as pool,
     ):
         soaks = {}
-        for part, share in shares.items():
+        for part, share in sorted(shares.items(), key=lambda each: -each[1]):  # Long ones first.
             (folder := Path(options.keep or work, "-".join(part))).mkdir(parents=True)
             faults = math.ceil(options.faults * share / sum(shares.values()))
             future = pool.submit(soak, folder, *part, faults, options.seed, options.kinds)

@@ -21,6 +21,8 @@ from soak_workloads import Workload, database_at
 from batchmill import api
 from batchmill.common.failpoints import Failpoint
 
+NUMBERED = "numbered_"
+"""Before a workload's name: its rows have no ids, so most edits renumber them."""
 RECORDS = 12
 BATCH_SIZE = 3  # Below a shard's size, so that there are small packs to merge.
 FAULTS_BETWEEN_RESTS = 12
@@ -30,6 +32,7 @@ WEIGHTS = {
     "kill_at_random": 16,
     "kill_one_of_two": 2,
     "kill_in_merge": 2,
+    "kill_in_sql_write": 8,
     "two_at_once": 1,
     "edit_code": 2,
     "restore": 1,
@@ -82,6 +85,7 @@ class RunSoak:
     """Each key of `WEIGHTS` names a method, which gives False if its fault did not land."""
 
     def __init__(self, name, output, mill, seed):
+        self.has_ids, name = not name.startswith(NUMBERED), name.removeprefix(NUMBERED)
         self.name, self.mill, self.chance = name, mill, random.Random(seed)
         self.root = database_at(output) if name == "sql" else output
         self.output, self.script = self.root + LAST[name][1], mill.folder / "steps.py"
@@ -103,7 +107,8 @@ class RunSoak:
         self.kills, self.rests, self.usual_seconds = collections.Counter(), 0, 0.3
 
     def run(self, faults, kinds):
-        kinds = [kind for kind in kinds if (kind, self.name) != ("kill_in_merge", "files")]
+        applies = {"kill_in_merge": self.name != "files", "kill_in_sql_write": self.name == "sql"}
+        kinds = [kind for kind in kinds if applies.get(kind, True)]
         self._warm_up()
         self._edit(RECORDS)
         landed, latest = collections.Counter(), collections.deque(maxlen=12)
@@ -144,8 +149,8 @@ class RunSoak:
         script.with_name("calls.log").touch()
 
     def _write_rows(self, folder, texts):
-        rows = (json.dumps({"id": key, "text": text}) + "\n" for key, text in texts.items())
-        (folder / "rows.jsonl").write_text("".join(rows))
+        rows = ({"id": k, "text": t} if self.has_ids else {"text": t} for k, t in texts.items())
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def _edit(self, count=3):
         """Rows change, leave, come back, or go back to an earlier text."""
@@ -157,19 +162,30 @@ class RunSoak:
                 self.texts[key] = self.chance.choice(self.forms).format(next(self.numbers))
                 self.earlier[key].append(self.texts[key])
         self._write_rows(self.mill.folder, self.texts)
-        self.unchanged &= {*self._plain_loop().values()}
+        self._note_change()
 
     def _set_mark(self, mark):
         self.mark = mark
         self._write_script(self.script, self.root)
+        self._note_change()
+
+    def _note_change(self):
         self.unchanged &= {*self._plain_loop().values()}
+        if not self.has_ids:  # A row that comes back under another number may be computed again.
+            self._keep_only_unchanged()
+
+    def _keep_only_unchanged(self):
+        self.drawn = {call: n for call, n in self.drawn.items() if call in self.unchanged}
+        self.made &= self.unchanged
 
     def _plain_loop(self):
+        numbered = {str(n): text for n, text in enumerate(self.texts.values(), 1)}
+        texts = self.texts if self.has_ids else numbered
         if self.name != "chains":
-            return {key: text.upper() + self.mark for key, text in self.texts.items()}
+            return {key: text.upper() + self.mark for key, text in texts.items()}
         return {
             f"{key}#{number}": piece.upper() + self.mark
-            for key, text in self.texts.items()
+            for key, text in texts.items()
             if "drop" not in text
             for number, piece in enumerate(text.split("|"))
         }
@@ -239,7 +255,7 @@ class RunSoak:
         self._check_calls()
         self.rests += 1
         rows, wanted = [*itertools.chain(*self.reader.read().values())], self._plain_loop()
-        found = sorted((row["id"], row["loud"]) for row in rows)
+        found = sorted((str(row.get("id", n)), row["loud"]) for n, row in enumerate(rows, 1))
         assert found == sorted(wanted.items()), {*found} ^ {*wanted.items()}
         for row in rows:
             assert self.drawn.setdefault(row["loud"], row["n"]) == row["n"], f"{row} has changed"
@@ -266,6 +282,9 @@ class RunSoak:
 
     def kill_in_merge(self):
         return self._kill_at(_MERGING)
+
+    def kill_in_sql_write(self):
+        return self._kill_at([Failpoint.BEFORE_SQL_LOCK, Failpoint.BEFORE_SQL_COMMIT])
 
     def kill_at_random(self):
         self._edit()
@@ -322,8 +341,7 @@ class RunSoak:
         output = self.chance.choice(outputs)
         points = _MERGING * self.chance.randrange(2)
         self._finish(self._fork(lambda: api.clean(output, ledger=self.mill.ledger), points))
-        self.drawn = {call: n for call, n in self.drawn.items() if call in self.unchanged}
-        self.made &= self.unchanged
+        self._keep_only_unchanged()
         return True
 
     def delete_outputs(self):

@@ -24,11 +24,10 @@ class Extent(NamedTuple):
 
 def of_job(db: Connection, job_id: int) -> list[Extent]:
     """One for each chunk number of each source. This walks all of the job's rows."""
+    rows: Any = db.execute(_sums(), {"job": job_id})
     return [
         Extent(source_id, chunk_number, first_id, last_id, tuple(map(int, sums)))
-        for source_id, chunk_number, first_id, last_id, *sums in db.execute(
-            _sums(), {"job": job_id}
-        )
+        for source_id, chunk_number, first_id, last_id, *sums in rows
     ]
 
 

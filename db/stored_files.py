@@ -1,8 +1,9 @@
 """The per-record files that have left an output, and now lie in its store."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, func, select
+from sqlalchemy import Connection, delete, select
 
 from ..storage.digests import digest_value
 from .rows import ArtifactRow, StoredFileRow
@@ -10,14 +11,27 @@ from .schema import stored_files
 from .sql import among, upsert
 
 
-def name_for(artifact: ArtifactRow) -> str:
+class Described(NamedTuple):
+    """What the store keeps of an artifact's row."""
+
+    root_id: int
+    path: str
+    key: str
+    digest: str
+    recipe: str
+    size: int
+    checksum: str
+    result: str | None
+
+
+def name_for(artifact: ArtifactRow | Described) -> str:
     """Its path in the store."""
     name = digest_value([artifact.root_id, artifact.path, artifact.digest, artifact.recipe])
     return f"files/{name[:2]}/{name}"
 
 
-def add(db: Connection, some: Sequence[ArtifactRow]) -> None:
-    names = [column.name for column in stored_files.c if column.name != "name"]
+def add(db: Connection, some: Sequence[ArtifactRow | Described]) -> None:
+    names = Described._fields
     rows = [{"name": name_for(a)} | {name: getattr(a, name) for name in names} for a in some]
     if rows:
         remove(db, [row["name"] for row in rows])
@@ -37,13 +51,6 @@ def page(db: Connection, root_id: int, after: str, limit: int) -> Sequence[Store
 def listed(db: Connection, root_id: int, names: Collection[str]) -> set[str]:
     query = select(stored_files.c.name).filter_by(root_id=root_id)
     return set(db.scalars(query.where(among(db, stored_files.c.name, names))))
-
-
-def totals(db: Connection, root_id: int) -> tuple[int, int]:
-    """How many files there are, and their bytes."""
-    query = select(func.count(), func.sum(stored_files.c.size)).filter_by(root_id=root_id)
-    count, size = db.execute(query).one()
-    return count, int(size or 0)
 
 
 def remove(db: Connection, names: Collection[str]) -> None:

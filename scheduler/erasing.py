@@ -10,7 +10,7 @@ from ..common.errors import InputError
 from ..db import Ledger, jobs, packs, records, runs, scans, shards, stored_files
 from ..db.chunks import ChunkReader
 from ..db.rows import JobRow, PackRow, StoredFileRow, TableRow
-from ..db.schema import LISTED, OPEN, State
+from ..db.schema import LISTED, OPEN, Mode, State
 from ..results import upkeep
 from ..results.content import content_hashes
 from ..results.files import delete_from_store, delete_unlisted
@@ -49,10 +49,32 @@ def clean(ledger: Ledger, output: Path, *, dry_run: bool) -> Cleaning:
         raise InputError(f"Job {busy.id} is writing there. Wait for it: batchmill wait {busy.id}")
     totals = [_clean_table(ledger, table, dry_run=dry_run) for table in known.tables]
     if known.has_files:
-        totals.append(Cleaning(*ledger.read(stored_files.totals, known.root_id), 0))
-        if not dry_run:
-            _erase_files(ledger, known.root_id, lambda some: some)
+        totals.append(_clean_files(ledger, known.root_id, users[:1], dry_run=dry_run))
     return _sum_of(totals)
+
+
+def _clean_files(
+    ledger: Ledger, root_id: int, latest: Sequence[JobRow], *, dry_run: bool
+) -> Cleaning:
+    found = []
+
+    def unawaited(some: Sequence[StoredFileRow]) -> list[StoredFileRow]:
+        awaited = {
+            (row.key, row.digest, job.recipe)
+            for job in latest
+            for row in ledger.read(records.by_key, job.id, {file.key for file in some}).values()
+            if row.state in OPEN and row.mode == Mode.MOVE
+        }
+        going = [file for file in some if (file.key, file.digest, file.recipe) not in awaited]
+        found.append(Cleaning(len(going), sum(f.size for f in going), len(some) - len(going)))
+        return going
+
+    if dry_run:
+        for some in _stored_in(ledger, root_id):
+            unawaited(some)
+    else:
+        _erase_files(ledger, root_id, unawaited)
+    return _sum_of(found)
 
 
 def _clean_table(ledger: Ledger, table: TableRow, *, dry_run: bool) -> Cleaning:
@@ -190,8 +212,13 @@ def _erase_files(
     root_id: int,
     choose: Callable[[Sequence[StoredFileRow]], Sequence[StoredFileRow]],
 ) -> None:
+    for some in _stored_in(ledger, root_id):
+        delete_from_store(ledger, root_id, [file.name for file in choose(some)])
+    delete_unlisted(ledger, root_id)
+
+
+def _stored_in(ledger: Ledger, root_id: int) -> Iterator[Sequence[StoredFileRow]]:
     after = ""
     while some := ledger.read(stored_files.page, root_id, after, _FILES_AT_ONCE):
-        delete_from_store(ledger, root_id, [file.name for file in choose(some)])
+        yield some
         after = some[-1].name
-    delete_unlisted(ledger, root_id)

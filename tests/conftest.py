@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import compiled_sql
 import hypothesis
 import pytest
 from databases import Database
@@ -19,6 +20,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 # Or examples would draw on the constants of whichever modules earlier tests have imported.
 providers._get_local_constants = providers.Constants
+compiled_sql.share()
 
 for name in list(os.environ):
     if name.startswith(("BATCHMILL_", "CELERY_", "AWS_", "OMP_", "PYTHONDONTWRITEBYTECODE")):

@@ -165,12 +165,11 @@ def _joined(pieces: Sequence[Any]) -> Any:
 def _has_blanks(ids: Any) -> bool:
     if isinstance(ids, list):
         return None in ids or "" in ids
-    import pyarrow.compute
+    from pyarrow.compute import call_function
 
-    is_text = "string" in str(ids.type)
-    return bool(ids.null_count) or (
-        is_text and not pyarrow.compute.min(pyarrow.compute.binary_length(ids)).as_py()
-    )
+    if ids.null_count or "string" not in str(ids.type):
+        return ids.null_count > 0
+    return not call_function("binary_length", [ids]).to_numpy().all()
 
 
 def _sized(columns: Sequence[Sequence[Any]]) -> Group:

@@ -32,6 +32,7 @@ from .numbering import prefixes_in
 from .origins import Origins
 from .other_jobs import SameInput
 from .ownership import KeyResolution, Ownership
+from .renumbering import Renumbering
 from .row_diff import RowDiff, RowWindow
 from .table_view import TableView, refuse_files_among_shards
 
@@ -80,6 +81,7 @@ class Diff(ABC):
         self.known = {row.name: row for row in ledger.read(scans.sources_of, job_id)}
         self.same_input = SameInput(spec, self.sources)
         self.origins = Origins(ledger, spec, job_id)
+        self.renumbering = Renumbering(ledger, spec, job_id)
         root_ids, self.roots = ledger.read(scans.root_ids), {}
         for name, source in self.sources.items():
             folder = source.output or spec.task.output_folder()
@@ -365,7 +367,7 @@ class Diff(ABC):
     def _find_origins(self, findings: Sequence[Finding], reading: Reading) -> None:
         root, source = reading.root, reading.source
         if source.numbered and reading.name in self.known:
-            self.origins.find_renumbered(findings, root, source, reading.id, reading.prefix or "")
+            self.renumbering.find(findings, root, source, reading.id, reading.prefix or "")
         self.origins.find(findings, root)
 
     def _catch_up(self, reading: Reading) -> bool:

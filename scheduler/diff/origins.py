@@ -1,27 +1,18 @@
 """Where a record's files can be had without computing them."""
 
 import collections
-import contextlib
 import functools
 from collections.abc import Sequence
 
-from ...common.errors import WorkerFault
 from ...db import Ledger, artifacts, records, scans, stored_files
-from ...db.rows import RecordRow
 from ...db.schema import State
 from ...results.files import Copy, Origin
 from ...results.outputs import output_at
-from ...storage.digests import digest_bytes
-from ...storage.paths import STAGING_FOLDER
 from ...storage.scratch import Scratch
-from ...tasks import Record, Source
 from ..job_spec import JobSpec
-from ..paging import pages
-from ..scan.entries import entry_of, without_contents
 from .findings import Finding, Reason, output_paths
 from .freshness import Root
-
-_COPY_SUFFIX = ".moved"
+from .renumbering import content_of
 
 
 class Origins:
@@ -29,8 +20,6 @@ class Origins:
         self._ledger, self._spec, self._job_id = ledger, spec, job_id
         self._lender = spec.settings.reuse and ledger.read(output_at, spec.settings.reuse)
         self._store_of = functools.cache(functools.partial(ledger.read, scans.store_of))
-        self._moved: dict[int, dict[str, list[RecordRow]]] = {}
-        self._given: dict[str, RecordRow] = {}
         self._firsts = Scratch(3)
         self.shares_results = spec.task.is_pure and not spec.task.finds_repeats
 
@@ -107,7 +96,7 @@ class Origins:
         """Of equal records with one file each, the first is computed, unless one is current."""
         current = [finding for finding in findings if not finding.reason]
         single = [f for f in (*current, *lacking) if f.entry.declared == 1]
-        contents = [_content(finding.entry.data, finding.entry.digest) for finding in single]
+        contents = [content_of(finding.entry.data, finding.entry.digest) for finding in single]
         self._firsts.add(
             (content, f.entry.key, f.entry.digest, f.entry.outputs)
             for content, f in zip(contents, single, strict=True)
@@ -118,76 +107,3 @@ class Origins:
             if finding.reason and key != finding.entry.key:
                 copy = Copy(finding.entry.outputs or "", root.location, path, None)
                 self._set(finding, Origin([copy], None, is_moved=False, twin=(key, digest)))
-
-    def find_renumbered(
-        self, findings: Sequence[Finding], root: Root, source: Source, source_id: int, prefix: str
-    ) -> None:
-        """Give rows without ids the files that their content had under an earlier number."""
-        reasons = (Reason.NEW, Reason.INPUT_CHANGED)
-        moved = [f for f in findings if f.reason in reasons and f.entry.is_numbered]
-        if not (moved := [f for f in moved if not (f.entry.problem or f.is_copy)]):
-            return
-        if source_id not in self._moved:
-            self._moved[source_id] = self._rows_that_moved(source, source_id, prefix)
-        for finding in moved:  # A window may be compared twice.
-            entry = finding.entry
-            free = self._moved[source_id].get(_content(entry.data, entry.digest))
-            if entry.key not in self._given and free and entry.declared == 1:
-                self._given[entry.key] = free.pop()
-        pairs = [(f, self._given[f.entry.key]) for f in moved if f.entry.key in self._given]
-        known = self._ledger.read(
-            artifacts.at, root.id or 0, [row.outputs or "" for _, row in pairs]
-        )
-        keys = [row.key for _, row in pairs]
-        stored = {
-            (f.key, f.digest): f
-            for f in self._ledger.read(stored_files.of_keys, root.id or 0, keys)
-            if f.recipe == self._spec.recipe
-        }
-        for finding, row in pairs:
-            artifact, path = known.get(row.outputs or ""), finding.entry.outputs or ""
-            if artifact and (artifact.digest, artifact.recipe) == (row.digest, self._spec.recipe):
-                copy = Copy(path, root.location, artifact.path, artifact.checksum)
-                self._set(finding, Origin([copy], artifact.result, is_moved=True))
-            elif file := stored.get((row.key, row.digest)):
-                copy = Copy(path, self._store_of(root.id or 0) or "", file.name, file.checksum)
-                self._set(finding, Origin([copy], file.result, is_moved=True))
-            finding.is_renumbered = finding.is_copy
-
-    def _rows_that_moved(
-        self, source: Source, source_id: int, prefix: str
-    ) -> dict[str, list[RecordRow]]:
-        """By content, the finished records whose numbers now have other content, or none."""
-        listed = (item for item in source.read() if isinstance(item, Record))
-        entries = (entry_of(record, position, source) for position, record in enumerate(listed))
-        in_input = {hash((prefix + entry.key, entry.data, entry.files)) for entry in entries}
-        found = collections.defaultdict(list)
-        columns = ("source_id", "key", "data", "files", "outputs", "digest")
-        for rows in pages(self._ledger, self._job_id, [State.DONE, State.GONE], *columns):
-            for row in rows:
-                is_held = hash((row.key, row.data, row.files)) in in_input
-                if (
-                    row.source_id == source_id
-                    and len(output_paths(row.outputs)) == 1
-                    and not is_held
-                ):
-                    found[_content(row.data, row.digest)].append(row)
-        return {content: rows[::-1] for content, rows in found.items()}
-
-    def set_aside_renumbered(self, findings: Sequence[Finding], root: Root) -> None:
-        """Link their files aside, since other rows are about to take those names."""
-        for finding in findings:
-            origin = finding.origin
-            if not (origin and finding.is_renumbered and origin.files[0].location == root.location):
-                continue
-            finding.origin, finding.is_copy = None, False
-            name = f"{self._ledger.id}-{self._job_id}-{finding.entry.digest}{_COPY_SUFFIX}"
-            aside = origin.files[0]._replace(name=f"{STAGING_FOLDER}/{name}")
-            with contextlib.suppress(OSError, WorkerFault):  # Else the record is computed again.
-                root.output.take_copy(aside.name, root.output.root / origin.files[0].name)
-                self._set(finding, origin._replace(files=[aside]))
-
-
-def _content(data: str, digest: str) -> str:
-    """A record's digest without its key: that of its data, and that of its files."""
-    return digest_bytes(data.encode()) + digest.removeprefix(without_contents(digest))

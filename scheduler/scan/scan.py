@@ -50,11 +50,11 @@ class Scan:
             with renewal, tuned_for_bulk():
                 scanner = Scanner(ledger, self._spec, self.job.id, self._input, self.token, on_work)
                 scanner.scan()
+            ledger.write(self._seal, scanner)
         except BaseException as error:
             cause = describe(error) if isinstance(error, Exception) else "It was interrupted."
             ledger.write(scans.break_off, self.token, cause)
             raise
-        ledger.write(self._seal, scanner)
         self.pruned = scanner.pruned
         on_work()
         return scanner.scope

@@ -23,6 +23,7 @@ from ..diff.diff import Reading, Window
 from ..diff.findings import Finding, Reason, state_for
 from ..diff.numbering import take_prefix
 from ..diff.ownership import REPEATS
+from ..diff.renumbering import Move, note_moves
 from ..diff.row_diff import RowWindow
 from ..diff.table_view import TableView
 from ..diff.whole_diff import WholeDiff
@@ -59,15 +60,17 @@ class _Changes:
     added: list[tuple[Any, ...]] = field(default_factory=list)
     moved: list[dict[str, Any]] = field(default_factory=list)
     revised: list[dict[str, Any]] = field(default_factory=list)
+    files: list[Move] = field(default_factory=list)
 
     def apply(self, db: Connection) -> None:
+        note_moves(db, self.files)
         records.revise(db, self.revised)
         records.move(db, self.moved)
         records.add(db, self.job_id, _BASIC_COLUMNS, self.plain)
         records.add(db, self.job_id, _BASIC_COLUMNS + _FILE_COLUMNS + _STATE_COLUMNS, self.added)
 
     def __bool__(self) -> bool:
-        return any([self.plain, self.added, self.moved, self.revised])
+        return any([self.plain, self.added, self.moved, self.revised, self.files])
 
 
 class Scanner(WholeDiff):
@@ -265,7 +268,7 @@ class Scanner(WholeDiff):
     def changes_for(self, window: Window) -> Callable[[], None] | None:
         changes, job_id, source_id = _Changes(self.job_id), self.job_id, window.reading.id
         findings = list(window.findings)
-        self.origins.set_aside_renumbered(findings, window.reading.root)
+        changes.files = self.renumbering.store(findings, window.reading.root)
         if self.settings.overwrite or any(entry.paths for entry in window.new):
             findings += [Finding(entry, None, Reason.NEW, entry.outputs) for entry in window.new]
         else:
@@ -279,6 +282,7 @@ class Scanner(WholeDiff):
 
         def write() -> None:
             self.ledger.write(changes.apply)
+            self.renumbering.delete_old_copies(changes.files)
             self._on_work()
 
         return write if changes else None

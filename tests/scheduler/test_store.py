@@ -585,3 +585,35 @@ def test_a_second_command_with_the_same_consent_leaves_pending_rows_to_the_worke
     with Failpoint.BEFORE_ROWS_APPLIED.calling(lambda: listings.append(1)):
         assert run(SHARDS, overwrite=True) == 4
     assert not listings
+
+
+def numbers_by_text(*texts):
+    """Runs on rows without ids, into a file for each."""
+    Path("in.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    run(FILES)
+    rows = [json.loads(Path(f"out/{n}.json").read_text()) for n in range(1, len(texts) + 1)]
+    assert [row["said"] for row in rows] == [f"first:{text}" for text in texts]
+    return [row["number"] for row in rows]
+
+
+@pytest.mark.parametrize("point", [Failpoint.BEFORE_SEAL, Failpoint.BEFORE_COMMIT])
+def test_files_follow_their_rows_through_a_stop_a_clean_and_another_renumbering(point):
+    numbers = numbers_by_text("a", "b", "c")
+    with point.calling(interrupt), pytest.raises(KeyboardInterrupt):
+        numbers_by_text("new", "a", "b", "c")
+    api.clean(FILES)
+    assert numbers_by_text("c", "b", "a") == numbers[::-1]
+
+
+def test_a_row_that_has_moved_leaves_no_copy_for_an_equal_row_to_share():
+    _, drawn = numbers_by_text("other", "same")
+    assert numbers_by_text("same") == [drawn]
+    first, second = numbers_by_text("same", "same")
+    assert first == drawn != second
+
+
+def test_a_file_that_was_edited_does_not_follow_its_row_and_is_kept():
+    numbers_by_text("a", "b")
+    Path("out/1.json").write_text("by hand")
+    numbers_by_text("b", "a")
+    assert "by hand" in [file.read_text() for file in Path("out.outdated").rglob("1.json")]

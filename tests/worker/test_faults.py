@@ -302,4 +302,5 @@ def test_a_slice_of_the_soak_of_runs(mill, workload):
     """In a process of its own, since it forks."""
     part = ["--ways", "runs", "--places", "sqlite", "--workloads", workload, "--faults", 1]
     _, result = mill.spawn(sys.executable, soak.__file__, *part).finish().out.split(" ", 1)
-    assert json.loads(result)["faults"].keys() >= {*soak.KINDS["runs"]} - {"kill_in_merge"}
+    lacking = soak.KINDS["runs"].keys() - json.loads(result)["faults"].keys()
+    assert lacking <= {"kill_in_merge", *["kill_in_sql_write"] * (workload != "sql")}

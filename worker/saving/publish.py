@@ -1,7 +1,7 @@
 """The end of an attempt: make its files durable, check its token, rename them, and commit."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from sqlalchemy import Connection
@@ -14,7 +14,7 @@ from ...db.artifacts import Reservation
 from ...db.attempts import Ending, Report
 from ...db.rows import ArtifactRow
 from ...db.schema import COUNTED, State
-from ...results.files import Copy, copy_to_store
+from ...results.files import copy_to_store
 from ...scheduler.diff.findings import output_paths
 from ...scheduler.status.model_use import Stage
 from ...scheduler.status.results import differs
@@ -87,7 +87,6 @@ def publish(job: JobContext, batch: Batch) -> None:
             refused = batch.staging.publish(renames)
         batch.vacated = _retire(batch, refused)
         _publish_shards(job, batch)
-        _delete(copy for copy in batch.moved if copy.location == batch.claim.location)
         batch.staging.discard()
 
 
@@ -114,11 +113,7 @@ def commit(job: JobContext, batch: Batch) -> None:
     Failpoint.BEFORE_COMMIT.reach()
     job.ledger.write(attempts.commit, batch.claim.token, _report(job, batch))
     # Not before, since a kill would leave the store without them and the output's not trusted.
-    _delete(copy for copy in batch.moved if copy.location != batch.claim.location)
-
-
-def _delete(copies: Iterable[Copy]) -> None:
-    for copy in copies:
+    for copy in batch.moved:
         open_output(remap(copy.location)).delete([copy.name])
 
 
