@@ -177,11 +177,10 @@ def dna_datasets(table, output, tokenizer):
     import datasets
     from transformers import AutoTokenizer
 
-    rust = AutoTokenizer.from_pretrained(tokenizer).backend_tokenizer
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer)
 
     def tokenize(batch):
-        found = rust.encode_batch_fast(list(batch["sequence"]))
-        return {"ids": [" ".join(map(str, each.ids)) for each in found]}
+        return {"ids": [" ".join(map(str, ids)) for ids in tokenizer(batch["sequence"]).input_ids]}
 
     rows = datasets.Dataset.from_csv(table, cache_dir=f"{output}.cache").map(
         tokenize, batched=True, num_proc=CORES, new_fingerprint="benchmark"
