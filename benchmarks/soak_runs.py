@@ -168,11 +168,11 @@ class RunSoak:
         self.mark = mark
         self._write_script(self.script, self.root)
         self._note_change()
+        if not self.has_ids:  # Another version's results are found under their numbers alone.
+            self._keep_only_unchanged()
 
     def _note_change(self):
         self.unchanged &= {*self._plain_loop().values()}
-        if not self.has_ids:  # A row that comes back under another number may be computed again.
-            self._keep_only_unchanged()
 
     def _keep_only_unchanged(self):
         self.drawn = {call: n for call, n in self.drawn.items() if call in self.unchanged}

@@ -292,6 +292,7 @@ class StoredFileRow(TypedRow):
     size: int
     checksum: str
     result: str | None
+    content: str | None
 
 
 class TableRow(TypedRow):

@@ -387,6 +387,7 @@ stored_files = Table(
     Column("size", BigInteger, nullable=False),
     Column("checksum", Text, nullable=False),
     Column("result", Text),
+    Column("content", Text),  # Of a row without an id, once its number has gone to another row.
     Index("stored_files_by_key", "root_id", "key"),
 )
 

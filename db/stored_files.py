@@ -1,14 +1,17 @@
 """The per-record files that have left an output, and now lie in its store."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from ..storage.digests import digest_value
+from .ledger import Ledger
 from .rows import ArtifactRow, StoredFileRow
 from .schema import stored_files
 from .sql import among, upsert
+
+_FILES_PER_PAGE = 5000
 
 
 class Described(NamedTuple):
@@ -34,8 +37,19 @@ def add(db: Connection, some: Sequence[ArtifactRow | Described]) -> None:
     names = Described._fields
     rows = [{"name": name_for(a)} | {name: getattr(a, name) for name in names} for a in some]
     if rows:
-        remove(db, [row["name"] for row in rows])
-        db.execute(upsert(db, stored_files).on_conflict_do_nothing(), rows)
+        row = upsert(db, stored_files)
+        latest = {name: row.excluded[name] for name in names}
+        db.execute(row.on_conflict_do_update(index_elements=["name"], set_=latest), rows)
+
+
+def note_contents(db: Connection, root_id: int, rows: Sequence[tuple[str, str, str]]) -> None:
+    """Each is a key, a digest and the content that it stands for."""
+    change = update(stored_files).filter_by(
+        root_id=root_id, key=bindparam("k"), digest=bindparam("d")
+    )
+    if rows:
+        values = [dict(zip("kdc", row, strict=True)) for row in rows]
+        db.execute(change.values(content=bindparam("c")), values)
 
 
 def of_keys(db: Connection, root_id: int, keys: Collection[str]) -> Sequence[StoredFileRow]:
@@ -43,9 +57,16 @@ def of_keys(db: Connection, root_id: int, keys: Collection[str]) -> Sequence[Sto
     return StoredFileRow.fetch_all(db, query.where(among(db, stored_files.c.key, keys)))
 
 
-def page(db: Connection, root_id: int, after: str, limit: int) -> Sequence[StoredFileRow]:
+def _page(db: Connection, root_id: int, after: str) -> Sequence[StoredFileRow]:
     query = select(stored_files).filter_by(root_id=root_id).where(stored_files.c.name > after)
-    return StoredFileRow.fetch_all(db, query.order_by(stored_files.c.name).limit(limit))
+    return StoredFileRow.fetch_all(db, query.order_by(stored_files.c.name).limit(_FILES_PER_PAGE))
+
+
+def pages(ledger: Ledger, root_id: int) -> Iterator[Sequence[StoredFileRow]]:
+    after = ""
+    while some := ledger.read(_page, root_id, after):
+        yield some
+        after = some[-1].name
 
 
 def listed(db: Connection, root_id: int, names: Collection[str]) -> set[str]:

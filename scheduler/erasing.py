@@ -25,8 +25,6 @@ from .paging import with_members
 from .recovery import recover, upkeep_token
 from .status.status_reader import is_at_work
 
-_FILES_AT_ONCE = 5000
-
 
 class Cleaning(NamedTuple):
     results: int
@@ -70,7 +68,7 @@ def _clean_files(
         return going
 
     if dry_run:
-        for some in _stored_in(ledger, root_id):
+        for some in stored_files.pages(ledger, root_id):
             unawaited(some)
     else:
         _erase_files(ledger, root_id, unawaited)
@@ -212,13 +210,6 @@ def _erase_files(
     root_id: int,
     choose: Callable[[Sequence[StoredFileRow]], Sequence[StoredFileRow]],
 ) -> None:
-    for some in _stored_in(ledger, root_id):
+    for some in stored_files.pages(ledger, root_id):
         delete_from_store(ledger, root_id, [file.name for file in choose(some)])
     delete_unlisted(ledger, root_id)
-
-
-def _stored_in(ledger: Ledger, root_id: int) -> Iterator[Sequence[StoredFileRow]]:
-    after = ""
-    while some := ledger.read(stored_files.page, root_id, after, _FILES_AT_ONCE):
-        yield some
-        after = some[-1].name

@@ -1,7 +1,8 @@
 """Per-record files of rows without ids, which follow their rows to other numbers.
 
 A scan moves such a file into the store, as the result of its row's new number. From there it is
-published like that of any row that comes back.
+published like that of any row that comes back. A file that no row takes stays in the store, with a
+note of the content that it was made for.
 """
 
 import collections
@@ -12,11 +13,11 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from ...common.errors import WorkerFault
-from ...db import Ledger, artifacts, scans, stored_files
+from ...db import Ledger, artifacts, records, scans, stored_files
 from ...db.rows import ArtifactRow, RecordRow, StoredFileRow
 from ...db.schema import OPEN, Mode, State
 from ...db.stored_files import Described
-from ...results.files import Copy, Origin, is_as_written
+from ...results.files import Copy, Origin, copy_to_store, delete_from_store, is_as_written
 from ...results.store import open_store
 from ...storage.digests import digest_bytes
 from ...tasks import Record, Source
@@ -29,7 +30,15 @@ from .freshness import Root
 _REASONS = (Reason.NEW, Reason.INPUT_CHANGED, Reason.OUTPUT_MISSING)
 
 
-class Move(NamedTuple):
+class _Holder(NamedTuple):
+    """The record that a result was last for."""
+
+    key: str
+    digest: str
+    path: str
+
+
+class _Move(NamedTuple):
     """A result under its new number, and where it lies under the old one."""
 
     new: Described
@@ -37,12 +46,37 @@ class Move(NamedTuple):
     published: ArtifactRow | None
 
 
+class FileChanges(NamedTuple):
+    """What is to be noted in the same transaction as a window's records."""
+
+    root_id: int
+    moves: Sequence[_Move]
+    displaced: Sequence[ArtifactRow]
+    contents: Sequence[tuple[str, str, str]]
+
+    def apply(self, db: Connection) -> None:
+        stored_files.add(db, [*self.displaced, *(move.new for move in self.moves)])
+        stored_files.note_contents(db, self.root_id, self.contents)
+        # The old numbers lose their results, so that no two rows ever share one.
+        stored_files.remove(db, self.old_copies)
+        paths = collections.defaultdict(list)
+        for file in filter(None, (move.published for move in self.moves)):
+            paths[file.attempt].append(file.path)
+        for attempt, some in paths.items():
+            artifacts.distrust(db, self.root_id, some, written_by=attempt)
+
+    @property
+    def old_copies(self) -> list[str]:
+        reused = {stored_files.name_for(move.new) for move in self.moves}
+        return [*{move.stored.name for move in self.moves if move.stored} - reused]
+
+
 class Renumbering:
     def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int) -> None:
         self._ledger, self._spec, self._job_id = ledger, spec, job_id
-        self._free: dict[int, dict[str, list[RecordRow]]] = {}
-        self._given: dict[str, RecordRow] = {}
-        self._moves: dict[str, Move] = {}
+        self._free: dict[int, dict[str, list[_Holder]]] = {}
+        self._given: dict[str, _Holder] = {}
+        self._moves: dict[str, _Move] = {}
         """Of the latest window, by key."""
 
     def find(
@@ -54,19 +88,19 @@ class Renumbering:
         if not (root.id and (wanting := [f for f in wanting if not f.entry.problem])):
             return
         if source_id not in self._free:
-            self._free[source_id] = self._rows_that_moved(source, source_id, prefix)
+            self._free[source_id] = self._free_results(root.id, source, source_id, prefix)
         for entry in (finding.entry for finding in wanting):  # A window may be compared twice.
             free = self._free[source_id].get(content_of(entry.data, entry.digest))
             if entry.key not in self._given and free and entry.declared == 1:
                 self._given[entry.key] = free.pop()
         pairs = [(f, self._given[f.entry.key]) for f in wanting if f.entry.key in self._given]
         read, recipe = self._ledger.read, self._spec.recipe
-        known = read(artifacts.at, root.id, [_path_of(row) for _, row in pairs])
+        known = read(artifacts.at, root.id, [row.path for _, row in pairs])
         in_store = read(stored_files.of_keys, root.id, [row.key for _, row in pairs])
         stored = {(f.key, f.digest): f for f in in_store if f.recipe == recipe}
         store = read(scans.store_of, root.id) or ""
         for finding, row in pairs:
-            entry, file = finding.entry, known.get(_path_of(row))
+            entry, file = finding.entry, known.get(row.path)
             is_own = file and file.checksum and (file.digest, file.recipe) == (row.digest, recipe)
             published = file if file and is_own and is_as_written(root.output.root, file) else None
             if not (old := published or stored.get((row.key, row.digest))):
@@ -75,15 +109,32 @@ class Renumbering:
             new = Described(
                 root.id, path, entry.key, entry.digest, recipe, old.size, checksum, old.result
             )
-            self._moves[entry.key] = Move(new, stored.get((row.key, row.digest)), published)
+            self._moves[entry.key] = _Move(new, stored.get((row.key, row.digest)), published)
             copy = Copy(path, store, stored_files.name_for(new), checksum)
             finding.origin = Origin([copy], old.result, True, self._spec.settings.overwrite)
             finding.is_copy = finding.is_renumbered = True
 
-    def _rows_that_moved(
-        self, source: Source, source_id: int, prefix: str
-    ) -> dict[str, list[RecordRow]]:
-        """By content, the records with a result whose numbers now have other content, or none."""
+    def _free_results(
+        self, root_id: int, source: Source, source_id: int, prefix: str
+    ) -> dict[str, list[_Holder]]:
+        """By content. The last of each is given first, so published results come last."""
+        found = collections.defaultdict(list)
+        for page in stored_files.pages(self._ledger, root_id):
+            own = [f for f in page if f.content and f.recipe == self._spec.recipe]
+            own = [f for f in own if f.key.rstrip("0123456789") == prefix]
+            rows = self._ledger.read(records.by_key, self._job_id, [file.key for file in own])
+            for file in own:
+                if file.key not in rows or rows[file.key].digest != file.digest:
+                    found[file.content].append(_Holder(file.key, file.digest, file.path))
+        for row in reversed(self._rows_that_moved(source, source_id, prefix)):
+            holder = _Holder(row.key, row.digest, row.outputs or "")
+            # A row that went earlier may have handed its result on by now.
+            same = found[content_of(row.data, row.digest)]
+            same.insert(0 if row.state == State.GONE else len(same), holder)
+        return found
+
+    def _rows_that_moved(self, source: Source, source_id: int, prefix: str) -> list[RecordRow]:
+        """The records with a result whose numbers now have other content, or none."""
         listed = (item for item in source.read() if isinstance(item, Record))
         entries = (entry_of(record, position, source) for position, record in enumerate(listed))
         in_input = {hash((prefix + entry.key, entry.data, entry.files)) for entry in entries}
@@ -97,20 +148,27 @@ class Renumbering:
                 if row.state not in OPEN or row.mode == Mode.MOVE
                 if hash((row.key, row.data, row.files)) not in in_input
             )
-        found = collections.defaultdict(list)
-        # A row that went earlier may have handed its result on by now, so it is given last.
-        rows.sort(key=lambda row: row.state == State.GONE)
-        for row in reversed(rows):
-            found[content_of(row.data, row.digest)].append(row)
-        return found
+        return rows
 
-    def store(self, findings: Sequence[Finding], root: Root) -> list[Move]:
-        """Copy the files to their new names. The moves are to be noted with the records."""
-        moving = [finding for finding in findings if finding.is_renumbered]
-        if not (moving and root.id):
-            return []
-        store, moves = open_store(self._ledger.read(scans.store_of, root.id) or ""), []
-        there = self._ledger.read(stored_files.of_keys, root.id, [f.entry.key for f in moving])
+    def store(self, findings: Sequence[Finding], root: Root) -> FileChanges | None:
+        """Copy into the store the files that move, and those whose numbers other rows take."""
+        numbered = [finding for finding in findings if finding.entry.is_numbered]
+        replaced = [f.row for f in numbered if f.row and f.row.digest != f.entry.digest]
+        moving = [finding for finding in numbered if finding.is_renumbered]
+        if not (root.id and (replaced or moving)):
+            return None
+        moves = self._copy(moving, root, root.id) if moving else []
+        taken = {move.published.path for move in moves if move.published}
+        paths = [path for row in replaced for path in output_paths(row.outputs)]
+        known = self._ledger.read(artifacts.at, root.id, {*paths} - taken).values()
+        settled = [file for file in known if not file.in_flight]
+        displaced, _ = copy_to_store(self._ledger, root.output.root, settled)
+        contents = [(row.key, row.digest, content_of(row.data, row.digest)) for row in replaced]
+        return FileChanges(root.id, moves, displaced, contents)
+
+    def _copy(self, moving: Sequence[Finding], root: Root, root_id: int) -> list[_Move]:
+        store, moves = open_store(self._ledger.read(scans.store_of, root_id) or ""), []
+        there = self._ledger.read(stored_files.of_keys, root_id, [f.entry.key for f in moving])
         listed = {(file.name, file.checksum) for file in there}
         for finding in moving:
             move, origin = self._moves[finding.entry.key], finding.origin
@@ -125,24 +183,8 @@ class Renumbering:
                 moves.append(move)
         return moves
 
-    def delete_old_copies(self, moves: Sequence[Move]) -> None:
-        if names := [move.stored.name for move in moves if move.stored]:
-            open_store(self._ledger.read(scans.store_of, moves[0].new.root_id) or "").delete(names)
-
-
-def note_moves(db: Connection, moves: Sequence[Move]) -> None:
-    """The old numbers lose their results, so that no two rows ever share one."""
-    stored_files.remove(db, [move.stored.name for move in moves if move.stored])
-    stored_files.add(db, [move.new for move in moves])
-    paths = collections.defaultdict(list)
-    for file in filter(None, (move.published for move in moves)):
-        paths[file.root_id, file.attempt].append(file.path)
-    for (root_id, attempt), some in paths.items():
-        artifacts.distrust(db, root_id, some, written_by=attempt)
-
-
-def _path_of(row: RecordRow) -> str:
-    return row.outputs or ""
+    def delete_old_copies(self, changes: FileChanges) -> None:
+        delete_from_store(self._ledger, changes.root_id, changes.old_copies)
 
 
 def content_of(data: str, digest: str) -> str:

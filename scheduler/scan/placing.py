@@ -13,8 +13,6 @@ from ...tasks.contract.task import output_of
 from ..diff.freshness import Root
 from ..job_spec import JobSpec
 
-_FILES_AT_ONCE = 5000
-
 
 def place_packs(ledger: Ledger, spec: JobSpec, root: Root, table: TableRow) -> bool:
     """True if the ledger now has another store for it."""
@@ -36,10 +34,7 @@ def place_files(ledger: Ledger, spec: JobSpec, root: Root) -> None:
     """The store is made only once there are files that might go into it."""
 
     def names() -> Iterable[str]:
-        after = ""
-        while some := ledger.read(stored_files.page, root_id, after, _FILES_AT_ONCE):
-            yield from (file.name for file in some)
-            after = some[-1].name
+        return (file.name for some in stored_files.pages(ledger, root_id) for file in some)
 
     root_id = root.id or 0
     held = ledger.read(scans.store_of, root_id)

@@ -23,7 +23,7 @@ from ..diff.diff import Reading, Window
 from ..diff.findings import Finding, Reason, state_for
 from ..diff.numbering import take_prefix
 from ..diff.ownership import REPEATS
-from ..diff.renumbering import Move, note_moves
+from ..diff.renumbering import FileChanges
 from ..diff.row_diff import RowWindow
 from ..diff.table_view import TableView
 from ..diff.whole_diff import WholeDiff
@@ -60,10 +60,11 @@ class _Changes:
     added: list[tuple[Any, ...]] = field(default_factory=list)
     moved: list[dict[str, Any]] = field(default_factory=list)
     revised: list[dict[str, Any]] = field(default_factory=list)
-    files: list[Move] = field(default_factory=list)
+    files: FileChanges | None = None
 
     def apply(self, db: Connection) -> None:
-        note_moves(db, self.files)
+        if self.files:
+            self.files.apply(db)
         records.revise(db, self.revised)
         records.move(db, self.moved)
         records.add(db, self.job_id, _BASIC_COLUMNS, self.plain)
@@ -282,7 +283,8 @@ class Scanner(WholeDiff):
 
         def write() -> None:
             self.ledger.write(changes.apply)
-            self.renumbering.delete_old_copies(changes.files)
+            if changes.files:
+                self.renumbering.delete_old_copies(changes.files)
             self._on_work()
 
         return write if changes else None

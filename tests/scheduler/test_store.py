@@ -605,6 +605,20 @@ def test_files_follow_their_rows_through_a_stop_a_clean_and_another_renumbering(
     assert numbers_by_text("c", "b", "a") == numbers[::-1]
 
 
+def test_a_row_that_comes_back_under_another_number_has_its_file_again():
+    a, b, c = numbers_by_text("a", "b", "c")
+    assert numbers_by_text("a", "edited", "c")[::2] == [a, c]
+    assert numbers_by_text("c", "a") == [c, a]
+    assert numbers_by_text("new", "a", "c", "b")[1:] == [a, c, b]
+
+
+def test_a_row_that_moves_beyond_a_limit_keeps_its_file():
+    numbers = numbers_by_text("a", "b", "c")
+    Path("in.jsonl").write_text("".join(f'{{"text": "{text}"}}\n' for text in "xabc"))
+    assert run(FILES, limit=2) == 1
+    assert numbers_by_text(*"xabc")[1:] == numbers
+
+
 def test_a_row_that_has_moved_leaves_no_copy_for_an_equal_row_to_share():
     _, drawn = numbers_by_text("other", "same")
     assert numbers_by_text("same") == [drawn]

@@ -53,6 +53,7 @@ def upgrade() -> None:
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.Column("checksum", sa.Text(), nullable=False),
         sa.Column("result", sa.Text()),
+        sa.Column("content", sa.Text()),
     )
     op.create_index("stored_files_by_key", "stored_files", ["root_id", "key"])
     op.create_table(
