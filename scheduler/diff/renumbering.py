@@ -164,7 +164,12 @@ class Renumbering:
         settled = [file for file in known if not file.in_flight]
         displaced, _ = copy_to_store(self._ledger, root.output.root, settled)
         contents = [(row.key, row.digest, content_of(row.data, row.digest)) for row in replaced]
-        return FileChanges(root.id, moves, displaced, contents)
+        changes = FileChanges(root.id, moves, displaced, contents)
+        handed_on = set(changes.old_copies)
+        for finding in numbered:  # An equal row has taken the result that this one once had.
+            if finding.origin and finding.origin.files[0].name in handed_on:
+                finding.origin, finding.is_copy = None, False
+        return changes
 
     def _copy(self, moving: Sequence[Finding], root: Root, root_id: int) -> list[_Move]:
         store, moves = open_store(self._ledger.read(scans.store_of, root_id) or ""), []
