@@ -169,7 +169,7 @@ def isolate(db: Connection, places: Places, states: Collection[State] = tuple(St
             change = update(records).filter_by(id=run.id)
             change = change.values(state=State.PENDING, attempt=None)
             run = RunRow.fetch_one(db, change.returning(records, bad_input.COLUMN))
-        ids += [run.id] if len(inside) == run.size else split(db, run, [inside])
+        ids += split(db, run, [inside])
     return ids
 
 

@@ -45,11 +45,11 @@ def add(db: Connection, some: Sequence[ArtifactRow | Described]) -> None:
 def note_contents(db: Connection, root_id: int, rows: Sequence[tuple[str, str, str]]) -> None:
     """Each is a key, a digest and the content that it stands for."""
     change = update(stored_files).filter_by(
-        root_id=root_id, key=bindparam("k"), digest=bindparam("d")
+        root_id=root_id, key=bindparam("of_key"), digest=bindparam("of_digest")
     )
     if rows:
-        values = [dict(zip("kdc", row, strict=True)) for row in rows]
-        db.execute(change.values(content=bindparam("c")), values)
+        values = [{"of_key": key, "of_digest": digest, "noted": it} for key, digest, it in rows]
+        db.execute(change.values(content=bindparam("noted")), values)
 
 
 def of_keys(db: Connection, root_id: int, keys: Collection[str]) -> Sequence[StoredFileRow]:

@@ -1,6 +1,6 @@
 """The two ways in which results are deleted: --prune, and `clean`."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from ..common.errors import InputError
 from ..db import Ledger, jobs, packs, records, runs, scans, shards, stored_files
 from ..db.chunks import ChunkReader
-from ..db.rows import JobRow, PackRow, StoredFileRow, TableRow
+from ..db.rows import JobRow, PackRow, TableRow
 from ..db.schema import LISTED, OPEN, Mode, State
 from ..results import upkeep
 from ..results.content import content_hashes
@@ -55,8 +55,7 @@ def _clean_files(
     ledger: Ledger, root_id: int, latest: Sequence[JobRow], *, dry_run: bool
 ) -> Cleaning:
     found = []
-
-    def unawaited(some: Sequence[StoredFileRow]) -> list[StoredFileRow]:
+    for some in stored_files.pages(ledger, root_id):
         awaited = {
             (row.key, row.digest, job.recipe)
             for job in latest
@@ -65,13 +64,10 @@ def _clean_files(
         }
         going = [file for file in some if (file.key, file.digest, file.recipe) not in awaited]
         found.append(Cleaning(len(going), sum(f.size for f in going), len(some) - len(going)))
-        return going
-
-    if dry_run:
-        for some in stored_files.pages(ledger, root_id):
-            unawaited(some)
-    else:
-        _erase_files(ledger, root_id, unawaited)
+        if not dry_run:
+            delete_from_store(ledger, root_id, [file.name for file in going])
+    if not dry_run:
+        delete_unlisted(ledger, root_id)
     return _sum_of(found)
 
 
@@ -195,21 +191,10 @@ def prune_results(ledger: Ledger, table: TableRow, is_departed: Choose) -> int:
 
 def prune_files(ledger: Ledger, root_id: int, job_ids: Collection[int]) -> None:
     """Delete the stored files, of any recipe, whose records none of these jobs has any more."""
-
-    def departed(some: Sequence[StoredFileRow]) -> list[StoredFileRow]:
+    for some in stored_files.pages(ledger, root_id):
         keys = {file.key for file in some}
         listed = (ledger.read(records.by_key, job_id, keys).values() for job_id in job_ids)
         held = {(row.key, row.digest) for rows in listed for row in rows if row.state in LISTED}
-        return [file for file in some if (file.key, file.digest) not in held]
-
-    _erase_files(ledger, root_id, departed)
-
-
-def _erase_files(
-    ledger: Ledger,
-    root_id: int,
-    choose: Callable[[Sequence[StoredFileRow]], Sequence[StoredFileRow]],
-) -> None:
-    for some in stored_files.pages(ledger, root_id):
-        delete_from_store(ledger, root_id, [file.name for file in choose(some)])
+        departed = [file.name for file in some if (file.key, file.digest) not in held]
+        delete_from_store(ledger, root_id, departed)
     delete_unlisted(ledger, root_id)
