@@ -90,6 +90,17 @@ def whisper(folder):
     return _save(folder, sure_of_itself, config, tokenizer)
 
 
+def llama(folder):
+    """A tiny chat model. Its large weights leave few near ties between tokens."""
+    tokenizer = t5_tokenizer(folder)
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    config = transformers.LlamaConfig(
+        **_encoder(64, 2, 4, 96), num_key_value_heads=2, vocab_size=len(tokenizer),
+        eos_token_id=list(range(1, len(tokenizer), 40)), initializer_range=0.5,
+    )  # fmt: skip
+    return _save(folder, transformers.LlamaForCausalLM, config, tokenizer)
+
+
 def _save(folder, kind, config, preprocessor):
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)

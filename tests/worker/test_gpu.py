@@ -12,12 +12,14 @@ import tiny_translators
 import torch
 import transformers
 from harness import TOYS
+from services import wait_until
 
 from batchmill import api
 from batchmill.storage.inputs.audio import wav_of
 from batchmill.tasks.ct2.translate import Translate
 from batchmill.tasks.encoders.embed import Embed
 from batchmill.tasks.encoders.t5 import T5Encode
+from batchmill.tasks.generate.generate import Generate
 from batchmill.tasks.speech.transcribe import Transcribe
 
 LOOK_UP = f"{TOYS.with_name('gpu_tasks.py')}:LookUp"
@@ -128,6 +130,32 @@ def test_transcribe_gives_in_batches_what_the_cpu_gives_for_each_clip(mill, monk
     expected = texts("alone", 1, device="cpu", quantization="float32")
     assert texts("exact", 4, device=device, quantization="float32") == expected
     assert len(set(expected)) > 1 and any(texts("usual", 4, device=device))
+
+
+def test_generate_gives_in_a_running_batch_what_transformers_gives_alone(mill, captions, device):
+    folder = random_models.llama(mill.folder / "model")
+    mill.input.write_text("\n".join(json.dumps({"text": text}) for text in captions.values()))
+    options = {"prompt": "{{ text }}", "model": str(folder), "device": device, "max_tokens": 500}
+    job = api.run(
+        Generate(input=mill.input, output=mill.folder / "a.parquet", **options), workers=0
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer, expected = transformers.AutoTokenizer.from_pretrained(folder), []
+    for text in captions.values():
+        prompt = tokenizer(text, add_special_tokens=False, return_tensors="pt")
+        own = model.generate(**prompt, max_new_tokens=500)[0, prompt["input_ids"].shape[1] : -1]
+        expected.append(tokenizer.decode(own, skip_special_tokens=True))
+    assert job.to_arrow()["answer"].to_pylist() == expected and len(set(expected)) > 1
+
+
+def test_a_killed_run_is_continued(mill, t5, device):
+    shutil.copytree(make_samples.CAPTIONS, mill.folder / "data")
+    task = ["run", "t5-encode", "--save-dir", "data", "--model", t5, "--device", device]
+    running, output = mill.start(*task, "--batch-size", 1), mill.folder / "data/t5"
+    wait_until(lambda: any(output.glob("*.npz")), what="a first result")
+    running.kill()
+    mill(*task)
+    assert worst_difference(output, t5 / "plain") < 1e-4
 
 
 def test_an_assert_on_the_device_in_mid_job_fails_its_record_alone(mill, device):
