@@ -55,6 +55,7 @@ class FileChanges(NamedTuple):
     contents: Sequence[tuple[str, str, str]]
 
     def apply(self, db: Connection) -> None:
+        artifacts.lock_root(db, self.root_id)  # Or a fence could list a file that moves here.
         stored_files.add(db, [*self.displaced, *(move.new for move in self.moves)])
         stored_files.note_contents(db, self.root_id, self.contents)
         # The old numbers lose their results, so that no two rows ever share one.

@@ -13,6 +13,7 @@ _IDLE = "idle for "
 _HELPER_SECONDS, _CORE_SECONDS = "helpers", "cores"
 _WELL_FED = 0.85
 _NOTICEABLE_SECONDS = 1
+_IDLE_SECONDS_WORTH_ADVICE = 4
 
 
 class Stage(StrEnum):
@@ -56,7 +57,7 @@ def model_use(attempts: Iterable[Mapping[str, float]]) -> ModelUse:
     if seconds[Stage.WRITE] > seconds[Stage.ENCODE]:
         idle[Stage.WRITE] = idle.get(Stage.WRITE, 0) + idle.pop(Stage.ENCODE, 0)
     share = round(busy / elapsed, 3)
-    if share >= _WELL_FED or elapsed - busy < _NOTICEABLE_SECONDS:
+    if share >= _WELL_FED or elapsed - busy < _IDLE_SECONDS_WORTH_ADVICE:
         return ModelUse(share)
     stage = max(idle, key=idle.__getitem__)
     helpers, cores = (round(seconds[name] / elapsed) for name in (_HELPER_SECONDS, _CORE_SECONDS))

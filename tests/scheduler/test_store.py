@@ -16,6 +16,7 @@ from batchmill.common import chunk_size
 from batchmill.common.failpoints import Failpoint
 from batchmill.tasks import Artifact, Drop, InputError, Part, Record, Source, Task, task
 from batchmill.tasks.rows import base
+from batchmill.worker.saving import publish
 
 TABLE, SHARDS, FILES = "out.jsonl", "out", "out/{id}.json"
 each_output = pytest.mark.parametrize("output", [TABLE, SHARDS, FILES])
@@ -624,6 +625,26 @@ def test_a_row_that_has_moved_leaves_no_copy_for_an_equal_row_to_share():
     assert numbers_by_text("same") == [drawn]
     first, second = numbers_by_text("same", "same")
     assert first == drawn != second
+
+
+def test_a_worker_stores_no_second_copy_of_a_file_that_a_scan_moves_meanwhile(monkeypatch, redis):
+    (drawn,) = numbers_by_text("same")
+    usual = publish.copy_to_store
+
+    def after_a_scan(*arguments):
+        monkeypatch.setattr(publish, "copy_to_store", usual)
+        Path("in.jsonl").write_text('{"text": "other"}\n{"text": "same"}\n')
+        CALLS.clear()
+        api.enqueue(ask, input="in.jsonl", output=FILES, shard_size=3, broker=redis.url)
+        return usual(*arguments)
+
+    monkeypatch.setattr(publish, "copy_to_store", after_a_scan)
+    Path("in.jsonl").write_text('{"text": "other"}\n')
+    CALLS.clear()
+    api.run(ask, input="in.jsonl", output=FILES, shard_size=3, workers=0)
+    assert numbers_by_text("other", "same")[1] == drawn
+    first, second = numbers_by_text("same", "same")
+    assert second == drawn != first
 
 
 def test_a_file_that_was_edited_does_not_follow_its_row_and_is_kept():

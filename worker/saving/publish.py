@@ -157,7 +157,9 @@ class _Fence:
         rows |= batch.shard_files.reservations
         attempts.fence(db, batch.claim.token, rows)
         packs.add(db, batch.claim.token, batch.shard_files.packs)
-        stored_files.add(db, batch.stored)
+        # A scan may have handed a file to another row since it was copied.
+        trusted = {(each.path, each.checksum) for each in known.values()}
+        stored_files.add(db, [old for old in batch.stored if (old.path, old.checksum) in trusted])
         artifacts.reserve(
             db, list(rows.values()), replaced=[path for path in rows if path in known]
         )
