@@ -106,16 +106,3 @@ class ColumnSpool:
             self._file.seek(offset)
             self._loaded[column] = offset, as_list(pickle.load(self._file))
         return self._loaded[column][1]
-
-
-class SmallScratch:
-    """A `Scratch` in memory, for no more than one shard's rows."""
-
-    def __init__(self) -> None:
-        self._entries: dict[str, Any] = {}
-
-    def add(self, rows: Iterable[Sequence[Any]]) -> None:
-        self._entries = {row[0]: row[1:] for row in reversed(list(rows))} | self._entries
-
-    def get(self, keys: Collection[str]) -> dict[str, Any]:
-        return {key: self._entries[key] for key in keys if key in self._entries}
