@@ -11,9 +11,12 @@ import orjson
 from ..common.parallel import fan_out
 from ..db import Ledger, scans, stored_files
 from ..db.rows import ArtifactRow
+from ..db.stored_files import Described
 from ..storage.digests import checksum
 from ..storage.outputs import open_output
+from ..storage.outputs.output import Output
 from ..storage.paths import remap
+from .published import was_replaced
 from .store import open_store
 
 
@@ -59,14 +62,16 @@ def looks_as_written(file: str, size: int, mtime: int | None) -> bool:
 
 
 def is_as_written(root: Path, artifact: ArtifactRow) -> bool | None:
-    """None if the file is missing. It is hashed unless its size and time settle the matter."""
+    """None if the file has gone. It is hashed unless its size and time settle the matter."""
     file = root / artifact.path
     is_timed = isinstance(file, Path) and artifact.mtime is not None
     if is_timed and looks_as_written(str(file), artifact.size, artifact.mtime):
         return True
     try:
         return checksum(file).digest == artifact.checksum
-    except FileNotFoundError:
+    except OSError as error:
+        if not was_replaced(error):
+            raise
         return None
 
 
@@ -87,11 +92,25 @@ def copy_to_store(
     store = open_store(location)
 
     def copy(artifact: ArtifactRow) -> None:
-        with contextlib.suppress(FileNotFoundError, FileExistsError):  # Another job was quicker.
-            store.take_copy(stored_files.name_for(artifact), root / artifact.path)
+        with contextlib.suppress(FileNotFoundError):  # Another job was quicker.
+            store_once(store, artifact, root / artifact.path)
 
     fan_out(copy, intact)
     return intact, edited
+
+
+def store_once(store: Output, file: ArtifactRow | Described, original: Path) -> None:
+    """A good copy stays, since whoever made it may have replaced or removed the original."""
+    name = stored_files.name_for(file)
+    try:
+        if checksum(store.root / name).digest == file.checksum:
+            return
+        store.delete([name])
+    except OSError as error:
+        if not was_replaced(error):
+            raise
+    with contextlib.suppress(FileExistsError):
+        store.take_copy(name, original)
 
 
 def delete_from_store(ledger: Ledger, root_id: int, names: Sequence[str]) -> None:

@@ -141,8 +141,16 @@ class Departures:
 
     def count_before(self, own: JobRow | None) -> int:
         """How many records the input had, by the job that listed most."""
-        totals = {job.id: job.total for job in (*self._jobs.values(), *filter(None, [own]))}
-        return max((totals.get(job_id, 0) for job_id in {id_ for id_, _ in self._gone}), default=0)
+        totals = collections.Counter(
+            {job.id: job.total for job in (*self._jobs.values(), *filter(None, [own]))}
+        )
+        # Another scan has taken these out of their job's total, but not yet out of the output.
+        for each in self.files:
+            keys = {artifact.key for artifact in each.artifacts}
+            totals.update(r.job_id for r in each.records if r.state == State.GONE and r.key in keys)
+        for rows in self.rows:
+            totals[rows.run.job_id] += len(rows.published) * (rows.run.state == State.GONE)
+        return max((totals[job_id] for job_id, _ in self._gone), default=0)
 
     def apply(self, scan: str) -> None:
         """Take them out of the output, unless --append keeps them."""

@@ -8,6 +8,7 @@ note of the content that it was made for.
 import collections
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from sqlalchemy import Connection
@@ -17,7 +18,14 @@ from ...db import Ledger, artifacts, records, scans, stored_files
 from ...db.rows import ArtifactRow, RecordRow, StoredFileRow
 from ...db.schema import OPEN, Mode, State
 from ...db.stored_files import Described
-from ...results.files import Copy, Origin, copy_to_store, delete_from_store, is_as_written
+from ...results.files import (
+    Copy,
+    Origin,
+    copy_to_store,
+    delete_from_store,
+    is_as_written,
+    store_once,
+)
 from ...results.store import open_store
 from ...storage.digests import digest_bytes
 from ...tasks import Record, Source
@@ -44,6 +52,16 @@ class _Move(NamedTuple):
     new: Described
     stored: StoredFileRow | None
     published: ArtifactRow | None
+
+    def original(self, output: Path, store: Path) -> Path:
+        """The stored copy if there is one, since a worker may replace the published one."""
+        stored = (
+            self.stored and self.stored.checksum == self.new.checksum and store / self.stored.name
+        )
+        if stored and (not self.published or stored.exists()):
+            return stored
+        assert self.published
+        return output / self.published.path
 
 
 class FileChanges(NamedTuple):
@@ -174,17 +192,11 @@ class Renumbering:
 
     def _copy(self, moving: Sequence[Finding], root: Root, root_id: int) -> list[_Move]:
         store, moves = open_store(self._ledger.read(scans.store_of, root_id) or ""), []
-        there = self._ledger.read(stored_files.of_keys, root_id, [f.entry.key for f in moving])
-        listed = {(file.name, file.checksum) for file in there}
         for finding in moving:
             move, origin = self._moves[finding.entry.key], finding.origin
             finding.origin, finding.is_copy = None, False
             with contextlib.suppress(OSError, WorkerFault):  # Else the record is computed again.
-                if (name := stored_files.name_for(move.new), move.new.checksum) not in listed:
-                    if move.published:
-                        store.take_copy(name, root.output.root / move.published.path)
-                    elif move.stored:
-                        store.take_copy(name, store.root / move.stored.name)
+                store_once(store, move.new, move.original(root.output.root, store.root))
                 finding.origin, finding.is_copy = origin, True
                 moves.append(move)
         return moves

@@ -64,6 +64,7 @@ def _place(
         new, old = open_output(wanted), open_output(remap(held) if held else wanted)
         new.create()
         moving = [name for name in names() if held and (old.root / name).exists()]
+        new.delete(moving)  # A kill may have left some.
         for name in moving:
             new.take_copy(name, old.root / name)
         note(str(wanted))

@@ -66,25 +66,27 @@ class FolderOutput(Output):
         return set(itertools.compress(paths, found))
 
     def put(self, path: str, chunks: Iterable[bytes]) -> int:
-        file = self._room_for(path)
+        _delete(file := self.root / path)
+        file.parent.mkdir(parents=True, exist_ok=True)
         found, _ = _write(str(file), chunks)
         fan_out(syscalls.fsync, [file, file.parent])
         return found.size
 
     def take_copy(self, path: str, original: Path) -> None:
         """By a link where that can be, so the original must not be changed in place afterwards."""
-        file = self._room_for(path)
+        if not isinstance(original, Path):
+            super().take_copy(path, original)
+            return
+        (file := self.root / path).parent.mkdir(parents=True, exist_ok=True)
         if original.is_dir():
             shutil.copytree(original, file, copy_function=_link_or_copy)
-        elif isinstance(original, Path):
+            return
+        try:
             _link_or_copy(original, file)
-        else:
-            super().take_copy(path, original)
-
-    def _room_for(self, path: str) -> Path:
-        _delete(file := self.root / path)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        return file
+        except FileNotFoundError:
+            if not original.exists():
+                raise
+            self.take_copy(path, original)  # `delete` has just removed the empty folder.
 
     def delete(self, paths: Sequence[str]) -> None:
         fan_out(lambda path: _delete(self.root / path), paths)
@@ -265,6 +267,8 @@ def _write(file: str, chunks: Iterable[bytes]) -> tuple[Checksum, int]:
 def _link_or_copy(original: str | Path, copy: str | Path) -> None:
     try:
         os.link(original, copy)
+    except FileExistsError:
+        raise
     except OSError:  # They lie on two disks, or on one without links.
         shutil.copyfile(original, copy)
 

@@ -126,7 +126,7 @@ class Output(ABC):
         """Write a file durably, but not in one step. Gives its size."""
 
     def take_copy(self, path: str, original: Path) -> None:
-        """Copy a file here, from any disk or bucket."""
+        """Copy a file from any disk or bucket to a free path."""
         self.put(path, chunks_of(original))
 
     @abstractmethod

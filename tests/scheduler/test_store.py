@@ -14,6 +14,7 @@ from chain_tasks import rows_in
 from batchmill import api
 from batchmill.common import chunk_size
 from batchmill.common.failpoints import Failpoint
+from batchmill.storage.outputs.folder import FolderOutput
 from batchmill.tasks import Artifact, Drop, InputError, Part, Record, Source, Task, task
 from batchmill.tasks.rows import base
 from batchmill.worker.saving import publish
@@ -645,6 +646,41 @@ def test_a_worker_stores_no_second_copy_of_a_file_that_a_scan_moves_meanwhile(mo
     assert numbers_by_text("other", "same")[1] == drawn
     first, second = numbers_by_text("same", "same")
     assert second == drawn != first
+
+
+@pytest.fixture
+def overtaken(monkeypatch, redis):
+    """Has a second scan run to its end, just as the next one copies a file into the store."""
+
+    def arm():
+        usual = FolderOutput.take_copy
+
+        def after_a_scan(*arguments):
+            monkeypatch.setattr(FolderOutput, "take_copy", usual)
+            api.enqueue(ask, input="in.jsonl", output=FILES, shard_size=3, broker=redis.url)
+            return usual(*arguments)
+
+        monkeypatch.setattr(FolderOutput, "take_copy", after_a_scan)
+
+    return arm
+
+
+def test_the_slower_of_two_scans_keeps_the_file_that_the_other_has_stored(overtaken):
+    write(2)
+    run(FILES)
+    before = numbers(FILES)
+    write(1)
+    overtaken()
+    run(FILES)
+    write(2)
+    assert run(FILES) == 0 and numbers(FILES) == before
+
+
+def test_the_slower_of_two_scans_keeps_the_file_that_the_other_has_renumbered(overtaken):
+    (drawn,) = numbers_by_text("a")
+    numbers_by_text("b")
+    overtaken()
+    assert numbers_by_text("b", "a")[1] == drawn
 
 
 def test_a_file_that_was_edited_does_not_follow_its_row_and_is_kept():

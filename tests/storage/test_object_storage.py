@@ -12,7 +12,7 @@ from fsspec.asyn import sync_wrapper
 from harness import SHORT_LEASE
 from s3fs import S3FileSystem
 from services import wait_until
-from toy_tasks import ShoutShards
+from toy_tasks import Shout, ShoutShards
 
 from batchmill import api
 from batchmill.storage.outputs import open_output
@@ -243,6 +243,24 @@ def test_a_shard_that_is_replaced_while_it_is_hashed_is_hashed_again(s3, bucket,
 
     monkeypatch.setattr(S3FileSystem, "_open", open_the_old_version_first)
     assert not job.verify().damaged and opened
+
+
+def test_a_departed_file_may_be_replaced_while_a_scan_reads_it(s3, bucket, mill, monkeypatch):
+    mill.shout(2)
+    task = Shout(input=mill.input, output=f"{bucket}/out")
+    api.run(task, workers=0)
+    real_open = S3FileSystem._open
+
+    def open_and_replace(files, path, *arguments, **options):
+        opened = real_open(files, path, *arguments, **options)
+        if path.endswith("/out/r1.txt"):
+            s3.files().pipe(path, b"another version")
+        return opened
+
+    mill.shout(1)
+    monkeypatch.setattr(S3FileSystem, "_open", open_and_replace)
+    assert api.run(task, workers=0).outcome.exit_code == 0
+    assert s3.files().cat(f"{bucket}/out/r0.txt") == b"TEXT 0"
 
 
 def test_a_copy_of_an_object_that_has_gone_is_no_outage(bucket):
