@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 
-from ...storage.formats.tables import names_a_file
+from ...storage.formats.tables import is_table_name, names_a_file
 from ...storage.inputs.columns import holds_all
 from ...storage.inputs.folders import FileTable
 from ...storage.inputs.images import open_rgb
@@ -71,6 +71,11 @@ class Embed(EncoderTask, ReadsImages):
     def sources(self) -> Iterable[Source]:
         if names_a_file(self.output):
             raise InputError(f"--output {self.output} names a file. Name a folder to write to.")
+        if self.format == "files" and is_table_name(self.output.name) and not self.output.is_dir():
+            raise InputError(
+                f"--output {self.output} names a table. Name a folder, and for Parquet shards in "
+                "it pass --format parquet."
+            )
         id_ = Column(self.id_column or "id", "--id-column", required=bool(self.id_column))
         is_for_texts = self.text_column != "text"
         opener = self.opener("image", insists=not (is_for_texts or self.image_column))

@@ -268,3 +268,9 @@ def test_a_model_that_takes_no_images_or_no_texts_halts_the_job(mill):
     model = str(random_models.clip(mill.folder / "model", tiny=True))
     status = api.run(Embed(**table(mill, {"a": "t"}), model=model), workers=0).status()
     assert status.state == "halted" and "holds texts, and this model takes none" in status.why
+
+
+def test_a_tables_name_does_not_become_a_folder_of_single_vectors(mill):
+    mill.shout(2)
+    line = mill.refuses("run", "embed", "--input", mill.input, "--output", "vectors.parquet")
+    assert "--format parquet" in line and not (mill.folder / "vectors.parquet").exists()
