@@ -27,7 +27,8 @@ def upkeep_token(ledger: Ledger, root_id: int) -> Iterator[str]:
     try:
         yield token
     finally:
-        ledger.write(attempts.end_upkeep, token)
+        # Also for a scan that has lost its lease.
+        ledger.guarded(lambda db: None).write(attempts.end_upkeep, token)
 
 
 def recover(ledger: Ledger) -> None:
