@@ -55,11 +55,10 @@ class _Move(NamedTuple):
 
     def original(self, output: Path, store: Path) -> Path:
         """The stored copy if there is one, since a worker may replace the published one."""
-        stored = (
-            self.stored and self.stored.checksum == self.new.checksum and store / self.stored.name
-        )
-        if stored and (not self.published or stored.exists()):
-            return stored
+        if self.stored and self.stored.checksum == self.new.checksum:
+            file = store / self.stored.name
+            if not self.published or file.exists():
+                return file
         assert self.published
         return output / self.published.path
 
