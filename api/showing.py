@@ -17,7 +17,7 @@ from ..db.rows import HistoryRow
 from ..db.schema import State
 from ..scheduler.sql_places import output_named
 from ..scheduler.versions.history import version_numbered, version_within, versions_of
-from ..scheduler.versions.listing import Listing
+from ..scheduler.versions.listing import VersionRecords
 from ..scheduler.versions.results import RecipeResults, Row
 from ..scheduler.versions.standing import shown_version
 from ..storage.formats.tables import is_table_name
@@ -78,13 +78,15 @@ def show(
 
 def _listing(
     ledger: Ledger, version: HistoryRow, *, dropped: bool = False, failed: bool = False
-) -> Listing:
+) -> VersionRecords:
     if failed:
-        return Listing.of_job(ledger, version.job_id or 0, [State.FAILED])
-    return Listing.of(ledger, version, DROPPED if dropped else "")
+        return VersionRecords.of_job(ledger, version.job_id or 0, [State.FAILED])
+    return VersionRecords.of(ledger, version, DROPPED if dropped else "")
 
 
-def rows_at(ledger: Ledger, version: HistoryRow, listing: Listing, places: np.ndarray) -> list[Row]:
+def rows_at(
+    ledger: Ledger, version: HistoryRow, listing: VersionRecords, places: np.ndarray
+) -> list[Row]:
     listed, results = listing.take(places), RecipeResults.of(ledger, version)
     rows = list(map(results.row, listed, results.find(listed)))
     is_dedupe = isinstance(results.task, Dedupe)
@@ -99,7 +101,7 @@ def _beside_survivors(ledger: Ledger, version: HistoryRow, rows: list[Row]) -> l
         if signed := version_within(ledger, version, output):
             keys, listing = (
                 [*twins, *(key for key, _ in twins.values())],
-                Listing.of(ledger, signed),
+                VersionRecords.of(ledger, signed),
             )
             found = rows_at(ledger, signed, listing, listing.places_of(keys))
             compared |= {(row.id, bool(side)): row.inputs for row in found}
@@ -192,7 +194,7 @@ def data_of(ledger: Ledger, output: str, job_id: int, count: int = 12) -> Data |
     if not (version := next((v for v in versions_of(ledger, output) if v.job_id == job_id), None)):
         return None
 
-    def spread(listing: Listing, most: int) -> list[Row]:
+    def spread(listing: VersionRecords, most: int) -> list[Row]:
         places = np.linspace(0, len(listing) - 1, min(most, len(listing))).astype(int)
         return rows_at(ledger, version, listing, places)
 

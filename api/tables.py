@@ -6,10 +6,10 @@ from typing import Any
 
 from ..common.errors import InputError
 from ..db import Ledger, runs, writes
+from ..db.paging import with_members
 from ..db.rows import JobRow, WriteRow
 from ..db.schema import State
 from ..results.published import Published
-from ..scheduler.paging import with_members
 from ..scheduler.status import audit
 from ..storage.formats.tables import as_text
 from ..storage.inputs.datasets import TableOpener

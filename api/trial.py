@@ -18,7 +18,7 @@ from ..scheduler.chains.specs import StepSpecs, make_step_specs
 from ..scheduler.chains.steps import Step
 from ..scheduler.job_spec import JobSpec
 from ..scheduler.scan.entries import entry_of, read_files
-from ..scheduler.scan.reading import Input
+from ..scheduler.scan.reading import InputReader
 from ..scheduler.scan.scan import Scan
 from ..scheduler.settings import Settings
 from ..scheduler.status.usage import Usage, usage_of
@@ -26,8 +26,8 @@ from ..scheduler.versions.changes import are_equal
 from ..scheduler.versions.compare import reads_the_same
 from ..scheduler.versions.history import NewVersion, note_texts_read, notes_of, versions_of
 from ..scheduler.versions.keeping import keep_results
-from ..scheduler.versions.listing import Listed, Listing
-from ..scheduler.versions.results import RecipeResults, Result, Row
+from ..scheduler.versions.listing import VersionRecord, VersionRecords
+from ..scheduler.versions.results import RecipeResults, Row, StoredResult
 from ..scheduler.versions.sample import Sample, draw
 from ..scheduler.versions.sample_rows import Passing, SampleInput, joined, records_for
 from ..scheduler.versions.standing import PUBLISHED, standings
@@ -205,7 +205,7 @@ class _Trying:
                 f"does not make. Try {awaited.task.name}, run it, and then try {step.task.name}."
             )
         spec = self._specs[step]
-        for source in Input.of(spec).sources.values():
+        for source in InputReader.of(spec).sources.values():
             self._give_schema(spec, source)
         if self._samples and not step.before:  # Branches are joined by id.
             ids = [row.record.key for row in next(iter(self._samples.values()))[0].rows]
@@ -239,7 +239,7 @@ class _Trying:
 
     def _compute(
         self, spec: JobSpec, source: Source, records: Sequence[Record]
-    ) -> tuple[dict[str, Listed], float | None, Usage | None]:
+    ) -> tuple[dict[str, VersionRecord], float | None, Usage | None]:
         """As a job of a scratch ledger, which gives it the isolation and the retries of any job."""
         with tempfile.TemporaryDirectory(prefix="batchmill-") as name:
             folder, count = Path(name), self._workers.children
@@ -250,7 +250,7 @@ class _Trying:
                 source, read=lambda: records, output=folder / "out", **unread
             )
             with contextlib.closing(Ledger(folder / "ledger.sqlite")) as scratch:
-                scan = Scan(scratch, own, Input(settings, [sample]))
+                scan = Scan(scratch, own, InputReader(settings, [sample]))
                 scratch.write(spec.chosen.record)
                 job = Job(scratch, row := scratch.write(jobs.submit, spec.fields))
                 key = (row.command, row.recipe)
@@ -272,7 +272,9 @@ class _Trying:
                     keep_results(self._ledger, spec, source, scratch, job.id)
                 ended = {
                     r.key: r
-                    for r in Listing.of_job(scratch, job.id, [State.DONE, State.FAILED]).all()
+                    for r in VersionRecords.of_job(
+                        scratch, job.id, [State.DONE, State.FAILED]
+                    ).all()
                 }
                 why = f"{_UNREACHED} {job.outcome.why}"
                 unreached = (
@@ -286,8 +288,8 @@ class _Trying:
         step: Step,
         tried: HistoryRow,
         results: RecipeResults,
-        listed: Sequence[Listed],
-        found: Sequence[Result | None],
+        listed: Sequence[VersionRecord],
+        found: Sequence[StoredResult | None],
     ) -> tuple[list[Row], int]:
         rows, known = list(map(results.row, listed, found)), versions_of(self._ledger, tried.output)
         states = standings(self._ledger, known)
@@ -297,7 +299,7 @@ class _Trying:
         if not (others := [each for each in others if each.number != tried.number]):
             return rows, 0
         listing, theirs = (
-            Listing.of(self._ledger, others[0]),
+            VersionRecords.of(self._ledger, others[0]),
             RecipeResults.of(self._ledger, others[0]),
         )
         same = listing.take(listing.places_of([row.key for row in listed]))
@@ -318,8 +320,8 @@ def _seconds_per_record(ledger: Ledger, job_id: int) -> float | None:
     return seconds / sum(each.done for each in batches) if batches else None
 
 
-def _listed(record: Record, source: Source) -> Listed:
+def _listed(record: Record, source: Source) -> VersionRecord:
     entry = entry_of(record, 0, source)
     if entry.paths and not entry.problem:
         read_files(entry, None, source)
-    return Listed.of(entry)
+    return VersionRecord.of(entry)

@@ -13,9 +13,9 @@ from ..common.errors import flag
 from ..common.wording import counted, duration
 from ..scheduler.status.results import Cause, by_cause
 from ..scheduler.status.status import WorkerStatus
-from ..scheduler.task_secrets import needs_of, variable_for
 from ..tasks import Task
 from ..tasks.contract.overriding import in_order
+from ..tasks.task_secrets import needs_of, variable_for
 from .chains import graph_lines, places_of
 from .terminal import rate, say, say_json, table
 

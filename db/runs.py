@@ -18,7 +18,7 @@ from .rows import RunRow
 from .schema import Mode, State, chunk_hashes, chunks, records, sources
 from .sql import among, insert_rows, is_sqlite
 
-Places = Mapping[int, Collection[int]]
+Positions = Mapping[int, Collection[int]]
 """Records, as their positions by chunk."""
 
 _HAS_RUNS = exists().where(records.c.chunk_id == chunks.c.id)
@@ -152,7 +152,9 @@ def split(db: Connection, run: RunRow, groups: Sequence[Sequence[int]]) -> list[
     return ids if rest else [*ids, run.id]
 
 
-def isolate(db: Connection, places: Places, states: Collection[State] = tuple(State)) -> list[int]:
+def isolate(
+    db: Connection, places: Positions, states: Collection[State] = tuple(State)
+) -> list[int]:
     """Split runs so that these records have runs of their own, and give the ids of those.
 
     Only runs in `states` are touched. A running one is made pending, and its attempt is revoked.
@@ -188,7 +190,7 @@ def _lock_runs(
     return locked
 
 
-def reopen(db: Connection, places: Places) -> int:
+def reopen(db: Connection, places: Positions) -> int:
     return single_records.reopen(db, isolate(db, places, [State.DONE]))
 
 

@@ -21,7 +21,7 @@ class VersionKey(NamedTuple):
     recipe: str
 
 
-class Version(NamedTuple):
+class RecipeFacts(NamedTuple):
     key: VersionKey
     facts: dict[str, str]
     """The digests of all that can be told before the task runs."""
@@ -40,12 +40,12 @@ class Observation(NamedTuple):
 _FIELDS = observations.c["name", "owner", "digest", "signature"]
 
 
-def of_target(db: Connection, target: str) -> list[Version]:
+def of_target(db: Connection, target: str) -> list[RecipeFacts]:
     rows = db.execute(select(versions).filter_by(target=target))
-    return [Version(VersionKey(target, row.recipe), row.facts, row.libraries) for row in rows]
+    return [RecipeFacts(VersionKey(target, row.recipe), row.facts, row.libraries) for row in rows]
 
 
-def put(db: Connection, version: Version) -> None:
+def put(db: Connection, version: RecipeFacts) -> None:
     """The libraries stay those that it began with."""
     row = upsert(db, versions).values(**version.key._asdict(), libraries=version.libraries)
     change = {"facts": version.facts}

@@ -13,9 +13,9 @@ from ..db import Ledger, scans, stored_files
 from ..db.rows import ArtifactRow
 from ..db.stored_files import Described
 from ..storage.digests import checksum
-from ..storage.outputs import open_output
-from ..storage.outputs.output import Output
 from ..storage.paths import remap
+from ..storage.places import open_place
+from ..storage.places.place import Place
 from .published import was_replaced
 from .store import open_store
 
@@ -99,7 +99,7 @@ def copy_to_store(
     return intact, edited
 
 
-def store_once(store: Output, file: ArtifactRow | Described, original: Path) -> None:
+def store_once(store: Place, file: ArtifactRow | Described, original: Path) -> None:
     """A good copy stays, since whoever made it may have replaced or removed the original."""
     name = stored_files.name_for(file)
     try:
@@ -115,14 +115,14 @@ def store_once(store: Output, file: ArtifactRow | Described, original: Path) -> 
 
 def delete_from_store(ledger: Ledger, root_id: int, names: Sequence[str]) -> None:
     if names and (location := ledger.read(scans.store_of, root_id)):
-        open_output(remap(location)).delete(names)
+        open_place(remap(location)).delete(names)
         ledger.write(stored_files.remove, names)
 
 
 def delete_unlisted(ledger: Ledger, root_id: int) -> None:
     """Delete the stored files that a kill, a lost ledger or a move has left behind."""
     if location := ledger.read(scans.store_of, root_id):
-        store = open_output(remap(location))
+        store = open_place(remap(location))
         for folder in [f"files/{name}" for name in store.names("files")]:
             names = {f"{folder}/{name}" for name in store.names(folder)}
             store.delete([*names - ledger.read(stored_files.listed, root_id, names)])

@@ -42,7 +42,7 @@ def kept_columns(options: Mapping[str, Any]) -> list[str]:
     return list(options.get("keep_columns") or ())
 
 
-class Source(NamedTuple):
+class LoadedPack(NamedTuple):
     entries: Entries
     pack: PackRow | None
     parts: Sequence[bytes] = ()
@@ -68,7 +68,7 @@ class StoredResults:
         """`list_packs` gives those of the wanted recipe. The other arguments are the job's."""
         self._ledger, self._list_packs, self._kept = ledger, list_packs, kept_columns(options)
         self._reader = PartReader(ledger, task, recipe)
-        self._unlisted: list[Source] = []
+        self._unlisted: list[LoadedPack] = []
         self._searches: collections.Counter[By] = collections.Counter()
         self._unreadable: dict[tuple[int, str | None], np.ndarray] = {}
         self.reads_copies = reads_copies
@@ -77,7 +77,7 @@ class StoredResults:
         self.refresh()
 
     def _clear(self) -> None:
-        self.sources: list[Source] = []
+        self.loaded: list[LoadedPack] = []
         self._starts = [0]
         self._indexes: dict[By, HashIndex] = {}
 
@@ -91,38 +91,38 @@ class StoredResults:
             listed = [
                 p for p in self._list_packs() if p.file or p.is_only_copy or self.reads_copies
             ]
-            loaded = {(each.pack.id, each.pack.revision) for each in self.sources if each.pack}
-            if self._unlisted or not loaded <= {(pack.id, pack.revision) for pack in listed}:
+            held = {(each.pack.id, each.pack.revision) for each in self.loaded if each.pack}
+            if self._unlisted or not held <= {(pack.id, pack.revision) for pack in listed}:
                 self._clear()
-                loaded = set()
-            if all(self._load(pack) for pack in listed if (pack.id, pack.revision) not in loaded):
+                held = set()
+            if all(self._load(pack) for pack in listed if (pack.id, pack.revision) not in held):
                 break
-        for source in self._unlisted:
-            self._append(source)
+        for loaded in self._unlisted:
+            self._append(loaded)
 
     def _load(self, pack: PackRow) -> bool:
         if not (entries := self._ledger.read(packs.entries_of, pack)):
             return False
         entries.fields["key"][self.unreadable_rows(pack)] = ERASED
-        self._append(Source(entries, pack))
+        self._append(LoadedPack(entries, pack))
         return True
 
     def add_unlisted(self, entries: Entries, parts: Sequence[bytes] = ()) -> None:
-        self._unlisted.append(Source(entries, None, parts))
+        self._unlisted.append(LoadedPack(entries, None, parts))
         self._append(self._unlisted[-1])
 
-    def _append(self, source: Source) -> None:
-        self.sources.append(source)
-        self._starts.append(self.count + source.entries.length)
+    def _append(self, loaded: LoadedPack) -> None:
+        self.loaded.append(loaded)
+        self._starts.append(self.count + loaded.entries.length)
         for by, index in self._indexes.items():
-            index.add(self._hashes(source, by))
+            index.add(self._hashes(loaded, by))
 
-    def _hashes(self, source: Source, by: By) -> np.ndarray:
-        entries = source.entries
+    def _hashes(self, loaded: LoadedPack, by: By) -> np.ndarray:
+        entries = loaded.entries
         if by == "content alone":
             return entries.fields["content"] * entries.is_live
         # A digest covers the values of the kept columns, but not their names.
-        if by == "digest" and self.kept_in(source.pack) not in (None, self._kept):
+        if by == "digest" and self.kept_in(loaded.pack) not in (None, self._kept):
             return np.zeros(entries.length, np.uint64)
         return entries.hashes(by)
 
@@ -134,7 +134,7 @@ class StoredResults:
 
     def change_keys(self, keys: Callable[[PackRow | None, Entries], np.ndarray]) -> None:
         """In memory only."""
-        for entries, pack, _ in self.sources:
+        for entries, pack, _ in self.loaded:
             entries.fields["key"] = keys(pack, entries)
         self._indexes.clear()
 
@@ -144,37 +144,37 @@ class StoredResults:
             self._searches[by] += 1
             if len(hashes) <= _FEW and self._searches[by] <= _FEW:
                 return self._search(hashes, by)
-            self._indexes[by] = HashIndex(self._hashes(source, by) for source in self.sources)
+            self._indexes[by] = HashIndex(self._hashes(loaded, by) for loaded in self.loaded)
         return np.where(hashes == 0, -1, self._indexes[by].find_in_order(hashes))
 
     def _search(self, hashes: np.ndarray, by: By) -> np.ndarray:
         """After an edit few results are sought, which is quicker without an index."""
-        known = [self._hashes(source, by) for source in self.sources] if len(hashes) else []
+        known = [self._hashes(loaded, by) for loaded in self.loaded] if len(hashes) else []
         known = np.concatenate([np.empty(0, np.uint64), *known])
         numbers = np.flatnonzero(np.isin(known, hashes[hashes != 0]))
         return np.append(numbers, -1)[HashIndex([known[numbers]]).find(hashes)]
 
-    def by_source(self, numbers: np.ndarray) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
-        """Each source that has some of these results: its rows, and their places in `numbers`."""
+    def by_pack(self, numbers: np.ndarray) -> Iterator[tuple[LoadedPack, np.ndarray, np.ndarray]]:
+        """Each pack that has some of these results: its rows, and their places in `numbers`."""
         order = numbers.argsort(kind="stable")
         ascending = numbers[order]
         ends = ascending.searchsorted(self._starts)
         for index in np.flatnonzero(np.diff(ends)).tolist():
             own = slice(ends[index], ends[index + 1])
-            yield self.sources[index], ascending[own] - self._starts[index], order[own]
+            yield self.loaded[index], ascending[own] - self._starts[index], order[own]
 
     def are_tried(self, numbers: np.ndarray) -> np.ndarray:
         """Such a result must be copied to its row's shard."""
         found = np.full(len(numbers), False)
-        for source, _, places in self.by_source(numbers):
-            found[places] = bool(source.pack and packs.is_tried(source.pack))
+        for loaded, _, places in self.by_pack(numbers):
+            found[places] = bool(loaded.pack and packs.is_tried(loaded.pack))
         return found
 
     def entries(self, numbers: np.ndarray) -> Entries:
         """For -1, the entry is blank."""
         found = Entries.blank(len(numbers))
-        for source, rows, places in self.by_source(numbers):
-            found.put(places, source.entries.only(rows))
+        for loaded, rows, places in self.by_pack(numbers):
+            found.put(places, loaded.entries.only(rows))
         return found
 
     def read(self, numbers: np.ndarray) -> Parts:
@@ -182,11 +182,11 @@ class StoredResults:
         if len(numbers) >= _MANY and (at_once := self._read_at_once(numbers)):
             return at_once
         found = np.empty(len(numbers), object)
-        for source, rows, places in self.by_source(numbers):
-            if source.pack is None:
-                parts = [source.parts[row] for row in rows.tolist()]
-            elif None in (parts := self._reader.read(source.pack, source.entries, rows)):
-                self._give_up(source.pack, source.entries, rows[[p is None for p in parts]])
+        for loaded, rows, places in self.by_pack(numbers):
+            if loaded.pack is None:
+                parts = [loaded.parts[row] for row in rows.tolist()]
+            elif None in (parts := self._reader.read(loaded.pack, loaded.entries, rows)):
+                self._give_up(loaded.pack, loaded.entries, rows[[p is None for p in parts]])
             found[places] = np.fromiter(parts, object, len(parts))
         return found.tolist()
 
@@ -195,7 +195,7 @@ class StoredResults:
         import pyarrow
 
         arrays, order = [], []
-        for (entries, pack, parts), rows, places in self.by_source(numbers):
+        for (entries, pack, parts), rows, places in self.by_pack(numbers):
             sizes = entries.fields["size"][rows]
             if not sizes.all() or (pack and pack.size > _SMALL_PACK_BYTES):
                 return None
@@ -221,11 +221,11 @@ class StoredResults:
     def only_in_editions(self) -> np.ndarray:
         """The results that a published file has, and no pack."""
         in_packs = HashIndex(
-            self._hashes(each, "digest") for each in self.sources if each.pack and each.pack.file
+            self._hashes(each, "digest") for each in self.loaded if each.pack and each.pack.file
         )
         found = [
             start + np.flatnonzero(entries.is_live & ~in_packs.has(entries.hashes("digest")))
-            for (entries, pack, _), start in zip(self.sources, self._starts, strict=False)
+            for (entries, pack, _), start in zip(self.loaded, self._starts, strict=False)
             if pack and not pack.file
         ]
         return np.concatenate([np.empty(0, int), *found])

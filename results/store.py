@@ -7,9 +7,9 @@ from ..common.errors import WorkerFault
 from ..db import Ledger, shards
 from ..db.rows import ShardRow
 from ..storage.digests import digest_value
-from ..storage.outputs import open_output
-from ..storage.outputs.output import Output
 from ..storage.paths import STAGING_FOLDER, is_url, remap, to_path
+from ..storage.places import open_place
+from ..storage.places.place import Place
 
 
 def store_for(output: Path, chosen: Path | None = None) -> Path:
@@ -28,9 +28,9 @@ def _has_no_room_beside(folder: Path) -> bool:
     return is_closed or os.path.ismount(folder)
 
 
-def open_store(location: str) -> Output:
+def open_store(location: str) -> Place:
     """Only a scan makes a store. A worker that did would hide a missing mount."""
-    store = open_output(remap(location))
+    store = open_place(remap(location))
     if not store.is_reachable():
         raise WorkerFault(
             f"The store {store.root} cannot be reached here. Mount it, set BATCHMILL_PATH_MAP, or "
@@ -39,12 +39,12 @@ def open_store(location: str) -> Output:
     return store
 
 
-def store_of_shard(ledger: Ledger, shard: ShardRow) -> Output:
+def store_of_shard(ledger: Ledger, shard: ShardRow) -> Place:
     if shard.store:
         return open_store(shard.store)
     # An earlier release has enqueued the job, and no scan has come by since.
     root = to_path(shard.location)
     location = str(store_for(root / shard.path if shard.is_whole_table else root))
-    open_output(remap(location)).create()
+    open_place(remap(location)).create()
     ledger.write(shards.set_store, shard.table_id, location)
     return open_store(location)

@@ -15,8 +15,8 @@ from ..db.rows import PackRow, TableRow
 from ..storage.formats.entries import ERASED, Entries
 from ..storage.formats.pack import SUFFIX
 from ..storage.hashing import HashIndex
-from ..storage.outputs import open_output
 from ..storage.paths import remap
+from ..storage.places import open_place
 from .lookup import kept_columns
 from .reading import PartReader, file_of
 from .store import store_of_shard
@@ -124,7 +124,7 @@ def _merge(ledger: Ledger, group: Sequence[PackRow], token: str) -> None:
     if ledger.write(swap):
         Failpoint.BEFORE_PACKS_DELETED.reach()
         for folder, name in map(file_of, group):
-            open_output(remap(folder)).delete([name])
+            open_place(remap(folder)).delete([name])
 
 
 def collect(ledger: Ledger, location: str) -> None:
@@ -151,7 +151,7 @@ def claim(ledger: Ledger, table: TableRow) -> None:
 def _delete_unlisted(
     ledger: Ledger, location: str, prefix: str, find_listed: Callable[[list[str]], set[str]]
 ) -> None:
-    store = open_output(remap(location))
+    store = open_place(remap(location))
     names = [n for n in store.names("") if n.startswith(prefix) and n.endswith(SUFFIX)]
     # In this order: an attempt lists its packs before it closes.
     at_work = {attempt.token for attempt in ledger.read(attempts.unclosed)}

@@ -12,7 +12,7 @@ from ..storage.digests import digest_bytes
 from ..storage.formats.entries import Entries
 from ..storage.formats.pack import SUFFIX, pack_bytes
 from ..storage.formats.sink import in_pieces
-from ..storage.outputs.output import Output
+from ..storage.places.place import Place
 from ..tasks import Task
 from .lookup import StoredResults
 
@@ -32,7 +32,7 @@ def bounded(sizes: np.ndarray, most_bytes: int = MOST_BYTES) -> Iterator[slice]:
 
 
 def write_pack(
-    store: Output, token: str, entries: Entries, parts: Sequence[bytes]
+    store: Place, token: str, entries: Entries, parts: Sequence[bytes]
 ) -> dict[str, Any]:
     """Write and sync a pack for the attempt with this token. Gives its columns for the ledger."""
     name = f"{token}-{secrets.token_hex(4)}{SUFFIX}"

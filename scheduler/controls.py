@@ -6,9 +6,9 @@ from sqlalchemy import Connection
 
 from ..common.errors import InputError
 from ..db import Ledger, attempts, jobs, links, outages, records, writes
+from ..db.paging import pages, runs_of
 from ..db.rows import JobRow
 from ..db.schema import State, Trouble
-from .paging import pages, runs_of
 from .recovery import recover, take_back
 from .status.status_reader import status_of
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..common.errors import InputError
 from ..db import Ledger, jobs, packs, records, runs, scans, shards, stored_files
 from ..db.chunks import ChunkReader
+from ..db.paging import with_members
 from ..db.rows import JobRow, PackRow, TableRow
 from ..db.schema import LISTED, OPEN, Mode, State
 from ..results import upkeep
@@ -21,7 +22,6 @@ from ..results.upkeep import Choose
 from ..storage.formats.entries import Entries
 from ..storage.hashing import HashIndex, hashes_of
 from .job_spec import JobSpec
-from .paging import with_members
 from .recovery import recover, upkeep_token
 from .status.status_reader import is_at_work
 

@@ -18,14 +18,13 @@ from ..storage.hub_datasets import HubPath
 from ..storage.inputs.in_memory import is_saved_copy, is_snapshot, lasting_name
 from ..storage.paths import to_path
 from ..storage.sql.address import SqlTable
-from ..tasks import Task
+from ..tasks import Task, task_secrets
 from ..tasks.contract.calls import CallingTask
 from ..tasks.contract.introspection import is_built_in, map_paths
 from ..tasks.contract.task import max_failed_of, output_of, steps_before
 from ..tasks.models.pins import Pin, identity_of, local_folder, pin_model
 from ..tasks.registry import definition_of, reference_to
 from ..tasks.watching.dependencies import dependencies_of
-from . import task_secrets
 from .recipes import Recipe, RecipeChoice
 from .scan.row_files import RowFiles
 from .settings import Settings

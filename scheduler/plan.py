@@ -11,13 +11,14 @@ from ..common import chunk_size
 from ..common.errors import InputError
 from ..common.wording import counted
 from ..db import Ledger, Scope, artifacts, jobs, progress
+from ..db.paging import with_members
 from ..db.rows import RecordOrRun, RecordRow
 from ..db.schema import OPEN, Mode, State
 from ..results.outputs import output_at
 from ..results.published import UNPROVEN
 from ..tasks import Record
 from ..tasks.contract.task import output_of
-from .diff.diff import Reading, Window
+from .diff.diff import FileWindow, Reading
 from .diff.findings import NEEDING_CONSENT, Finding, Reason, needs_consent, output_paths
 from .diff.freshness import Root
 from .diff.numbering import choose_prefix
@@ -25,10 +26,9 @@ from .diff.row_diff import RowWindow
 from .diff.table_view import TableView
 from .diff.whole_diff import WholeDiff
 from .job_spec import JobSpec
-from .paging import with_members
 from .recipes import NEVER_KEPT
 from .scan.entries import Entry, PlainRows
-from .scan.reading import Input, is_whole_table
+from .scan.reading import InputReader, is_whole_table
 
 _EXAMPLES = 3
 _SIZE_SAMPLES = 2000
@@ -79,8 +79,8 @@ class Plan:
         return steps[0] if len(steps) == 1 else replace(steps[-1], steps=steps, refusal=refusal)
 
 
-def make_plan(ledger: Ledger, spec: JobSpec, input_: Input | None = None) -> Plan:
-    input_ = input_ or Input.of(spec)
+def make_plan(ledger: Ledger, spec: JobSpec, input_: InputReader | None = None) -> Plan:
+    input_ = input_ or InputReader.of(spec)
     planner = _Planner(ledger, spec, input_, thorough=True)
     unchanged = planner.read_sources()
     planner.check_unchanged(unchanged)
@@ -89,7 +89,7 @@ def make_plan(ledger: Ledger, spec: JobSpec, input_: Input | None = None) -> Pla
     return planner.conclude()
 
 
-def check_consent(ledger: Ledger, spec: JobSpec, input_: Input) -> None:
+def check_consent(ledger: Ledger, spec: JobSpec, input_: InputReader) -> None:
     """Refuse, before anything starts, what would replace work unasked or plainly cannot be read.
 
     This reads one window, and goes on only where the output holds something that could be replaced.
@@ -107,7 +107,9 @@ def check_consent(ledger: Ledger, spec: JobSpec, input_: Input) -> None:
 
 
 class _Planner(WholeDiff):
-    def __init__(self, ledger: Ledger, spec: JobSpec, input_: Input, *, thorough: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, spec: JobSpec, input_: InputReader, *, thorough: bool
+    ) -> None:
         super().__init__(ledger, spec, spec.job.id if spec.job else 0, input_)
         self._thorough = thorough
         self._plan = Plan(spec.job.id if spec.job else None, task=spec.task.name)
@@ -164,7 +166,7 @@ class _Planner(WholeDiff):
         may_replace = table.may_conflict and not table.is_whole if table else not root.was_empty
         return may_replace and not self.settings.overwrite
 
-    def changes_for(self, window: Window) -> None:
+    def changes_for(self, window: FileWindow) -> None:
         self._looked_at += len(window.new) + len(window.findings)
         for finding in window.findings:
             self._assess(finding, window.reading.root)

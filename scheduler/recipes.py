@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 from ..common.errors import InputError, flag
 from ..db import Ledger, versions
 from ..db.rows import JobRow
-from ..db.versions import Observation, Version, VersionKey
+from ..db.versions import Observation, RecipeFacts, VersionKey
 from ..storage.digests import digest_value
 from ..tasks import Task
 from ..tasks.watching.dependencies import Dependencies, in_words
@@ -31,7 +31,7 @@ NEVER_KEPT = tuple(_IN_WORDS.values())
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    version: Version | None = None
+    version: RecipeFacts | None = None
     """None for a built-in task, whose name says it all."""
     observed: Mapping[str, str] = field(default_factory=dict)
     """Digests that are to be noted for what all rows read."""
@@ -104,7 +104,7 @@ class RecipeChoice:
         before = self._known[key].libraries if key in self._known else libraries
         return Recipe(
             name,
-            Version(key, self._facts, libraries),
+            RecipeFacts(key, self._facts, libraries),
             observed,
             self._lender_of(name, holding),
             {k.recipe: self._changes(k) for k in self._known if k.target == self._target},

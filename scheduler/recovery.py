@@ -10,8 +10,8 @@ from ..db import Ledger, attempts, progress, records
 from ..db.attempts import Death
 from ..db.rows import UnclosedAttemptRow
 from ..db.schema import AttemptState, State
-from ..storage.outputs import open_output
 from ..storage.paths import remap
+from ..storage.places import open_place
 
 
 def new_token(ledger: Ledger) -> str:
@@ -57,7 +57,7 @@ def take_back(ledger: Ledger, attempt: UnclosedAttemptRow, death: Death | None =
 def withdraw(location: str, token: str) -> bool:
     """Take an attempt's staging away. False if the output cannot be reached from here."""
     with contextlib.suppress(OSError, BatchmillError):
-        output = open_output(remap(location))
+        output = open_place(remap(location))
         if output.is_reachable():
             output.withdraw(token)
             return True

@@ -21,10 +21,9 @@ from ..results.store import store_for
 from ..storage.inputs.in_memory import SNAPSHOTS, is_snapshot
 from ..storage.paths import PLACEHOLDER, absolute, to_path
 from ..storage.sql.address import SqlTable, is_sql
-from ..tasks import Task
+from ..tasks import Task, task_secrets
 from ..tasks.contract.introspection import as_list
 from ..tasks.contract.task import output_of
-from . import task_secrets
 from .settings import Settings
 
 _SHARDS = "rows"

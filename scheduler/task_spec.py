@@ -9,14 +9,13 @@ from pydantic import ValidationError
 from ..common.errors import BatchmillError, InputError, WorkerFault, describe
 from ..db.rows import JobRow
 from ..storage.paths import remap
-from ..tasks import Task
+from ..tasks import Task, task_secrets
 from ..tasks.contract.introspection import map_paths
 from ..tasks.models.pins import Pin, folder_of, make_available
 from ..tasks.registry import find_task, load_task, reference_to
 from ..tasks.watching.dependencies import as_imported, differences, in_words
 from ..tasks.watching.old.code import is_code_of
 from ..tasks.watching.sending import SentValue, take_values, values_to_send
-from . import task_secrets
 
 submitted_here: set[tuple[type[Task], str]] = set()
 """Each with the digest of its code. These need no check."""

@@ -20,7 +20,7 @@ from toy_tasks import (
     sign,
 )
 
-from batchmill.storage.outputs.folder import FolderStaging
+from batchmill.storage.places.folder import FolderStaging
 from batchmill.tasks import Artifact, InputError, Note, Part, Result
 
 

@@ -13,8 +13,8 @@ import weakref
 from pathlib import Path
 from typing import Annotated
 
-from batchmill.storage.outputs.bucket import BucketStaging
-from batchmill.storage.outputs.folder import FolderStaging
+from batchmill.storage.places.bucket import BucketStaging
+from batchmill.storage.places.folder import FolderStaging
 from batchmill.tasks import (
     Artifact,
     Column,

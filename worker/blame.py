@@ -13,7 +13,7 @@ from ..common.errors import (
     describe,
 )
 from ..common.secrets import redact
-from ..storage.outputs.output import Withdrawn
+from ..storage.places.place import Withdrawn
 from .outcomes import Raised, Refused, Rejected
 from .refusals import is_remote, refusal_in
 

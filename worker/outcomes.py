@@ -11,8 +11,8 @@ import orjson
 
 from ..common.errors import JobError
 from ..common.secrets import redact
-from ..storage.outputs.output import Staged, Staging
 from ..storage.paths import path_problem
+from ..storage.places.place import Staged, Staging
 from ..tasks import Artifact, Folder, Note, Omission, Part, Record, Rejection, Result, Verdict
 from .helpers.values import snapshot
 from .refusals import Refusal

@@ -11,7 +11,7 @@ from ...storage.inputs.table import Frame
 from ...storage.inputs.tables import cell_text
 from ...tasks.contract.task import Cells
 from .results import Outcomes
-from .rows import NO_RECORD, ONE_ROW, Rows
+from .rows import NO_RECORD, ONE_ROW, SectionRows
 from .sections import Section
 from .steps import Makers
 
@@ -29,7 +29,7 @@ class Way(NamedTuple):
 
 
 class RowCells:
-    def __init__(self, section: Section, rows: Rows, way: Way) -> None:
+    def __init__(self, section: Section, rows: SectionRows, way: Way) -> None:
         self.section, self.rows, self._way = section, rows, way
         self.is_lost = np.full(len(rows), False)
         """Whether a result that was read for a row could not be found."""

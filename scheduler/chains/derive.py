@@ -32,7 +32,7 @@ from .origins import ListedOrigins, Origins, ScannedOrigins
 from .other_input import OtherInput
 from .records import Records, StepRecords, identities_of
 from .results import MOST_BYTES, Outcomes, StepOutcomes, StepResults
-from .rows import ListedRows, Rows, RowState, Shape
+from .rows import ListedRows, RowState, SectionRows, Shape
 from .sections import Section
 from .step_table import as_saved
 from .steps import Makers, Step, clash_of
@@ -117,7 +117,7 @@ class Deriver:
         rows = self.rows_into(step, section).ended(self.outcomes(step, section).endings)
         return digest_bytes(rows.lineages.tobytes())
 
-    def derive(self, step: Step, section: Section) -> Rows:
+    def derive(self, step: Step, section: Section) -> SectionRows:
         """The rows that come to a step, from the results of the steps just before it."""
         first, *others = (self.rows_from(branch, section) for branch in step.before)
         for theirs in others:
@@ -150,7 +150,7 @@ class Deriver:
             for each in (self.rows_into(step, section), self.outcomes(step, section))
         )
 
-    def rows_from(self, step: Step, section: Section) -> Rows:
+    def rows_from(self, step: Step, section: Section) -> SectionRows:
         rows, outcomes = self.rows_into(step, section), self.outcomes(step, section)
         shape = self._shape(step, section, outcomes)
         made = rows.through(step.number, str(step), outcomes.endings, shape)
@@ -162,7 +162,7 @@ class Deriver:
         may_shift = step in self._splitting and not (self._planning or self.is_settled)
         return made.held_back(str(step)) if may_shift else made
 
-    def rows_into(self, step: Step, section: Section) -> Rows:
+    def rows_into(self, step: Step, section: Section) -> SectionRows:
         if step in self._others or not step.streams:
             return self._once("rows", step, section, lambda: self._input_rows(step, section))
         if stored := self._stored(step, section):
@@ -172,7 +172,7 @@ class Deriver:
     def outcomes(self, step: Step, section: Section) -> Outcomes:
         return self._once("outcomes", step, section, lambda: self._outcomes(step, section))
 
-    def cells(self, step: Step, section: Section, rows: Rows) -> RowCells:
+    def cells(self, step: Step, section: Section, rows: SectionRows) -> RowCells:
         """Of rows that come to the step, or that leave it."""
 
         def given(column: Column | None, places: np.ndarray) -> list[Any]:
@@ -191,13 +191,15 @@ class Deriver:
         )
         return RowCells(section, rows, way)
 
-    def in_portions(self, rows: Rows, places: np.ndarray, more: int = 0) -> Iterator[np.ndarray]:
+    def in_portions(
+        self, rows: SectionRows, places: np.ndarray, more: int = 0
+    ) -> Iterator[np.ndarray]:
         """As many at a time as fit into memory, if each has `more` bytes beside its new cells."""
         sizes = rows.sizes[places].astype(np.int64) + more
         return (places[some] for some in bounded(sizes, MOST_BYTES))
 
     def windows(
-        self, step: Step, section: Section, rows: Rows, places: np.ndarray
+        self, step: Step, section: Section, rows: SectionRows, places: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Window]]:
         """The records of the rows at some places, but for rows with a result that is lost."""
         for some in self.in_portions(rows, places, self._input(step).row_sizes[section.name]):
@@ -221,9 +223,9 @@ class Deriver:
             self._inputs[step] = InputCells(self.origins, step.columns)
         return self._inputs[step]
 
-    def _input_rows(self, step: Step, section: Section) -> Rows:
+    def _input_rows(self, step: Step, section: Section) -> SectionRows:
         """A row that the first step's scan has left out is dropped only if it is a true repeat."""
-        rows = Rows.of_input(section.length)
+        rows = SectionRows.of_input(section.length)
         if step in self._others or not self._has_repeats(step, section.source):
             return rows
         is_left_out = self.origins.match(section)[1] < 0
@@ -251,7 +253,7 @@ class Deriver:
 
     def _outcomes(self, step: Step, section: Section) -> Outcomes:
         if step in self._others:
-            rows = Rows.of_input(section.length)
+            rows = SectionRows.of_input(section.length)
             return self._others[step].outcomes(self.cells(self._first, section, rows).source_ids())
         records, found = self._match(step, section) if step.streams else self.origins.match(section)
         sources = list(self.records[step].sources.values())
@@ -301,7 +303,9 @@ class Deriver:
             self._shapes[step, section.name] = versions * is_done, shape
         return shape
 
-    def _without_clashes(self, step: Step, section: Section, ours: Rows, theirs: Rows) -> Rows:
+    def _without_clashes(
+        self, step: Step, section: Section, ours: SectionRows, theirs: SectionRows
+    ) -> SectionRows:
         """Join two branches. A row fails if they have given one of its columns two values."""
         rows, whys = joined(ours, theirs), {}
         own, added = (

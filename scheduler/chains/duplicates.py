@@ -21,7 +21,7 @@ from ...tasks.rows.numbers import NumberColumn
 from .listing import show
 from .records import picked
 from .results import StepOutcomes
-from .rows import Rows, RowState
+from .rows import RowState, SectionRows
 from .sections import Section
 from .steps import Step
 
@@ -70,7 +70,7 @@ class Duplicates:
         found = (each.get(section.name, {}) for each in (self._verdicts, self._new_ids))
         return digest_value([sorted(each.items()) for each in found])
 
-    def with_own_ids(self, section: Section, rows: Rows) -> Rows:
+    def with_own_ids(self, section: Section, rows: SectionRows) -> SectionRows:
         ids = rows.ids.copy()
         for place, id_ in self._new_ids.get(section.name, {}).items():
             ids[place] = id_

@@ -21,7 +21,7 @@ from .step_table import WHOLE_ROW, as_given
 # Formats that declare their columns. In others, the first step's columns identify the header.
 _DECLARE_COLUMNS = ("parquet", "arrow", "tar", "files")
 _ROWS_PER_GROUP = 256
-Group = tuple[Sequence[Sequence[Any]], int]
+SizedColumns = tuple[Sequence[Sequence[Any]], int]
 """Some rows by column, in Python or in Arrow, and roughly their size in bytes."""
 
 
@@ -52,7 +52,7 @@ class InputCells:
     def take(self, section: Section, column: Column, places: np.ndarray) -> list[Any]:
         return self._spool.take(section.name, self._columns.index(column), places)
 
-    def _add(self, section: Section, groups: Iterable[Group]) -> None:
+    def _add(self, section: Section, groups: Iterable[SizedColumns]) -> None:
         digests, first, total = [repr(self._columns)], 0, 0
         for columns, size in _merged(groups):
             if _has_blanks(ids := columns[0]):
@@ -64,7 +64,7 @@ class InputCells:
         self.digests[section.name] = digest_value(digests)
         self.row_sizes[section.name] = total // max(section.length, 1)
 
-    def _listed(self, section: Section) -> Group:
+    def _listed(self, section: Section) -> SizedColumns:
         keys, files = (self._origins.field(section, name) for name in ("key", "files"))
         source = self._origins.step.sources[section.source]
         return self._reader.listed(source, section.path, keys, files)
@@ -74,7 +74,7 @@ class ColumnReader:
     def __init__(self, columns: list[Column]) -> None:
         self._columns = columns
 
-    def groups_of(self, source: Source, table: Table) -> Iterator[Group]:
+    def groups_of(self, source: Source, table: Table) -> Iterator[SizedColumns]:
         lead = [] if table.format in _DECLARE_COLUMNS else list(source.columns)
         has_columns = table.has_columns(source.columns[:1])
         if not has_columns or WHOLE_ROW in self._columns:
@@ -104,7 +104,7 @@ class ColumnReader:
 
     def listed(
         self, source: Source, path: Path, keys: Sequence[Any], files: Sequence[Any]
-    ) -> Group:
+    ) -> SizedColumns:
         """The rows of a source that is no table, or only a listing of files."""
         table, rows = source.table, []
         names = table.header([])[1:] if table else ["path"]
@@ -123,10 +123,10 @@ class ColumnReader:
 class _Groups:
     """Gives out groups of rows up to a count, however the input has grouped them."""
 
-    def __init__(self, groups: Iterator[Group]) -> None:
+    def __init__(self, groups: Iterator[SizedColumns]) -> None:
         self._groups = groups
 
-    def take(self, count: int) -> Iterator[Group]:
+    def take(self, count: int) -> Iterator[SizedColumns]:
         while count and (group := next(self._groups, None)):
             columns, size = group
             if (length := len(columns[0])) > count:
@@ -137,7 +137,7 @@ class _Groups:
             yield columns, size
 
 
-def _merged(groups: Iterable[Group]) -> Iterator[tuple[list[Any], int]]:
+def _merged(groups: Iterable[SizedColumns]) -> Iterator[tuple[list[Any], int]]:
     some: list[Sequence[Any]] = []
     total = 0
     for columns, size in groups:
@@ -172,7 +172,7 @@ def _has_blanks(ids: Any) -> bool:
     return not call_function("binary_length", [ids]).to_numpy().all()
 
 
-def _sized(columns: Sequence[Sequence[Any]]) -> Group:
+def _sized(columns: Sequence[Sequence[Any]]) -> SizedColumns:
     """A cell that is no text is sized by its column's first."""
     size = 0
     for column in columns:

@@ -8,17 +8,17 @@ import numpy as np
 
 from ...storage.hashing import paired
 from ...storage.inputs.tables import cell_text
-from .rows import ONE_ROW, Rows, RowState
+from .rows import ONE_ROW, RowState, SectionRows
 
 _SPLIT_TWICE = "its branches have each split it in their own way. Split it once, before they part"
 
 
-def joined(ours: Rows, theirs: Rows) -> Rows:
+def joined(ours: SectionRows, theirs: SectionRows) -> SectionRows:
     """Pair each row with the row of the same id, or with the row that it was split from."""
     own, other, is_unpaired = _pairs(ours, theirs)
     ours, theirs = ours.take(own), theirs.take(other)
     states = np.maximum(ours.states, theirs.states)
-    rows = Rows(
+    rows = SectionRows(
         ours.origins,
         states,
         np.where(ours.states == states, ours.whys, theirs.whys),
@@ -34,7 +34,7 @@ def joined(ours: Rows, theirs: Rows) -> Rows:
     return rows.stopped(is_blocked, RowState.BLOCKED, _SPLIT_TWICE)
 
 
-def _pairs(ours: Rows, theirs: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _pairs(ours: SectionRows, theirs: SectionRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The places of each pair, and whether it only stands for pieces that do not pair up."""
     own_counts, other_counts = np.bincount(ours.origins), np.bincount(theirs.origins)
     if len(ours) == len(theirs) == len(own_counts):
@@ -58,7 +58,7 @@ def _ranges(counts: np.ndarray) -> Iterator[range]:
     return itertools.starmap(range, itertools.pairwise([0, *counts.cumsum().tolist()]))
 
 
-def _is_split_apart(rows: Rows, others: Rows) -> np.ndarray:
+def _is_split_apart(rows: SectionRows, others: SectionRows) -> np.ndarray:
     """Whether a step that the `others` did not come through has split each row."""
     own = [link[:, 1] != ONE_ROW for step, link in rows.links.items() if step not in others.links]
     return np.any([np.full(len(rows), False), *own], axis=0)

@@ -21,7 +21,7 @@ from ...db.scope import selection_of
 from ..job_spec import JobSpec, spec_of
 from ..plan import check_consent
 from ..scan.bulk import exclusive_bulk_work
-from ..scan.reading import Input
+from ..scan.reading import InputReader
 from ..scan.scan import prepare_outputs
 from ..scan.scanner import Scanner
 from ..settings import Settings
@@ -204,7 +204,7 @@ class _LaterScan:
                     f"{step.task.name} reads the whole output of {earlier}, and job {gap.job} has "
                     f"gaps. See `batchmill failures {gap.job}`, and then `batchmill retry`."
                 )
-        input_ = Input.of(spec)
+        input_ = InputReader.of(spec)
         check_consent(self._ledger, spec, input_)
         prepare_outputs(self._ledger, spec, input_.sources.values())
         scanner = Scanner(

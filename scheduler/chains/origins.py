@@ -21,7 +21,7 @@ from ...storage.scratch import ColumnSpool, Scratch
 from ...tasks import Source
 from ...tasks.rows.pieces import parent_of
 from ..diff.ownership import REPEATS
-from ..scan.reading import Input, digest_of, entries_in, signature_of
+from ..scan.reading import InputReader, digest_of, entries_in, signature_of
 from ..settings import Settings
 from .listing import hashes_in
 from .records import Records, StepRecords, identities_of, picked
@@ -185,7 +185,7 @@ class ListedOrigins(Origins):
 
     def __init__(self, step: Step, records: StepRecords, settings: Settings) -> None:
         super().__init__(step, records)
-        input_ = Input(settings, map(step.row_files.added_to, step.sources.values()))
+        input_ = InputReader(settings, map(step.row_files.added_to, step.sources.values()))
         self._spool = ColumnSpool()
         self._hashes: dict[str, np.ndarray] = {}
         for name in input_.sources:

@@ -12,22 +12,22 @@ from ...db import Ledger, bad_input, jobs, runs, scans
 from ...db import extents as extent_rows
 from ...db.chunks import ChunkReader
 from ...db.extents import Extent
+from ...db.paging import pages, with_members
 from ...db.records import WriteConflict
 from ...db.rows import RecordOrRun, SourceRow
 from ...db.schema import State
 from ...storage.formats.chunk import positions_in
 from ...storage.hashing import HashIndex, hashes_of, index_at, paired
-from ..paging import pages, with_members
 from ..scan.entries import without_contents, without_row_number
 from .rows import as_objects
 
 _CACHED_OF_RECORDS, _CACHED_OF_RUNS = 16, 160
 """In chunks. A single record takes ten times the memory of one in a run."""
-Column = Callable[[str], Sequence[Any]]
+FieldOf = Callable[[str], Sequence[Any]]
 """Gives a field of some records by its name, such as "key" or "files"."""
 
 
-def content_hashes(column: Column, *, with_times: bool) -> np.ndarray:
+def content_hashes(column: FieldOf, *, with_times: bool) -> np.ndarray:
     """Of what records read. A file counts by its name, and perhaps by its size and time."""
     digests, files = column("digest"), column("files")
     if not any(files):
@@ -47,7 +47,7 @@ class Records:
 
     _NUMBERS = ("positions", "keys", "bare_keys", "contents", "labels", "owners")
 
-    def __init__(self, rows: Sequence[RecordOrRun], column: Column, **numbers: np.ndarray) -> None:
+    def __init__(self, rows: Sequence[RecordOrRun], column: FieldOf, **numbers: np.ndarray) -> None:
         self.rows = rows
         """The rows of the ledger: single records, or runs."""
         self.column = functools.cache(column)
@@ -197,7 +197,7 @@ class StepRecords:
         owners = np.zeros(run.size, int)
         return Records([run], column, labels=paired(keys, digests), owners=owners, **numbers)
 
-    def _of(self, rows: Sequence[RecordOrRun], positions: np.ndarray, column: Column) -> Records:
+    def _of(self, rows: Sequence[RecordOrRun], positions: np.ndarray, column: FieldOf) -> Records:
         keys = column("key")
         hashes = bare = hashes_of(keys)
         if " (row " in "".join(keys):

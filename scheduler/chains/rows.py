@@ -53,7 +53,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class SectionRows:
     origins: np.ndarray
     """Each row's place among the section's rows of the input."""
     states: np.ndarray
@@ -69,7 +69,7 @@ class Rows:
     """By earlier step, two columns: the row's place as it came there, and its piece's number."""
 
     @classmethod
-    def of_input(cls, length: int) -> "Rows":
+    def of_input(cls, length: int) -> "SectionRows":
         nothing, zeros = np.empty(length, object), np.zeros(length, np.uint64)
         return cls(np.arange(length), zeros.astype(np.uint8), nothing, nothing, zeros, zeros, {})
 
@@ -79,11 +79,11 @@ class Rows:
     def places_of(self, *states: RowState) -> np.ndarray:
         return np.flatnonzero(np.isin(self.states, states))
 
-    def take(self, places: np.ndarray) -> "Rows":
+    def take(self, places: np.ndarray) -> "SectionRows":
         links = {step: link[places] for step, link in self.links.items()}
-        return Rows(*(getattr(self, name)[places] for name in _COLUMNS), links=links)
+        return SectionRows(*(getattr(self, name)[places] for name in _COLUMNS), links=links)
 
-    def stopped(self, chosen: np.ndarray, state: RowState, why: Any) -> "Rows":
+    def stopped(self, chosen: np.ndarray, state: RowState, why: Any) -> "SectionRows":
         """`chosen` is a mask. `why` is a text, or one for each row."""
         if not chosen.any():
             return self
@@ -95,7 +95,7 @@ class Rows:
             lineages=self.lineages * (states != RowState.WAITING),
         )
 
-    def ended(self, endings: Endings) -> "Rows":
+    def ended(self, endings: Endings) -> "SectionRows":
         """As a step leaves them, were each result one row. No result is read for this."""
         is_ready = self.states == RowState.READY
         states = np.where(is_ready, endings.states, self.states)
@@ -108,7 +108,7 @@ class Rows:
             lineages=lineages * (states != RowState.WAITING),
         )
 
-    def through(self, number: int, name: str, endings: Endings, shape: Shape) -> "Rows":
+    def through(self, number: int, name: str, endings: Endings, shape: Shape) -> "SectionRows":
         """The rows that leave a step, which has this number and name."""
         rows = self.ended(endings)
         is_done = rows.states == RowState.READY
@@ -132,7 +132,7 @@ class Rows:
             links={**rows.links, number: link},
         )
 
-    def held_back(self, why: str) -> "Rows":
+    def held_back(self, why: str) -> "SectionRows":
         """A waiting row may become several, so the places of those behind it are not yet known."""
         is_waiting = self.states == RowState.WAITING
         return self.stopped(np.maximum.accumulate(is_waiting) & ~is_waiting, RowState.WAITING, why)
@@ -144,7 +144,7 @@ _COLUMNS = ("origins", "states", "whys", "ids", "lineages", "sizes")
 class ListedRows(NamedTuple):
     """The rows that come to a step, each with the identity of its record there."""
 
-    rows: Rows
+    rows: SectionRows
     identities: np.ndarray
     """0 for a row that has not been listed. See `records.identities_of`."""
 
@@ -179,7 +179,7 @@ class ListedRows(NamedTuple):
             if name.isdecimal()
         }
         origins, sizes = arrays["origins"] + places, arrays["sizes"].astype(np.uint64)
-        rows = Rows(origins, arrays["states"], whys, ids, arrays["lineages"], sizes, links)
+        rows = SectionRows(origins, arrays["states"], whys, ids, arrays["lineages"], sizes, links)
         return cls(rows, arrays["identities"])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...db.rows import SourceRow
 from ...tasks import Record
 from ..scan.entries import NOT_YET_KNOWN
-from ..scan.reading import Input, Window, entries_in
+from ..scan.reading import InputReader, Window, entries_in
 from ..settings import Settings
 from .derive import Deriver
 from .listing import records_of
@@ -17,7 +17,7 @@ from .rows import RowState
 from .steps import Step
 
 
-class StepInput(Input):
+class StepInput(InputReader):
     """Only a plan reads its windows, in which a row that has yet to come counts as changed."""
 
     def __init__(

@@ -23,7 +23,7 @@ from ..scan.scanner import Scanner
 from .derive import Deriver
 from .listing import hashes_in, show
 from .records import identities_of
-from .rows import ListedRows, Rows, RowState
+from .rows import ListedRows, RowState, SectionRows
 from .sections import Section
 from .step_input import StepInput
 from .steps import Step
@@ -50,7 +50,7 @@ class _Visit:
     identities: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     """By place, as the `lineages` are. Both are 0 for a row that has not been listed."""
 
-    def catch_up_with(self, rows: Rows) -> None:
+    def catch_up_with(self, rows: SectionRows) -> None:
         more = max(0, len(rows) - len(self.lineages))
         before = np.pad(self.lineages, (0, more))
         now = rows.lineages[before[: len(rows)] != 0]
@@ -181,7 +181,7 @@ class StepScanner(Scanner):
         self._take_window([gap], self._reading_of(section, visit))
         visit.identities = np.append(visit.identities, np.uint64(1))
 
-    def _lost(self, section: Section, row: Rows) -> InputError:
+    def _lost(self, section: Section, row: SectionRows) -> InputError:
         (id_,) = self._deriver.cells(self._step, section, row).ids()
         return InputError(
             f'The result of {row.whys[0] or "an earlier step"} for "{id_}" is missing, or was '

@@ -23,7 +23,7 @@ from .derive import Deriver
 from .join import are_related
 from .listing import show
 from .results import Made, StepOutcomes
-from .rows import Rows, RowState
+from .rows import RowState, SectionRows
 from .step_table import as_saved
 from .steps import Step
 
@@ -65,7 +65,7 @@ def _stops_at(ledger: Ledger, step: Step, id_: str) -> Iterator[Stop]:
     deriver = Deriver(ledger, step)
     deriver.look(is_settled=False)
     for section in deriver.origins.sections.values():
-        begun = deriver.cells(step, section, Rows.of_input(section.length)).ids()
+        begun = deriver.cells(step, section, SectionRows.of_input(section.length)).ids()
         if not any(map(is_wanted, [*begun, *deriver.origins.field(section, "key")])):
             continue
         rows, outcomes = deriver.rows_into(step, section), deriver.outcomes(step, section)

@@ -24,7 +24,7 @@ from ...tasks.rows.pieces import SOURCE_ID
 from .cells import RowCells
 from .derive import Deriver
 from .origins import table_of
-from .rows import ONE_ROW, Rows, RowState
+from .rows import ONE_ROW, RowState, SectionRows
 from .steps import Step
 
 
@@ -172,7 +172,7 @@ class WholeTable(Table):
     def _frames_of(self, portion: _Portion, input_: "_Input | None") -> Iterator[Frame]:
         section = self._deriver.origins.sections[portion.section]
         rows = dataclasses.replace(
-            Rows.of_input(len(portion.ids)), origins=portion.origins, ids=portion.ids
+            SectionRows.of_input(len(portion.ids)), origins=portion.origins, ids=portion.ids
         )
         cells, made, first = self._deriver.cells(self._step.first, section, rows), portion.made, 0
         if self._adds_sources:

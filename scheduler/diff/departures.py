@@ -11,15 +11,15 @@ from sqlalchemy import Connection
 from ...common import processes
 from ...common.failpoints import Failpoint
 from ...db import Ledger, artifacts, records, runs, scans, stored_files, writes
+from ...db.paging import with_members
 from ...db.rows import ArtifactRow, JobRow, RecordRow, RunRow
 from ...db.schema import COUNTED, LISTED, Mode, State
 from ...results.files import copy_to_store
 from ...storage.formats.chunk import Listed
-from ...storage.outputs.output import Writer
+from ...storage.places.place import StagingOwner
 from ..job_spec import JobSpec
-from ..paging import with_members
 from ..recovery import new_token
-from ..scan.reading import Input
+from ..scan.reading import InputReader
 from ..scan.row_changes import set_aside
 from .findings import output_paths
 from .freshness import Root
@@ -52,7 +52,7 @@ class DepartedRows:
 class Departures:
     """A diff adds what it has found, of its own job and of others that have read its input."""
 
-    def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int, input_: Input) -> None:
+    def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int, input_: InputReader) -> None:
         self._ledger, self._spec, self._job_id, self._input = ledger, spec, job_id, input_
         self.files: list[DepartedFiles] = []
         self.rows: list[DepartedRows] = []
@@ -206,10 +206,10 @@ class Departures:
             self._ledger.write(stored_files.add, stored)
             Failpoint.AFTER_FILES_STORED.reach()
             if edited:  # The store could not give these back.
-                writer = Writer(
+                owner = StagingOwner(
                     processes.identify(), self._spec.fields["target"], self._spec.recipe
                 )
-                root.output.retire([each.path for each in edited], new_token(self._ledger), writer)
+                root.output.retire([each.path for each in edited], new_token(self._ledger), owner)
             self._ledger.write(self._delete, root, some)
 
     def _delete(self, db: Connection, root: Root, files: list[ArtifactRow]) -> None:
@@ -227,7 +227,7 @@ def _was_kept(row: RecordRow | RunRow) -> bool:
     return row.state == State.GONE and bool(row.is_kept)
 
 
-def _places(run: RunRow, members: Sequence[Listed]) -> runs.Places:
+def _places(run: RunRow, members: Sequence[Listed]) -> runs.Positions:
     return {run.chunk_id: [member.position for member in members]} if members else {}
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from ...common.failpoints import Failpoint
 from ...common.parallel import fan_out
 from ...db import Ledger, Scope, artifacts, progress, records, runs, scans
+from ...db.paging import pages
 from ...db.records import FIRST_PAGE, WriteConflict
 from ...db.rows import RecordOrRun, RecordRow
 from ...db.schema import OPEN, State
@@ -22,14 +23,13 @@ from ...storage.hashing import HashIndex, hashes_of, paired
 from ...storage.inputs.embedded import Embedded
 from ...tasks import Source
 from ..job_spec import JobSpec
-from ..paging import pages
 from ..scan.entries import Entry, PlainRows, read_files
-from ..scan.reading import Input, signature_of
+from ..scan.reading import InputReader, signature_of
 from ..status.status_reader import is_at_work
 from .findings import Finding, Reason, output_paths
 from .freshness import Freshness, Root
 from .numbering import prefixes_in
-from .origins import Origins
+from .origins import FileOrigins
 from .other_jobs import SameInput
 from .ownership import KeyResolution, Ownership
 from .renumbering import Renumbering
@@ -61,15 +61,15 @@ class Reading:
 
 
 @dataclass
-class Window:
+class FileWindow:
     reading: Reading
     new: Sequence[Entry]
     """Records that are plainly new. At the first scan, nearly all are."""
     findings: Sequence[Finding]
 
 
-class Diff(ABC):
-    def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int, input_: Input) -> None:
+class InputDiff(ABC):
+    def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int, input_: InputReader) -> None:
         self.ledger = ledger
         self.spec = spec
         self.settings = spec.settings
@@ -80,7 +80,7 @@ class Diff(ABC):
         self.tables: dict[tuple[str, str], TableView] = {}
         self.known = {row.name: row for row in ledger.read(scans.sources_of, job_id)}
         self.same_input = SameInput(spec, self.sources)
-        self.origins = Origins(ledger, spec, job_id)
+        self.origins = FileOrigins(ledger, spec, job_id)
         self.renumbering = Renumbering(ledger, spec, job_id)
         root_ids, self.roots = ledger.read(scans.root_ids), {}
         for name, source in self.sources.items():
@@ -117,7 +117,7 @@ class Diff(ABC):
         """The prefix that sets a source's row numbers apart from those of other files."""
 
     @abstractmethod
-    def changes_for(self, window: Window) -> Callable[[], None] | None:
+    def changes_for(self, window: FileWindow) -> Callable[[], None] | None:
         """The write for a window, if any. If that raises WriteConflict, the diff is repeated."""
 
     @abstractmethod
@@ -350,7 +350,7 @@ class Diff(ABC):
                 new, findings = [], self.freshness.examine(taken, rows, reading.root)
             if self.looks_for_results:
                 self._find_origins(findings, reading)
-            write = self.changes_for(Window(reading, new, findings))
+            write = self.changes_for(FileWindow(reading, new, findings))
             if self._catch_up(reading):
                 continue
             if write and not (self._expects_rows or findings or resolution.repeats):

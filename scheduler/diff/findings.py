@@ -67,7 +67,7 @@ class Sibling(NamedTuple):
     recipe: str
 
 
-class Folder(NamedTuple):
+class Occupancy(NamedTuple):
     """What there is at some paths of an output."""
 
     present: Container[str]
@@ -76,7 +76,7 @@ class Folder(NamedTuple):
 
 
 def examine(
-    entry: Entry, row: RecordRow | None, sibling: Sibling | None, folder: Folder, recipe: str
+    entry: Entry, row: RecordRow | None, sibling: Sibling | None, folder: Occupancy, recipe: str
 ) -> Finding:
     """For a record with files of its own. `row` is the job's own record for its key."""
     outputs = outputs_of(entry, row, sibling)

@@ -12,11 +12,11 @@ from ...db import Ledger, artifacts, records, scans
 from ...db.rows import ArtifactRow, JobRow, RecordRow
 from ...db.schema import OPEN, State
 from ...results.files import is_as_written, looks_as_written
-from ...storage.outputs import open_output
-from ...storage.outputs.listing import Listing
+from ...storage.places import open_place
+from ...storage.places.listing import Listing
 from ..job_spec import JobSpec
 from ..scan.entries import Entry
-from .findings import Finding, Folder, Sibling, examine, outputs_of
+from .findings import Finding, Occupancy, Sibling, examine, outputs_of
 
 
 class Root:
@@ -25,7 +25,7 @@ class Root:
     def __init__(self, path: Path, root_id: int | None) -> None:
         self.id = root_id
         self.location = str(path)
-        self.output = open_output(path)
+        self.output = open_place(path)
         self.listing = Listing(self.output)
 
     @functools.cached_property
@@ -73,7 +73,7 @@ class Freshness:
         known = self._ledger.read(artifacts.at, root.id, paths) if root.id else {}
         present |= root.output.holding([path for path in known if path not in present])
         edited = self.edited_among(root, [known[path] for path in present if path in known])
-        folder = Folder(present, known, edited)
+        folder = Occupancy(present, known, edited)
         findings = [
             examine(entry, rows.get(entry.key), siblings.get(entry.key), folder, self._recipe)
             for entry in entries

@@ -110,7 +110,7 @@ class Handover:
         results = self._results
         own = (of_wanted(results.entries(results.find(labels))) for labels in self._met_labels)
         held = HashIndex([*self._held, *(entries.hashes("content") for entries in own)])
-        equal = Entries.joined([of_wanted(source.entries) for source in results.sources])
+        equal = Entries.joined([of_wanted(each.entries) for each in results.loaded])
         equal = equal.only(~held.has(equal.hashes("content")))
         keys = equal.fields["key"]
         sought = HashIndex([keys])

@@ -15,7 +15,7 @@ from .freshness import Root
 from .renumbering import content_of
 
 
-class Origins:
+class FileOrigins:
     def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int) -> None:
         self._ledger, self._spec, self._job_id = ledger, spec, job_id
         self._lender = spec.settings.reuse and ledger.read(output_at, spec.settings.reuse)

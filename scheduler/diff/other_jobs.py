@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...db import Ledger, jobs, runs
+from ...db.paging import with_members
 from ...db.rows import JobRow, SourceRow
 from ...db.schema import COUNTED
 from ...storage.inputs.embedded import Embedded, unpack_files
@@ -15,7 +16,6 @@ from ...storage.paths import is_url, to_path
 from ...tasks import Input, Source
 from ...tasks.contract.task import output_of
 from ..job_spec import JobSpec
-from ..paging import with_members
 
 _WILDCARD = re.compile(r"[*?\[]")
 _SAMPLED_FILES = 1000

@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 
 from ...common.errors import WorkerFault
 from ...db import Ledger, artifacts, records, scans, stored_files
+from ...db.paging import pages
 from ...db.rows import ArtifactRow, RecordRow, StoredFileRow
 from ...db.schema import OPEN, Mode, State
 from ...db.stored_files import Described
@@ -30,7 +31,6 @@ from ...results.store import open_store
 from ...storage.digests import digest_bytes
 from ...tasks import Record, Source
 from ..job_spec import JobSpec
-from ..paging import pages
 from ..scan.entries import entry_of, without_contents
 from .findings import Finding, Reason, output_paths
 from .freshness import Root

@@ -17,6 +17,7 @@ from ...common import chunk_size
 from ...common.parallel import fan_out
 from ...db import Ledger, runs
 from ...db.chunks import ChunkReader
+from ...db.paging import with_members
 from ...db.rows import RunRow
 from ...db.schema import COUNTED, OPEN, Mode, State
 from ...results.lookup import labels_of
@@ -26,7 +27,6 @@ from ...storage.formats.chunk import Listed, positions_in
 from ...storage.hashing import HashIndex, hashes_of, paired
 from ...storage.scratch import Scratch
 from ...tasks import Source
-from ..paging import with_members
 from ..scan.entries import (
     NOT_YET_KNOWN,
     Entry,
@@ -41,10 +41,7 @@ from ..status.results import has_files
 from .findings import Finding, Reason, by_history
 from .ownership import KeyResolution, Ownership, as_key_conflict
 from .table_view import Filling, TableView
-from .verdicts import Listing, Stored, Verdict, are_repeats, compare
-
-Positions = dict[int, list[int]]
-"""Records, by chunk."""
+from .verdicts import InputHashes, RowVerdict, Stored, are_repeats, compare
 
 
 class _Before(NamedTuple):
@@ -76,10 +73,10 @@ class RowWindow:
     new: Sequence[PlainRows] = ()
     """Likewise, plain rows that are to be computed."""
     findings: list[Finding] = field(default_factory=list)
-    replaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
-    displaced: Positions = field(default_factory=lambda: collections.defaultdict(list))
+    replaced: dict[int, list[int]] = field(default_factory=lambda: collections.defaultdict(list))
+    displaced: dict[int, list[int]] = field(default_factory=lambda: collections.defaultdict(list))
     """Records whose positions others have taken. They may have moved, or left the input."""
-    straddling: Positions = field(default_factory=lambda: collections.defaultdict(list))
+    straddling: dict[int, list[int]] = field(default_factory=lambda: collections.defaultdict(list))
     """Selected records, in runs that have others too."""
     new_shards: dict[str, list[str]] = field(default_factory=dict)
     extended: Filling | None = None
@@ -241,15 +238,15 @@ class RowDiff:
         stored = self._stored_in([run for run in here if run.state != State.GONE])
         shard_id, look_up = table.only_shard, functools.partial(table.standing_of, rows.hashes)
         verdicts = compare(
-            Listing(rows.positions, *rows.hashes),
+            InputHashes(rows.positions, *rows.hashes),
             stored,
             self._seen_in_table,
             look_up,
             is_output_intact=not table.shards_to_check,
         )
-        window.done = int(np.sum(verdicts == Verdict.UNCHANGED))
-        window.found = list(rows.by_chunk(moved := np.flatnonzero(verdicts == Verdict.MOVED)))
-        window.new = list(rows.by_chunk(np.flatnonzero(verdicts == Verdict.NEW)))
+        window.done = int(np.sum(verdicts == RowVerdict.UNCHANGED))
+        window.found = list(rows.by_chunk(moved := np.flatnonzero(verdicts == RowVerdict.MOVED)))
+        window.new = list(rows.by_chunk(np.flatnonzero(verdicts == RowVerdict.NEW)))
         if shard_id and (window.found or window.new):
             window.shard_ids = {shard_id}
             table.refuse_other_writers(window.shard_ids)
@@ -257,7 +254,7 @@ class RowDiff:
         positions, chunk_ids = stored.positions[is_replaced], stored.chunks[is_replaced]
         for chunk_id in np.unique(chunk_ids).tolist():
             window.replaced[chunk_id] = positions[chunk_ids == chunk_id].tolist()
-        return window, verdicts != Verdict.UNCLEAR
+        return window, verdicts != RowVerdict.UNCLEAR
 
     def _stored_in(self, some: Sequence[RunRow]) -> Stored:
         sizes = [run.size for run in some]

@@ -11,6 +11,7 @@ import numpy as np
 from ...common.errors import InputError
 from ...common.parallel import fan_out
 from ...db import Ledger, artifacts, jobs, packs, runs, scans, shards, writes
+from ...db.paging import with_members
 from ...db.rows import PackRow, ShardRow, WriteProgressRow
 from ...db.schema import State
 from ...results.lookup import StoredResults, results_in_tables
@@ -20,12 +21,11 @@ from ...results.reading import file_of
 from ...results.writing import has_other_text_columns
 from ...storage.digests import digest_value, signature_of_files
 from ...storage.hashing import HashIndex, paired
-from ...storage.outputs import open_output
 from ...storage.paths import STAGING_FOLDER, path_problem, remap
+from ...storage.places import open_place
 from ...storage.scratch import Scratch
 from ...tasks import Source
 from ..job_spec import JobSpec
-from ..paging import with_members
 from ..scan.placing import refuse_to_replace_an_input
 from ..scan.reading import is_whole_table
 from ..status.status_reader import is_at_work
@@ -282,7 +282,7 @@ class TableView:
 
     @functools.cached_property
     def _names_in(self) -> Callable[[str], set[str]]:
-        return functools.cache(lambda store: set(open_output(remap(store)).names("")))
+        return functools.cache(lambda store: set(open_place(remap(store)).names("")))
 
     def _is_usable(self, pack: PackRow) -> bool:
         """Whether its file is there. That of an edition may have been replaced since."""

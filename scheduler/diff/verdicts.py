@@ -9,7 +9,7 @@ import numpy as np
 from ...storage.hashing import HashIndex, index_at, paired
 
 
-class Listing(NamedTuple):
+class InputHashes(NamedTuple):
     """Rows of the input, with the hashes of their keys and digests."""
 
     positions: np.ndarray
@@ -35,7 +35,7 @@ class Standing(enum.IntEnum):
     """Such as the result of an equal row, which it may or may not take over."""
 
 
-class Verdict(enum.IntEnum):
+class RowVerdict(enum.IntEnum):
     UNCHANGED = 0
     MOVED = 1
     """Its result stands, and it needs a record at its new position."""
@@ -45,7 +45,7 @@ class Verdict(enum.IntEnum):
 
 
 def compare(
-    rows: Listing,
+    rows: InputHashes,
     stored: Stored,
     met_keys: HashIndex,
     look_up: Callable[[], np.ndarray],
@@ -57,14 +57,14 @@ def compare(
     is_taken = places >= 0
     is_same = is_taken & (np.append(stored.labels, np.uint64(0))[places] == paired(*rows[1:]))
     is_unchanged = is_same & np.append(stored.is_done, False)[places]
-    verdicts = np.where(is_unchanged, Verdict.UNCHANGED, Verdict.UNCLEAR)
+    verdicts = np.where(is_unchanged, RowVerdict.UNCHANGED, RowVerdict.UNCLEAR)
     if not (is_output_intact and is_unchanged.all()):
         standings = look_up()
-        verdicts[~is_same & (standings == Standing.OWN)] = Verdict.MOVED
-        verdicts[~is_taken & (standings == Standing.NONE)] = Verdict.NEW
+        verdicts[~is_same & (standings == Standing.OWN)] = RowVerdict.MOVED
+        verdicts[~is_taken & (standings == Standing.NONE)] = RowVerdict.NEW
         if not is_output_intact:
-            verdicts[is_unchanged & (standings != Standing.OWN)] = Verdict.UNCLEAR
-    verdicts[are_repeats(rows.keys, met_keys)] = Verdict.UNCLEAR
+            verdicts[is_unchanged & (standings != Standing.OWN)] = RowVerdict.UNCLEAR
+    verdicts[are_repeats(rows.keys, met_keys)] = RowVerdict.UNCLEAR
     return verdicts
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from ...db import artifacts, records, runs, scans
 from ...db.chunks import ChunkReader
+from ...db.paging import pages, with_members
 from ...db.rows import JobRow, RecordRow, RunRow, ShardRow, SourceRow
 from ...db.schema import LISTED, State
 from ...results.lookup import labels_of
@@ -15,9 +16,8 @@ from ...storage.formats.chunk import Listed
 from ...storage.formats.label import PartInfo
 from ...storage.hashing import HashIndex, hashes_of
 from ...storage.paths import to_path
-from ..paging import pages, with_members
 from .departures import Departures
-from .diff import Diff
+from .diff import InputDiff
 from .freshness import Root
 from .table_view import TableView
 
@@ -34,7 +34,7 @@ _DEPARTED_COLUMNS = (
 )
 
 
-class WholeDiff(Diff):
+class WholeDiff(InputDiff):
     @functools.cached_property
     def departures(self) -> Departures:
         return Departures(self.ledger, self.spec, self.job_id, self.input)

@@ -7,8 +7,8 @@ from ...common.errors import InputError
 from ...db import Ledger, artifacts, packs, scans, shards, stored_files
 from ...db.rows import TableRow
 from ...results.store import store_for
-from ...storage.outputs import open_output
 from ...storage.paths import remap
+from ...storage.places import open_place
 from ...tasks.contract.task import output_of
 from ..diff.freshness import Root
 from ..job_spec import JobSpec
@@ -26,7 +26,7 @@ def place_packs(ledger: Ledger, spec: JobSpec, root: Root, table: TableRow) -> b
     store = _place(
         spec, output, table.store, names, lambda at: ledger.write(shards.set_store, table.id, at)
     )
-    open_output(store).create()
+    open_place(store).create()
     return store != (table.store and remap(table.store))
 
 
@@ -46,7 +46,7 @@ def place_files(ledger: Ledger, spec: JobSpec, root: Root) -> None:
             names,
             lambda at: ledger.write(scans.set_store, root_id, at),
         )
-        open_output(store).create()
+        open_place(store).create()
 
 
 def _place(
@@ -61,7 +61,7 @@ def _place(
         return remap(held)
     wanted = store_for(output, spec.settings.store)
     if str(wanted) != held:
-        new, old = open_output(wanted), open_output(remap(held) if held else wanted)
+        new, old = open_place(wanted), open_place(remap(held) if held else wanted)
         new.create()
         moving = [name for name in names() if held and (old.root / name).exists()]
         new.delete(moving)  # A kill may have left some.

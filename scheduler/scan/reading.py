@@ -71,7 +71,7 @@ def _names_of(source: Source) -> list[str]:
     return [name[common:] for name in names]
 
 
-class Input:
+class InputReader:
     """A task's sources. Windows that the check before a scan has read are spooled for the scan."""
 
     def __init__(self, settings: Settings, sources: Iterable[Source]) -> None:
@@ -93,7 +93,7 @@ class Input:
         weakref.finalize(self, self._spool.close)
 
     @classmethod
-    def of(cls, spec: JobSpec) -> "Input":
+    def of(cls, spec: JobSpec) -> "InputReader":
         with _naming_the_line():
             return cls(spec.settings, map(spec.row_files.added_to, spec.task.sources()))
 

@@ -167,14 +167,14 @@ class RowChanges:
         writes.register(db, self._job_id, dict.fromkeys(taken), **self._write_values(table))
         writes.request(db, self._job_id, taken, must_rewrite=True)
 
-    def cut_off(self, db: Connection, table_shards: Collection[int], tail: runs.Places) -> None:
+    def cut_off(self, db: Connection, table_shards: Collection[int], tail: runs.Positions) -> None:
         """Drop records of a table that is one file, which follows its input exactly."""
         writes.revoke_writers(db, self._job_id, table_shards)
         runs.remove(db, runs.isolate(db, tail, LISTED))
         writes.request(db, self._job_id, table_shards)
 
 
-def set_aside(db: Connection, places: runs.Places) -> None:
+def set_aside(db: Connection, places: runs.Positions) -> None:
     ids = runs.isolate(db, places, LISTED)
     nothing = {"error": None, "result": None, "differs": 0, "is_kept": False}
     runs.set_state(db, ids, state=State.GONE, mode=Mode.COMPUTE, **nothing)

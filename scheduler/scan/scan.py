@@ -10,24 +10,24 @@ from ...common.periodic import Periodic
 from ...common.settings import lease_seconds
 from ...db import Ledger, Scope, attempts, scans
 from ...db.rows import JobRow
-from ...storage.outputs import open_output
+from ...storage.places import open_place
 from ...tasks import Source
 from ..job_spec import JobSpec
 from ..plan import check_consent
 from ..recovery import new_token
 from .bulk import tuned_for_bulk
-from .reading import Input
+from .reading import InputReader
 from .scanner import Scanner
 
 
 class Scan:
     """Checking, beginning and running are apart, so that a chain is checked before it starts."""
 
-    def __init__(self, ledger: Ledger, spec: JobSpec, input_: Input | None = None) -> None:
+    def __init__(self, ledger: Ledger, spec: JobSpec, input_: InputReader | None = None) -> None:
         """Check that the job may start."""
         self._ledger, self._spec, self.token = ledger, spec, new_token(ledger)
         self._selection = str([spec.settings.start, spec.settings.end, spec.settings.limit])
-        self._input = input_ or Input.of(spec)
+        self._input = input_ or InputReader.of(spec)
         check_consent(ledger, spec, self._input)
         prepare_outputs(ledger, spec, self._input.sources.values())
         self.pruned = 0
@@ -77,18 +77,18 @@ def prepare_outputs(ledger: Ledger, spec: JobSpec, sources: Iterable[Source]) ->
     """Make the output folders, refuse those that another ledger is writing, and tidy up."""
     task = spec.task
     for folder in {source.output or task.output_folder() for source in sources}:
-        output = open_output(folder)
+        output = open_place(folder)
         output.create()
         stagings = output.stagings()
         unclosed = {attempt.token for attempt in ledger.read(attempts.unclosed)}
-        for token, writer in stagings.items():
+        for token, owner in stagings.items():
             if token.startswith(ledger.id):
                 if token not in unclosed:
                     output.withdraw(token)
-            # It has no known writer. If one wakes, it only has to repeat its batch.
-            elif writer is None:
+            # It has no known owner. If one wakes, it only has to repeat its batch.
+            elif owner is None:
                 output.withdraw(token)
-            elif writer.target == spec.fields["target"] and writer.recipe != spec.recipe:
+            elif owner.target == spec.fields["target"] and owner.recipe != spec.recipe:
                 raise InputError(
                     f"A job of another ledger is writing to {folder} with another model or "
                     "options. Wait for it, or use the same --ledger for both."

@@ -18,8 +18,8 @@ from ...results import upkeep
 from ...results.importing import import_published
 from ...results.upkeep import Choose
 from ...storage.formats.chunk import positions_of
-from ...storage.outputs.output import Writer
-from ..diff.diff import Reading, Window
+from ...storage.places.place import StagingOwner
+from ..diff.diff import FileWindow, Reading
 from ..diff.findings import Finding, Reason, state_for
 from ..diff.numbering import take_prefix
 from ..diff.ownership import REPEATS
@@ -33,7 +33,7 @@ from ..recovery import new_token, recover, upkeep_token
 from ..status.results import differs
 from .entries import Entry, in_batch_order
 from .placing import place_files, place_packs
-from .reading import Input
+from .reading import InputReader
 from .row_changes import RowChanges, set_aside
 from .taken_ids import taken_ids_to_note
 
@@ -80,7 +80,7 @@ class Scanner(WholeDiff):
         ledger: Ledger,
         spec: JobSpec,
         job_id: int,
-        input_: Input,
+        input_: InputReader,
         token: str,
         on_work: Callable[[], object],
     ) -> None:
@@ -178,8 +178,8 @@ class Scanner(WholeDiff):
             else:
                 is_placed = True
         if self.settings.overwrite and table.strays:
-            writer = Writer(processes.identify(), self.spec.fields["target"], self.spec.recipe)
-            root.output.retire(table.strays, new_token(self.ledger), writer)
+            owner = StagingOwner(processes.identify(), self.spec.fields["target"], self.spec.recipe)
+            root.output.retire(table.strays, new_token(self.ledger), owner)
         inputs = self.inputs_of(table) if table.is_whole else None
         self.ledger.write(self._row_changes.begin, table, inputs)
         return table
@@ -266,7 +266,7 @@ class Scanner(WholeDiff):
         for root_id in {root.id for root in self.roots.values() if root.id}:
             prune_files(self.ledger, root_id, self.ledger.read(scans.jobs_in_root, root_id) - same)
 
-    def changes_for(self, window: Window) -> Callable[[], None] | None:
+    def changes_for(self, window: FileWindow) -> Callable[[], None] | None:
         changes, job_id, source_id = _Changes(self.job_id), self.job_id, window.reading.id
         findings = list(window.findings)
         changes.files = self.renumbering.store(findings, window.reading.root)
@@ -326,7 +326,7 @@ class Scanner(WholeDiff):
         self.ledger.write(records.set_aside, rows, state)
 
 
-def _drop_gone(db: Connection, places: runs.Places) -> None:
+def _drop_gone(db: Connection, places: runs.Positions) -> None:
     runs.remove(db, runs.isolate(db, places, [State.GONE]))
 
 

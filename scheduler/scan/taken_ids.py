@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Iterator
 
 from ...db import Ledger, runs, shards
+from ...db.paging import with_members
 from ...db.schema import COUNTED
 from ...storage.hashing import HashIndex, hashes_of
 from ...tasks.rows.pieces import parent_of
 from ..diff.table_view import TableView
-from ..paging import with_members
 
 
 def taken_ids_to_note(ledger: Ledger, job_id: int, table: TableView) -> dict[int, list[str] | None]:

@@ -11,15 +11,15 @@ from sqlalchemy import Connection
 from ...common.errors import InputError
 from ...common.secrets import redact
 from ...db import Ledger, artifacts, records, scans, sql_writes, writes
+from ...db.paging import pages, runs_of, with_members
 from ...db.rows import ArtifactRow, JobRow, RecordOrRun
 from ...db.schema import State
 from ...storage.digests import checksum
-from ...storage.outputs import open_output
 from ...storage.paths import remap
+from ...storage.places import open_place
 from ...tasks import Task
 from ...tasks.models.pins import revision_of
 from ..diff.findings import output_paths
-from ..paging import pages, runs_of, with_members
 from .results import reason_dropped
 from .row_audit import REPLACED, Damage, TableAudit
 
@@ -127,7 +127,7 @@ def verify(
 ) -> Audit:
     """Hash every artifact, and check every row. With `repair`, what is damaged becomes pending."""
     for location in {row.location for row in ledger.read(scans.sources_of, job.id)}:
-        if not remap(location).parent.exists() and not open_output(remap(location)).is_reachable():
+        if not remap(location).parent.exists() and not open_place(remap(location)).is_reachable():
             raise InputError(f"{location} is not here. Mount it, or set BATCHMILL_PATH_MAP.")
     audit = Audit()
     with ThreadPoolExecutor(_HASHING_THREADS) as threads:

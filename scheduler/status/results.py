@@ -10,11 +10,11 @@ import orjson
 
 from ...common.secrets import redact
 from ...db import Ledger, progress, runs, scans, sql_writes, writes
+from ...db.paging import pages, runs_of, with_members
 from ...db.schema import State, Trouble
 from ...db.scope import WHOLE
 from ...tasks import Table
 from ...tasks.rows.base import DROPPED, drop_reason
-from ..paging import pages, runs_of, with_members
 
 _VARYING = re.compile(r"""  "[^"]*" | '[^']*' | \S*/\S+ | \S*\d\S*  """, re.VERBOSE)
 _PLACE = re.compile(r"^(/|\w+://|records,).*?: ")

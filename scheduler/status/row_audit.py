@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from ...common import processes
 from ...db import Ledger, artifacts, packs, runs, shards, writes
+from ...db.paging import with_members
 from ...db.rows import JobRow, PackRow, ShardRow, WriteRow
 from ...db.schema import State
 from ...results.lookup import StoredResults, labels_of
@@ -16,12 +17,11 @@ from ...results.published import Published
 from ...results.reading import salvaging
 from ...storage.formats.entries import part_checksum
 from ...storage.formats.label import PartInfo
-from ...storage.outputs import open_output
-from ...storage.outputs.output import Writer
 from ...storage.paths import remap
+from ...storage.places import open_place
+from ...storage.places.place import StagingOwner
 from ...storage.scratch import Scratch
 from ...tasks import Task
-from ..paging import with_members
 from ..recovery import new_token
 
 REPLACED = "replaced by another job"
@@ -42,7 +42,7 @@ class TableAudit:
         self._ledger, self._job, self._table = ledger, job, own[0]
         self._own = {write.id: write for write in own}
         self._task = task if task and task.ungathers() else None
-        self._output = open_output(remap(self._table.location))
+        self._output = open_place(remap(self._table.location))
         self._shard_ids: Scratch | None = None
         self.mended = 0
         """Records that were reopened, and files that are to be written again or were moved away."""
@@ -77,8 +77,8 @@ class TableAudit:
         if self._ledger.read(artifacts.at, self._table.root_id, [path]):
             return []  # A job that was since forgotten made it.
         if repair:
-            writer = Writer(processes.identify(), self._job.target, self._job.recipe)
-            self._output.retire([path], new_token(self._ledger), writer)
+            owner = StagingOwner(processes.identify(), self._job.target, self._job.recipe)
+            self._output.retire([path], new_token(self._ledger), owner)
             self.mended += 1
         return [self._flaw(path, path, "foreign: no job of this ledger made this shard")]
 
@@ -177,7 +177,7 @@ class TableAudit:
         listed = with_members(self._ledger, (run for run in theirs if run.state == State.DONE))
         return {member.digest for _, members in listed for member in members}
 
-    def _mend(self, db: Connection, shard: ShardRow, lost: runs.Places) -> int:
+    def _mend(self, db: Connection, shard: ShardRow, lost: runs.Positions) -> int:
         """Request a new write of the shard, from the store and from its own sound rows."""
         job_id = self._job.id
         artifacts.distrust(db, shard.root_id, [shard.path])

@@ -60,7 +60,7 @@ def are_equal(old: Any, new: Any) -> bool:
     return bool(old == new or (old != old and new != new))
 
 
-class Tally:
+class ColumnTally:
     """Takes a column a stretch at a time."""
 
     def __init__(self, name: str) -> None:

@@ -9,8 +9,8 @@ from ...db import Ledger
 from ...db.rows import HistoryRow
 from ...results.writing import bounded
 from ...storage.hashing import HashIndex, paired
-from .changes import ColumnChange, Tally
-from .listing import Listing
+from .changes import ColumnChange, ColumnTally
+from .listing import VersionRecords
 from .results import ROWS, RecipeResults, Row, absent, by_column
 
 _FILES_AT_ONCE = 256
@@ -21,7 +21,7 @@ class Side:
     """A version's rows, and where their results are."""
 
     def __init__(self, ledger: Ledger, version: HistoryRow) -> None:
-        self.version, self.listing = version, Listing.of(ledger, version)
+        self.version, self.listing = version, VersionRecords.of(ledger, version)
         self.results = RecipeResults.of(ledger, version)
         self.keys, self.digests = self.listing.hashes
         self.numbers = self.results.parts.find(paired(self.keys, self.digests))
@@ -51,7 +51,7 @@ class Comparison:
         is_kept = old.is_kept[theirs] & new.is_kept[ours]
         self._theirs, self._ours = theirs[is_kept], ours[is_kept]
         self.compared = len(self._ours)
-        self._tallies: dict[str, Tally] = {}
+        self._tallies: dict[str, ColumnTally] = {}
         self._names: tuple[set[str], set[str]] = (set(), set())
         self.changed = np.concatenate([np.empty(0, int), *map(self._compare, self._portions())])
         """Among the pairs."""
@@ -103,7 +103,7 @@ class Comparison:
         differs = np.full(len(pairs), False)
         for name in old | new:
             blank, rows = np.full(len(pairs), absent(name)), has_both if name == ROWS else is_there
-            tally = self._tallies.setdefault(name, Tally(name))
+            tally = self._tallies.setdefault(name, ColumnTally(name))
             differs[rows] |= tally.add(old.get(name, blank)[rows], new.get(name, blank)[rows])
         return pairs[differs]
 

@@ -18,7 +18,7 @@ from ..chains.specs import StepSpecs
 from ..chains.steps import Step
 from ..job_spec import JobSpec
 from ..shaping import input_options, shaping_options
-from .listing import Listed, Listing, pack_listing
+from .listing import VersionRecord, VersionRecords, pack_listing
 from .stand_in import described
 from .texts import text_to_keep
 
@@ -85,7 +85,7 @@ class NewVersion:
         """After an edit of an earlier step, the job's records will be another version's."""
         for other in self._known:
             if other.job_id and other.recipe == self._recipe and other is not self._own:
-                rows = Listing.of(self._ledger, other).all()
+                rows = VersionRecords.of(self._ledger, other).all()
                 self._displaced.append((other, {"job_id": None, **pack_listing(rows)}))
 
     def record_run(self, db: Connection, job_id: int) -> None:
@@ -95,8 +95,8 @@ class NewVersion:
             db, self._output, self._identity, self._values | {"job_id": job_id, "was_run": True}
         )
 
-    def record_trial(self, rows: Sequence[Listed]) -> HistoryRow:
-        earlier = Listing.noted(self._ledger, self._own) if self._own else []
+    def record_trial(self, rows: Sequence[VersionRecord]) -> HistoryRow:
+        earlier = VersionRecords.noted(self._ledger, self._own) if self._own else []
         merged = {row.key: row for row in (*earlier, *rows)}
         values = pack_listing(list(merged.values())) | self._values
         if self._own and self._own.job_id:  # It stays with the input that it was run on.

@@ -11,15 +11,15 @@ from ...db.schema import State
 from ...results.reading import file_of
 from ...results.store import store_for
 from ...storage.formats.pack import SUFFIX
-from ...storage.outputs import open_output
-from ...storage.outputs.output import Output
 from ...storage.paths import remap
+from ...storage.places import open_place
+from ...storage.places.place import Place
 from ...tasks import Source
 from ..diff.findings import output_paths
 from ..job_spec import JobSpec
 from ..recovery import upkeep_token
 from ..scan.reading import is_whole_table
-from .listing import Listing
+from .listing import VersionRecords
 
 
 def keep_results(
@@ -76,7 +76,7 @@ def _keep_packs(
 def _keep_files(
     ledger: Ledger, spec: JobSpec, source: Source, root_id: int, scratch: Ledger, theirs: SourceRow
 ) -> None:
-    done = Listing.of_job(scratch, theirs.job_id, [State.DONE]).all()
+    done = VersionRecords.of_job(scratch, theirs.job_id, [State.DONE]).all()
     paths = [path for row in done for path in output_paths(row.outputs)]
     root, made = remap(theirs.location), scratch.read(artifacts.at, theirs.root_id, paths).values()
     files: list[Any] = [
@@ -96,6 +96,6 @@ def _keep_files(
     ledger.write(stored_files.add, files)
 
 
-def _created(location: str) -> Output:
-    (store := open_output(remap(location))).create()
+def _created(location: str) -> Place:
+    (store := open_place(remap(location))).create()
     return store

@@ -10,16 +10,16 @@ from isal import isal_zlib
 
 from ...db import Ledger, history, jobs
 from ...db.chunks import ChunkReader
+from ...db.paging import pages, runs_of
 from ...db.rows import HistoryRow, RunRow
 from ...db.schema import State
 from ...storage.hashing import HashIndex, hashes_of
-from ..paging import pages, runs_of
 from ..scan.entries import Entry
 
 _MOST_WITH_DATA = 10_000
 
 
-class Listed(NamedTuple):
+class VersionRecord(NamedTuple):
     key: str
     digest: str
     outputs: str | None
@@ -34,7 +34,7 @@ class Listed(NamedTuple):
         return cls(entry.key, entry.digest, entry.outputs, entry.data, entry.files, entry.problem)
 
 
-def pack_listing(rows: Sequence[Listed]) -> dict[str, Any]:
+def pack_listing(rows: Sequence[VersionRecord]) -> dict[str, Any]:
     """The inputs of a whole job would be too large to keep again."""
     kept = [
         list(row) if len(rows) <= _MOST_WITH_DATA else [*row._replace(data=None, files=None)]
@@ -43,17 +43,17 @@ def pack_listing(rows: Sequence[Listed]) -> dict[str, Any]:
     return {"listing": isal_zlib.compress(orjson.dumps(kept), 1), "noted": len(rows)}
 
 
-class Listing:
+class VersionRecords:
     """Rows by their places. The hashes of all are at hand, and the rest is read for a few."""
 
     def __init__(
-        self, ledger: Ledger, runs: Sequence[RunRow] = (), single: Sequence[Listed] = ()
+        self, ledger: Ledger, runs: Sequence[RunRow] = (), single: Sequence[VersionRecord] = ()
     ) -> None:
         self._chunks, self._runs, self._single = ChunkReader(ledger), runs, single
         self._starts = np.cumsum([0, *(run.size for run in runs)])
 
     @classmethod
-    def of(cls, ledger: Ledger, version: HistoryRow, noting: str = "") -> "Listing":
+    def of(cls, ledger: Ledger, version: HistoryRow, noting: str = "") -> "VersionRecords":
         """Its job's rows. The noted ones count only until the job has more."""
         own = cls.of_job(ledger, version.job_id or 0, [State.DONE], noting)
         job = ledger.read(jobs.get, version.job_id or 0)
@@ -67,11 +67,11 @@ class Listing:
     @classmethod
     def of_job(
         cls, ledger: Ledger, job_id: int, states: Collection[State], noting: str = ""
-    ) -> "Listing":
+    ) -> "VersionRecords":
         """With `noting`, only the records that have this text in their notes."""
         single = [
-            Listed._make(getattr(row, name) for name in Listed._fields)
-            for page in pages(ledger, job_id, states, *Listed._fields)
+            VersionRecord._make(getattr(row, name) for name in VersionRecord._fields)
+            for page in pages(ledger, job_id, states, *VersionRecord._fields)
             for row in page
             if noting in (row.result or "")
         ]
@@ -79,10 +79,12 @@ class Listing:
         return cls(ledger, sorted(runs, key=lambda run: (run.source_id, run.position)), single)
 
     @staticmethod
-    def noted(ledger: Ledger, version: HistoryRow) -> list[Listed]:
+    def noted(ledger: Ledger, version: HistoryRow) -> list[VersionRecord]:
         packed = ledger.read(history.listing_of, version)
         return (
-            [Listed(*row) for row in orjson.loads(isal_zlib.decompress(packed))] if packed else []
+            [VersionRecord(*row) for row in orjson.loads(isal_zlib.decompress(packed))]
+            if packed
+            else []
         )
 
     def __len__(self) -> int:
@@ -103,19 +105,23 @@ class Listing:
     def places_of(self, keys: Sequence[str]) -> np.ndarray:
         return np.flatnonzero(np.isin(self.hashes[0], hashes_of(keys)))
 
-    def all(self) -> list[Listed]:
+    def all(self) -> list[VersionRecord]:
         return self.take(np.arange(len(self)))
 
-    def take(self, places: np.ndarray) -> list[Listed]:
+    def take(self, places: np.ndarray) -> list[VersionRecord]:
         order = places.argsort()
         found = dict(zip(order.tolist(), self._ascending(places[order]), strict=True))
         return [found[index] for index in range(len(places))]
 
-    def _ascending(self, places: np.ndarray) -> Iterator[Listed]:
+    def _ascending(self, places: np.ndarray) -> Iterator[VersionRecord]:
         ends = places.searchsorted(self._starts)
         for index in np.flatnonzero(np.diff(ends)).tolist():
             run, own = self._runs[index], places[ends[index] : ends[index + 1]]
-            columns = [self._chunks.of(run).column(run, name) for name in Listed._fields[:-2]]
+            columns = [
+                self._chunks.of(run).column(run, name) for name in VersionRecord._fields[:-2]
+            ]
             for row in (own - self._starts[index]).tolist():
-                yield Listed._make([*(column[row] for column in columns), run.error, run.result])
+                yield VersionRecord._make(
+                    [*(column[row] for column in columns), run.error, run.result]
+                )
         yield from (self._single[at] for at in (places[ends[-1] :] - self._starts[-1]).tolist())

@@ -29,7 +29,7 @@ from ...tasks.encoders.base import array_in
 from ...tasks.rows.base import DROPPED, RowTask
 from ..diff.findings import output_paths
 from ..status.results import reason_dropped
-from .listing import Listed
+from .listing import VersionRecord
 from .stand_in import reader_of
 
 ROWS = "(rows)"
@@ -56,7 +56,7 @@ class Row(NamedTuple):
         return {ROWS: 0} if self.state == "dropped" else self.results
 
 
-class Result(NamedTuple):
+class StoredResult(NamedTuple):
     made: Cells | list[Cells]
     notes: str | None
     size: int
@@ -85,12 +85,14 @@ class RecipeResults:
         step = version.steps[-1]
         return cls(ledger, step["job"], reader_of(step), step["reads"])
 
-    def find(self, rows: Sequence[Listed]) -> list[Result | None]:
+    def find(self, rows: Sequence[VersionRecord]) -> list[StoredResult | None]:
         keys, digests = [row.key for row in rows], [row.digest for row in rows]
         numbers, parts = self.parts.fetch(labels_of(keys, digests))
         notes = self.parts.entries(numbers).notes
         return [
-            Result(self.task.made_cells(part, []), note, len(part)) if part is not None else file
+            StoredResult(self.task.made_cells(part, []), note, len(part))
+            if part is not None
+            else file
             for part, note, file in zip(parts, notes, self._in_files(rows), strict=True)
         ]
 
@@ -118,7 +120,7 @@ class RecipeResults:
         kept = kept_columns(self._job["options"])
         return {name: cell for name, cell in made.items() if name not in kept} if kept else made
 
-    def row(self, listed: Listed, result: Result | None) -> Row:
+    def row(self, listed: VersionRecord, result: StoredResult | None) -> Row:
         inputs = self.inputs_of(listed)
         verdict = inputs.pop(VERDICT, None)
         if listed.error or not result:
@@ -128,7 +130,7 @@ class RecipeResults:
             return Row(listed.key, inputs, {}, "dropped", verdict or reason_dropped(result.notes))
         return Row(listed.key, inputs, self.cells_of(result.made))
 
-    def inputs_of(self, row: Listed) -> Cells:
+    def inputs_of(self, row: VersionRecord) -> Cells:
         files, data = unpack_files(row.files) if row.files else (), orjson.loads(row.data or "null")
         if not isinstance(self.task, RowTask):
             data = data[0] if self._job["options"].get("keep_columns") and data else data
@@ -138,7 +140,7 @@ class RecipeResults:
         names = self._reads or [f"input {n + 1}" for n in range(len(values))]
         return dict(zip(names, values, strict=False))
 
-    def _in_files(self, rows: Sequence[Listed]) -> list[Result | None]:
+    def _in_files(self, rows: Sequence[VersionRecord]) -> list[StoredResult | None]:
         known = self._known
         if not (known and known.has_files and any(row.outputs or not known.tables for row in rows)):
             return [None] * len(rows)
@@ -161,14 +163,14 @@ class RecipeResults:
             copy.write_bytes((remap(store or "") / file.name).read_bytes())
             return copy
 
-        def result_of(row: Listed) -> Result | None:
+        def result_of(row: VersionRecord) -> StoredResult | None:
             if row.result and not row.outputs and DROPPED in row.result:
-                return Result([], row.result, 0)
+                return StoredResult([], row.result, 0)
             own = [files.get((path, row.digest)) for path in output_paths(row.outputs)]
             with contextlib.suppress(FileNotFoundError):
                 if found := [file for file in own if file] if all(own) else None:
                     made = self.task.made_cells(None, list(map(located, found)))
-                    return Result(made, found[0].result, sum(file.size for file in found))
+                    return StoredResult(made, found[0].result, sum(file.size for file in found))
             return None
 
         return list(map(result_of, rows))

@@ -13,7 +13,7 @@ from ...tasks import Record, Source
 from ...tasks.contract.records import PlainRecords
 from ..diff.numbering import choose_prefix
 from ..job_spec import JobSpec
-from ..scan.reading import Input
+from ..scan.reading import InputReader
 
 _RECORDS_AT_ONCE = 1024
 
@@ -32,7 +32,7 @@ class Sample(NamedTuple):
 
 def draw(ledger: Ledger, spec: JobSpec, size: int, seed: int, ids: Sequence[str] = ()) -> Sample:
     """A row stays in it when others come and go. Of rows with one id, the first counts."""
-    sources, wanted = Input.of(spec).sources, set(ids)
+    sources, wanted = InputReader.of(spec).sources, set(ids)
     size = len(wanted) or size
     best: dict[str, tuple[int, int, Drawn]] = {}
     bar, total, prefixes = np.iinfo(np.uint64).max, 0, []

@@ -69,7 +69,7 @@ class Unread(NamedTuple, Generic[Content]):
     """The wanted columns in Arrow, if `to_pylist` gives the cells of each."""
 
 
-class Block(NamedTuple):
+class Stretch(NamedTuple):
     """Rows from consecutive lines, as one list of cells for each wanted column."""
 
     first_line: int

@@ -11,9 +11,9 @@ from typing import Literal, TextIO
 from ...common.errors import InputError
 from .columns import (
     HEADER_SEARCH_ROWS,
-    Block,
     Column,
     Row,
+    Stretch,
     choose_header,
     find_column,
     missing_column,
@@ -68,8 +68,8 @@ class DelimitedTable:
         self._unread = head[self._line :]
         self._quotes = "literal" if len(names) == 1 and quotes == "auto" else quotes
 
-    def blocks(self) -> Iterator[Block | Row]:
-        """The same rows as `rows`, in fast blocks up to the first quote or irregular row."""
+    def stretches(self) -> Iterator[Stretch | Row]:
+        """The same rows as `rows`, in fast stretches up to the first quote or irregular row."""
         names = [name.strip() for name in self._header]
         indexes = [find_column(column, names, self._path) for column in self._columns]
         text = "".join(self._unread)
@@ -77,7 +77,7 @@ class DelimitedTable:
             text += self._file.read(_BLOCK_CHARS) + self._file.readline(_BLOCK_CHARS)
             if not (cells := self._plain_columns(text)):
                 break
-            yield Block(self._line + 1, [cells[index or 0] for index in indexes])
+            yield Stretch(self._line + 1, [cells[index or 0] for index in indexes])
             self._line, text = self._line + len(cells[0]), ""
         if text and not text.endswith("\n"):  # After a CR, its LF may still be to come.
             text += next(self._lines, "")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from . import Skipped
 from .arrow_cells import python_cells
-from .columns import Block, Column, Row, RowGroup, Unread, distinct_names
+from .columns import Column, Row, RowGroup, Stretch, Unread, distinct_names
 from .in_memory import lasting_name
 
 Media = Literal["image", "audio"]
@@ -59,7 +59,7 @@ class Table(ABC):
         """False for plain lines and sequences, which have no named columns."""
         return True
 
-    def blocks(self, columns: Sequence[Column]) -> Iterator[Block | Row]:
+    def stretches(self, columns: Sequence[Column]) -> Iterator[Stretch | Row]:
         """The same rows as `rows`, many at a time where the format allows."""
         return self.rows(columns)
 

@@ -14,10 +14,10 @@ from .arrow_files import schema_of
 from .arrow_rows import arrow_frames, arrow_groups, arrow_media_columns, read_arrow
 from .columns import (
     HEADER_SEARCH_ROWS,
-    Block,
     Column,
     Row,
     RowGroup,
+    Stretch,
     Unread,
     holds_all,
     missing_column,
@@ -173,12 +173,12 @@ class TableFile(Table):
         is_arrow = self.format in ("parquet", "arrow")
         return arrow_groups(self.path, columns) if is_arrow else super().row_groups(columns)
 
-    def blocks(self, columns: Sequence[Column]) -> Iterator[Block | Row]:
+    def stretches(self, columns: Sequence[Column]) -> Iterator[Stretch | Row]:
         if self.format != "csv":
             yield from self.rows(columns)
             return
         with self._delimited(columns) as table:
-            yield from table.blocks()
+            yield from table.stretches()
 
     @contextlib.contextmanager
     def _delimited(self, columns: Sequence[Column]) -> Iterator[DelimitedTable]:

@@ -22,7 +22,7 @@ from ..formats.column_types import ColumnType
 from ..formats.parquet import parquet_bytes
 from ..formats.tables import as_text
 from ..inputs.table import as_list
-from ..outputs import open_output
+from ..places import open_place
 from .address import SqlTable
 from .databases import execute, qualified, quoted
 
@@ -74,7 +74,7 @@ def take_snapshot(table: SqlTable, folder: Path) -> Snapshot:
             raise InputError(f'The query gives two columns "{twice}". Rename one with AS.')
         with (draft := Path(scratch, "rows")).open("wb") as file:
             file.writelines(_as_parquet(result, key if len(key) > 1 else []))
-        (place := open_output(folder)).create()
+        (place := open_place(folder)).create()
         name, hidden = f"{checksum(draft).digest}.parquet", f".{secrets.token_hex(8)}"
         if not (folder / name).exists():
             place.put(hidden, chunks_of(draft))

@@ -11,7 +11,7 @@ import platformdirs
 
 from ...common.errors import describe, require_extra
 from ...storage.digests import digest_value
-from ...storage.outputs.syscalls import fsync_all
+from ...storage.places.syscalls import fsync_all
 from .. import InputError
 from ..models.loading import has_adapter, load_tokenizer, load_whole_model, quiet_transformers
 from ..models.pins import pin_model, read_settings

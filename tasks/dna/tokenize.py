@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from ...storage.inputs.columns import Block
+from ...storage.inputs.columns import Stretch
 from ...storage.inputs.compression import uncompressed_name
 from ...storage.inputs.remarks import collecting
 from ...storage.inputs.tables import cell_text, suffix_of, why_not_text
@@ -144,7 +144,7 @@ class DnaTokenize(ReadsTables):
         table, columns = self.table_file(file), [self._text]
         if self.only_positive:
             columns.append(Column(self.label_column, "--label-column"))
-        items = table.blocks(columns)
+        items = table.stretches(columns)
         with collecting(remarks := set()):
             if self.only_positive and not table.has_columns(columns):
                 raise InputError(f"{file} has no column of labels. Leave out --only-positive")
@@ -153,7 +153,9 @@ class DnaTokenize(ReadsTables):
         chunk, bases = [], 0
         for item in itertools.chain(first, items):
             sequences = (
-                self._of_block(item, file) if isinstance(item, Block) else self._of_row(item, file)
+                self._of_block(item, file)
+                if isinstance(item, Stretch)
+                else self._of_row(item, file)
             )
             chunk += sequences
             bases += sum(map(len, sequences)) + len(sequences)
@@ -163,7 +165,7 @@ class DnaTokenize(ReadsTables):
         if chunk:
             yield chunk
 
-    def _of_block(self, block: Block, file: Path) -> list[str]:
+    def _of_block(self, block: Stretch, file: Path) -> list[str]:
         if not self.only_positive:
             return block.columns[0]
         rows = enumerate(zip(*block.columns, strict=True), block.first_line)

@@ -27,7 +27,7 @@ from ...storage.digests import digest_value
 from ..contract.task import Task
 from .observing import Read, reads_at_import
 from .own_code import count_as_own, is_own_namespace, own_file_of
-from .source import Function, Source, Statement, source_in, source_of_cells, text_of, uses_of
+from .source import Function, SourceFile, Statement, source_in, source_of_cells, text_of, uses_of
 from .uses import Import, Use, codes_in, instructions_of, uses_in
 from .values import Values
 
@@ -385,7 +385,7 @@ class Reach:
                     self._follow_uses_in_source(into, module, package, statement.uses)
 
     def _follow_whole_source(
-        self, into: Reached, module: str, package: str, source: Source, file: object
+        self, into: Reached, module: str, package: str, source: SourceFile, file: object
     ) -> None:
         for statement in source.statements:
             self._add_statement(into, self._name(module, "its code", file), statement, file)

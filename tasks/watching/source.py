@@ -70,7 +70,7 @@ class Statement:
         return None
 
 
-class Source:
+class SourceFile:
     def __init__(self, text: str | bytes, file: str) -> None:
         with _parsing, warnings.catch_warnings(action="ignore"):
             self._tree = ast.parse(text, file)
@@ -128,7 +128,7 @@ class Source:
         return found
 
 
-def source_in(file: str | Path | None) -> Source | None:
+def source_in(file: str | Path | None) -> SourceFile | None:
     try:
         is_source = str(file).endswith(".py")
         return _read(Path(str(file)), signature_of_files([Path(str(file))])) if is_source else None
@@ -137,15 +137,15 @@ def source_in(file: str | Path | None) -> Source | None:
 
 
 @functools.cache
-def _read(file: Path, signature: str) -> Source:
-    return Source(file.read_bytes(), str(file))
+def _read(file: Path, signature: str) -> SourceFile:
+    return SourceFile(file.read_bytes(), str(file))
 
 
-def source_of_cells(cells: Iterable[str], name: str) -> Source | None:
+def source_of_cells(cells: Iterable[str], name: str) -> SourceFile | None:
     """Of a notebook's cells that have run, the last that makes a global."""
     for cell in reversed([cell for cell in cells if name in cell]):
         try:
-            source = Source(cell, "<cell>")
+            source = SourceFile(cell, "<cell>")
         except SyntaxError:
             continue
         if any(not isinstance(each.node, ast.Expr) for each in source.makers_of(name)):

@@ -19,7 +19,7 @@ from batchmill.common.secrets import redact
 from batchmill.db import Ledger, ledger
 from batchmill.scheduler.broker import broker_url
 from batchmill.scheduler.status.status import live_workers
-from batchmill.storage.outputs import syscalls
+from batchmill.storage.places import syscalls
 from batchmill.tasks import InputError, Record, Rejection, thread_count
 from batchmill.worker import memory
 

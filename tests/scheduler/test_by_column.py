@@ -10,13 +10,13 @@ from batchmill.scheduler.chains.rows import (
     ONE_ROW,
     Endings,
     ListedRows,
-    Rows,
     RowState,
+    SectionRows,
     Shape,
     as_objects,
 )
 from batchmill.scheduler.chains.sections import CHUNKS_PER_SECTION, cut
-from batchmill.scheduler.diff.verdicts import Listing, Standing, Stored, Verdict, compare
+from batchmill.scheduler.diff.verdicts import InputHashes, RowVerdict, Standing, Stored, compare
 from batchmill.storage import cells
 from batchmill.storage.formats.flat_parts import FEWEST_PARTS, flat_columns
 from batchmill.storage.hashing import HashIndex, hashes_of, paired
@@ -41,18 +41,18 @@ def test_a_row_is_taken_by_column_only_where_nothing_is_in_doubt(
 
     def expected(place, row):
         if [key for key, _ in now + met].count(row[0]) > 1:
-            return Verdict.UNCLEAR
+            return RowVerdict.UNCLEAR
         if before[place : place + 1] == [row]:
             is_sound = place != pending and (intact or row in results)
-            return Verdict.UNCHANGED if is_sound else Verdict.UNCLEAR
+            return RowVerdict.UNCHANGED if is_sound else RowVerdict.UNCLEAR
         if row in results:
-            return Verdict.MOVED
+            return RowVerdict.MOVED
         is_new = place >= len(before) and standing(row) == Standing.NONE
-        return Verdict.NEW if is_new else Verdict.UNCLEAR
+        return RowVerdict.NEW if is_new else RowVerdict.UNCLEAR
 
     places = np.arange(len(before))
     found = compare(
-        Listing(np.arange(len(now)), *hashes(now)),
+        InputHashes(np.arange(len(now)), *hashes(now)),
         Stored(places, paired(*hashes(before)), places != pending, places),
         HashIndex([hashes(met)[0]]),
         lambda: np.array(list(map(standing, now))),
@@ -89,7 +89,10 @@ def through(rows, number, results):
 
 @given(length=st.integers(0, 5), data=st.data())
 def test_rows_pass_through_steps_as_in_a_loop_and_come_back_from_the_ledger(length, data):
-    rows, expected = Rows.of_input(length), [(n, None, RowState.READY) for n in range(length)]
+    rows, expected = (
+        SectionRows.of_input(length),
+        [(n, None, RowState.READY) for n in range(length)],
+    )
     for number in (1, 2):
         results = data.draw(st.lists(RESULTS, min_size=len(rows), max_size=len(rows)))
         made = []

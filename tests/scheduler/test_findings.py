@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchmill.db.schema import Mode, State
-from batchmill.scheduler.diff.findings import Folder, Sibling, examine, needs_consent, state_for
+from batchmill.scheduler.diff.findings import Occupancy, Sibling, examine, needs_consent, state_for
 from batchmill.scheduler.scan.entries import Entry
 from batchmill.scheduler.settings import Settings
 
@@ -32,7 +32,7 @@ ARTIFACTS = st.builds(
 SOUND = SimpleNamespace(recipe=RECIPE, digest=DIGEST, checksum="sum", in_flight=False, result=None)
 SOME_PATHS = st.sets(st.sampled_from(PATHS))
 FOLDERS = st.builds(
-    Folder,
+    Occupancy,
     st.just(set(PATHS)) | SOME_PATHS,
     st.fixed_dictionaries(dict.fromkeys(PATHS, st.just(SOUND) | ARTIFACTS))
     | st.dictionaries(st.sampled_from(PATHS), ARTIFACTS),

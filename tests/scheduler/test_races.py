@@ -11,7 +11,7 @@ from batchmill.cli.main import batchmill
 from batchmill.common.failpoints import Failpoint
 from batchmill.db import Ledger, attempts, workers
 from batchmill.db import status as status_rows
-from batchmill.storage.outputs.folder import FolderOutput
+from batchmill.storage.places.folder import LocalFolder
 from batchmill.tasks.registry import find_task
 
 
@@ -157,7 +157,7 @@ def test_leases_are_renewed_while_the_output_hangs(any_mill, mill_run, monkeypat
             any_mill.sign("open-g")
 
     renewals = []
-    monkeypatch.setattr(FolderOutput, "touch", hang)
+    monkeypatch.setattr(LocalFolder, "touch", hang)
     mill_run({"a": "gate g"})
     assert renewals
 

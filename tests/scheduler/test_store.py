@@ -14,7 +14,7 @@ from chain_tasks import rows_in
 from batchmill import api
 from batchmill.common import chunk_size
 from batchmill.common.failpoints import Failpoint
-from batchmill.storage.outputs.folder import FolderOutput
+from batchmill.storage.places.folder import LocalFolder
 from batchmill.tasks import Artifact, Drop, InputError, Part, Record, Source, Task, task
 from batchmill.tasks.rows import base
 from batchmill.worker.saving import publish
@@ -653,14 +653,14 @@ def overtaken(monkeypatch, redis):
     """Has a second scan run to its end, just as the next one copies a file into the store."""
 
     def arm():
-        usual = FolderOutput.take_copy
+        usual = LocalFolder.take_copy
 
         def after_a_scan(*arguments):
-            monkeypatch.setattr(FolderOutput, "take_copy", usual)
+            monkeypatch.setattr(LocalFolder, "take_copy", usual)
             api.enqueue(ask, input="in.jsonl", output=FILES, shard_size=3, broker=redis.url)
             return usual(*arguments)
 
-        monkeypatch.setattr(FolderOutput, "take_copy", after_a_scan)
+        monkeypatch.setattr(LocalFolder, "take_copy", after_a_scan)
 
     return arm
 

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from batchmill.storage.digests import checksum
-from batchmill.storage.outputs.folder import FolderStaging
+from batchmill.storage.places.folder import FolderStaging
 
 KB = 1024
 write = os.write

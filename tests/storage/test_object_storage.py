@@ -15,9 +15,9 @@ from services import wait_until
 from toy_tasks import Shout, ShoutShards
 
 from batchmill import api
-from batchmill.storage.outputs import open_output
-from batchmill.storage.outputs.output import SILENT_SECONDS, Withdrawn, Writer
 from batchmill.storage.paths import to_path
+from batchmill.storage.places import open_place
+from batchmill.storage.places.place import SILENT_SECONDS, StagingOwner, Withdrawn
 from batchmill.tasks import WorkerFault
 
 
@@ -126,8 +126,8 @@ def test_a_worker_that_wakes_late_publishes_nothing(s3, bucket, mill):
 def test_a_copy_that_was_on_its_way_cannot_replace_a_newer_result(s3, bucket, existed):
     if existed:
         s3.files().pipe(f"{bucket}/out/a", b"first")
-    staging = open_output(to_path(f"{bucket}/out")).stage(
-        "token", Writer("process", "target", "recipe")
+    staging = open_place(to_path(f"{bucket}/out")).stage(
+        "token", StagingOwner("process", "target", "recipe")
     )
     staged = staging.write("a", [b"late"])
     staging.prepare(["a"])
@@ -139,8 +139,8 @@ def test_a_copy_that_was_on_its_way_cannot_replace_a_newer_result(s3, bucket, ex
 
 @pytest.mark.parametrize("ends_meanwhile", [False, True])
 def test_a_sign_of_life_is_renewed_but_never_brought_back(s3, bucket, monkeypatch, ends_meanwhile):
-    output, token = open_output(to_path(f"{bucket}/out")), "0" * 24
-    writer, call, now = Writer("process", "target", "recipe"), output.s3.call, time.time()
+    output, token = open_place(to_path(f"{bucket}/out")), "0" * 24
+    writer, call, now = StagingOwner("process", "target", "recipe"), output.s3.call, time.time()
 
     def interrupted(method, *arguments, **named):
         if method == "put_object" and ends_meanwhile:
@@ -149,7 +149,7 @@ def test_a_sign_of_life_is_renewed_but_never_brought_back(s3, bucket, monkeypatc
 
     def let_pass(seconds):
         monkeypatch.setattr(
-            "batchmill.storage.outputs.bucket.time", Mock(time=lambda: now + seconds)
+            "batchmill.storage.places.bucket.time", Mock(time=lambda: now + seconds)
         )
 
     staging = output.stage(token, writer)
@@ -167,7 +167,7 @@ def test_a_missing_bucket_is_one_clear_line(s3, bucket, mill):
     )
 
 
-TOKEN, WRITER = "0" * 24, Writer("process", "target", "recipe")
+TOKEN, WRITER = "0" * 24, StagingOwner("process", "target", "recipe")
 MEGABYTE = b"x" * (1 << 20)
 
 
@@ -176,7 +176,7 @@ def uploads(s3, bucket):
 
 
 def test_nothing_is_published_by_a_library_that_would_drop_the_conditions(s3, bucket, monkeypatch):
-    output = open_output(to_path(f"{bucket}/out"))
+    output = open_place(to_path(f"{bucket}/out"))
     staging = output.stage(TOKEN, WRITER)
     known = output.fs.s3.meta.service_model.operation_model("CopyObject").input_shape.members
     monkeypatch.delitem(known, "IfNoneMatch")
@@ -186,7 +186,7 @@ def test_nothing_is_published_by_a_library_that_would_drop_the_conditions(s3, bu
 
 
 def test_a_withdrawal_takes_names_literally_and_shows_a_refusal(s3, bucket, monkeypatch):
-    output, other = (open_output(to_path(f"{bucket}/{name}")) for name in ("out[1]", "out1"))
+    output, other = (open_place(to_path(f"{bucket}/{name}")) for name in ("out[1]", "out1"))
     for each in (output, other):
         each.stage(TOKEN, WRITER).write("a", [b"a"])
     real, denied = output.fs._call_s3, {"Errors": [{"Key": "k", "Code": "AccessDenied"}]}
@@ -203,7 +203,7 @@ def test_a_withdrawal_takes_names_literally_and_shows_a_refusal(s3, bucket, monk
 
 
 def test_uploads_have_parts_of_one_size_and_none_outlasts_its_attempt(s3, bucket, monkeypatch):
-    output = open_output(to_path(f"{bucket}/out"))
+    output = open_place(to_path(f"{bucket}/out"))
     monkeypatch.setattr(output.fs, "default_block_size", 5 << 20)
     staging = output.stage(TOKEN, WRITER)
 
@@ -264,6 +264,6 @@ def test_a_departed_file_may_be_replaced_while_a_scan_reads_it(s3, bucket, mill,
 
 
 def test_a_copy_of_an_object_that_has_gone_is_no_outage(bucket):
-    output = open_output(to_path(f"{bucket}/out"))
+    output = open_place(to_path(f"{bucket}/out"))
     with pytest.raises(FileNotFoundError):
         output.take_copy("copy", output.root / "gone")

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from batchmill.storage.inputs import delimited as delimited_module
 from batchmill.storage.inputs import json_values, text
-from batchmill.storage.inputs.columns import Block
+from batchmill.storage.inputs.columns import Stretch
 from batchmill.storage.inputs.tables import TableFile
 from batchmill.tasks import Column, InputError, Record, read_lines, read_table, read_text
 
@@ -170,8 +170,8 @@ def test_blocks_hold_the_same_rows(folder, lines, ending, size, plain):
     found = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delimited_module, "_BLOCK_CHARS", size)
-        for item in TableFile(folder / "b.csv").blocks(COLUMNS):
-            is_block = isinstance(item, Block)
+        for item in TableFile(folder / "b.csv").stretches(COLUMNS):
+            is_block = isinstance(item, Stretch)
             rows = (
                 enumerate(zip(*item.columns, strict=True), item.first_line)
                 if is_block

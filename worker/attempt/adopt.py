@@ -10,7 +10,7 @@ from ...db import jobs, shards
 from ...results.lookup import labels_of, results_in_shard
 from ...results.published import UNPROVEN
 from ...storage.digests import checksum
-from ...storage.outputs.output import Staged
+from ...storage.places.place import Staged
 from ...tasks import Note
 from ..blame import require_record_fault
 from ..outcomes import Done

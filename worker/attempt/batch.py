@@ -16,7 +16,7 @@ from ...db.schema import Mode
 from ...db.writes import Written
 from ...results.files import Copy
 from ...storage.hashing import HashIndex
-from ...storage.outputs.output import Output, Staged, Staging
+from ...storage.places.place import Place, Staged, Staging
 from ..calls.bulk import BulkRun
 from ..helpers.hooks import StoredRecord, record_of
 from ..outcomes import Done, Item, Rejected
@@ -53,7 +53,7 @@ class Batch:
         claim: Claim,
         rows: list[Claimed],
         bulk: list[BulkRun],
-        output: Output,
+        output: Place,
         staging: Staging,
     ) -> None:
         self.claim = claim

@@ -16,9 +16,9 @@ from ...db.claims import BatchLimits, Claim, Claimed
 from ...db.records import WriteConflict
 from ...db.schema import Mode
 from ...scheduler.recovery import new_token, withdraw
-from ...storage.outputs import open_output
-from ...storage.outputs.output import Withdrawn
 from ...storage.paths import remap
+from ...storage.places import open_place
+from ...storage.places.place import Withdrawn
 from ..blame import ProcessBroken
 from ..calls.bulk import BulkRun
 from .batch import Batch, ClaimedItem
@@ -65,7 +65,7 @@ def handed_over(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> Iter
             item.row = item.row._replace(id=new_ids[item.row.id])
         claim = batch.claim._replace(token=token, isolated=False)
         with _taking_back_on_error(job, claim):
-            part = Batch(claim, [], [], batch.output, batch.output.stage(token, job.writer))
+            part = Batch(claim, [], [], batch.output, batch.output.stage(token, job.staging_owner))
             part.items = items
             yield part
     finally:
@@ -91,7 +91,7 @@ def _fair_size(db: Connection, job: JobContext) -> int:
 
 def _open(job: JobContext, claim: Claim) -> Batch | None:
     with _taking_back_on_error(job, claim, has_staging=False):
-        output = open_output(remap(claim.location))
+        output = open_place(remap(claim.location))
         if not output.is_reachable():
             raise not_mounted(output.root)
     with _taking_back_on_error(job, claim):
@@ -106,7 +106,7 @@ def _open(job: JobContext, claim: Claim) -> Batch | None:
         bulk = [BulkRun(row, chunk) for row, chunk in in_bulk if not chunk.has_files]
         taken = {run.run.id for run in bulk}
         rows = _records_of(job, [row for row in claim.rows if row.id not in taken])
-        return Batch(claim, rows, bulk, output, output.stage(claim.token, job.writer))
+        return Batch(claim, rows, bulk, output, output.stage(claim.token, job.staging_owner))
     return None
 
 

@@ -24,8 +24,8 @@ from ...scheduler.status.model_use import Stage
 from ...scheduler.status.status import live_workers, own_queue
 from ...scheduler.task_spec import TaskSpec, configured_task, pack_class
 from ...storage.digests import digest_value
-from ...storage.outputs.output import Writer
 from ...storage.paths import to_path
+from ...storage.places.place import StagingOwner
 from ...tasks import Task
 from ...tasks.contract.calls import CallingTask
 from ...tasks.contract.introspection import is_built_in
@@ -88,7 +88,7 @@ class JobContext:
         self._spec = TaskSpec.of(row).without(self.ledger.read(versions.written_among, key, copy))
         self.task = self._spec.make_task(kind)
         self.reads = Reads(child.ledger, row, self.task)
-        self.writer = Writer(child.claimant.process, row.target, row.recipe)
+        self.staging_owner = StagingOwner(child.claimant.process, row.target, row.recipe)
         calling = kind if issubclass(kind, CallingTask) else CallingTask
         concurrency = row.concurrency or calling.default_concurrency
         self.call_slots = CallSlots(concurrency) if concurrency else TunedSlots()

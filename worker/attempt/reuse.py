@@ -14,8 +14,8 @@ from ...results.files import Copy, Origin
 from ...results.lookup import By, StoredResults
 from ...storage.digests import chunks_of
 from ...storage.hashing import hashes_of, paired
-from ...storage.outputs.output import Staged
 from ...storage.paths import remap
+from ...storage.places.place import Staged
 from ..outcomes import Done, Postponed, Unstarted
 from .batch import Batch, ClaimedItem
 from .job_context import JobContext
@@ -54,9 +54,9 @@ def _copy_parts(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None
         for index in left[fitting:]:
             items[index].outcome = Unstarted()
         left, (numbers, parts) = left[:fitting], results.fetch(hashes[:fitting], by)
-        for source, found, places in results.by_source(numbers):
-            kept = results.kept_in(source.pack)
-            for place, notes in zip(places.tolist(), source.entries.notes[found], strict=True):
+        for loaded, found, places in results.by_pack(numbers):
+            kept = results.kept_in(loaded.pack)
+            for place, notes in zip(places.tolist(), loaded.entries.notes[found], strict=True):
                 _take(job, items[left[place]], parts[place] or b"", kept, notes)
         left = left[numbers < 0]
     # An equal record comes before each of these, and may have been computing until just now.

@@ -33,7 +33,7 @@ _MAX_JOBS = 64
 
 
 @dataclass
-class Tally:
+class TurnTally:
     records: int = 0
     failed: int = 0
     fault: str | None = None
@@ -44,12 +44,12 @@ class Turns:
         self._child = child
         self._jobs: dict[tuple[int, float], JobContext] = {}
 
-    def take(self, job: JobRow, scope: Scope) -> Tally:
-        child, tally = self._child, Tally()
+    def take(self, job: JobRow, scope: Scope) -> TurnTally:
+        child, tally = self._child, TurnTally()
         ledger, worker_id = child.ledger, child.claimant.worker_id
         fault = ledger.read(workers.fault_of, job.id, worker_id)
         if fault and workers.is_recent(fault):
-            return Tally(fault=fault.message)
+            return TurnTally(fault=fault.message)
         child.heartbeat.update(job=job.id)
         try:
             _Turn(self._context(job, scope), tally, had_fault=bool(fault)).run()
@@ -87,7 +87,7 @@ class Turns:
 
 
 class _Turn:
-    def __init__(self, job: JobContext, tally: Tally, *, had_fault: bool) -> None:
+    def __init__(self, job: JobContext, tally: TurnTally, *, had_fault: bool) -> None:
         self._job, self._tally, self._had_fault = job, tally, had_fault
         self._started = time.monotonic()
         self._counting = threading.Lock()

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from ...common.errors import JobError
 from ...common.parallel import fan_out
-from ...storage.outputs.output import Staging
+from ...storage.places.place import Staging
 from ...tasks import Artifact, Part
 from ..blame import charge
 from ..outcomes import Done, Item, Rejected

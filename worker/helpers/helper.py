@@ -11,9 +11,9 @@ from typing import Any
 from ...common.errors import BatchmillError, JobError, WorkerFault, describe
 from ...scheduler.task_spec import PackedClass, TaskSpec, unpack_class
 from ...storage.digests import Checksum
-from ...storage.outputs import open_output
-from ...storage.outputs.output import Staged, Withdrawn
 from ...storage.paths import remap
+from ...storage.places import open_place
+from ...storage.places.place import Staged, Withdrawn
 from ...tasks.contract.introspection import is_built_in
 from ...tasks.watching.observing import Watcher
 from ..blame import GpuFault
@@ -40,14 +40,14 @@ class _Server:
         self._hooks, self._is_watching = Hooks(task), not is_built_in(type(task))
 
     def holding(self, paths: Sequence[str], location: str) -> set[str]:
-        return open_output(remap(location)).holding(paths)
+        return open_place(remap(location)).holding(paths)
 
     def publish(self, moves: Sequence[Any], location: str, token: str) -> dict[str, str]:
         """Rename only out of the staging, so that this fails once the staging is withdrawn."""
         artifacts = [
             Staged(path, staged, Checksum(0, ""), is_folder) for path, staged, is_folder in moves
         ]
-        return open_output(remap(location)).join(token).publish(artifacts)
+        return open_place(remap(location)).join(token).publish(artifacts)
 
     def answer(self) -> None:
         try:

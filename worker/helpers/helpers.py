@@ -20,7 +20,7 @@ import psutil
 
 from ...common.errors import WorkerFault
 from ...scheduler.task_spec import PackedClass, TaskSpec
-from ...storage.outputs.output import Withdrawn
+from ...storage.places.place import Withdrawn
 from ...tasks.models.devices import THREAD_VARIABLES
 from ...tasks.watching.observing import add_sightings
 from .. import memory
@@ -28,7 +28,7 @@ from ..heartbeat import describe_crash
 from ..outcomes import Raised
 from ..service import descendants
 from .channel import Channel
-from .hooks import Reply
+from .hooks import HookReply
 
 _WATCH_SECONDS = 0.2
 # A kill with no known cause is most likely not the record's doing.
@@ -77,7 +77,7 @@ class Helpers:
 
     def map(
         self, job: HelperJob, method: str, chunks: Sequence[Sequence[Any]], *arguments: Any
-    ) -> list[Reply]:
+    ) -> list[HookReply]:
         """Call a method of `Hooks` on each chunk."""
         errands = (functools.partial(_outlast_deaths, job, method, c, arguments) for c in chunks)
         futures = list(map(self._submit, errands))
@@ -127,7 +127,7 @@ class Helpers:
 
 def _outlast_deaths(
     job: HelperJob, method: str, chunk: Sequence[Any], arguments: Sequence[Any], helper: "_Helper"
-) -> Reply:
+) -> HookReply:
     """If the helper dies, each record is tried alone, and only one that kills it then fails."""
     started = time.monotonic()
     for _ in range(_KILLS_PER_TRY if len(chunk) == 1 else 1):
@@ -135,12 +135,12 @@ def _outlast_deaths(
             return helper.ask(job, (method, chunk, *arguments), job.timeout)
         except _Died as died:
             if died.cause and len(chunk) == 1:
-                return Reply([Raised(died.cause)], seconds=time.monotonic() - started)
+                return HookReply([Raised(died.cause)], seconds=time.monotonic() - started)
     if len(chunk) == 1:
-        return Reply([Raised("its helper was killed each time that it had this record alone")])
+        return HookReply([Raised("its helper was killed each time that it had this record alone")])
     alone = [_outlast_deaths(job, method, [each], arguments, helper) for each in chunk]
     answers, *amounts = zip(*alone, strict=True)
-    return Reply([answer for (answer,) in answers], *map(sum, amounts))
+    return HookReply([answer for (answer,) in answers], *map(sum, amounts))
 
 
 class _Helper:

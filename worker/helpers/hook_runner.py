@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ...scheduler.status.model_use import Stage
 from .helpers import HelperJob, Helpers
-from .hooks import Hooks, Reply, StoredRecord
+from .hooks import HookReply, Hooks, StoredRecord
 
 Entry = TypeVar("Entry")
 
@@ -55,7 +55,9 @@ class HookRunner:
         # Heavy records come first, so each chunk takes from all over the batch.
         return [entries[first::count] for first in range(count)]
 
-    def run(self, stage: Stage, chunks: Sequence[Sequence[Any]], *arguments: Any) -> list[Reply]:
+    def run(
+        self, stage: Stage, chunks: Sequence[Sequence[Any]], *arguments: Any
+    ) -> list[HookReply]:
         if self._job and self.helpers and not (stage == Stage.ENCODE and self.only_copies):
             replies = self._helpers.map(self._job, stage.value, chunks, *arguments)
         else:

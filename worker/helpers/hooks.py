@@ -14,9 +14,9 @@ import orjson
 
 from ...common.errors import JobError
 from ...storage.inputs.embedded import listed_files
-from ...storage.outputs import open_output
-from ...storage.outputs.output import Staging
 from ...storage.paths import remap
+from ...storage.places import open_place
+from ...storage.places.place import Staging
 from ...tasks import Note, Outcome, Record, Rejection, Result, Task
 from ..blame import charge, require_record_fault
 from ..outcomes import Item, Raised, RecordOutcome, Refused, Rejected, not_an_outcome, rejected
@@ -30,7 +30,7 @@ _STACKED_BYTES = 16 << 10
 _DECODED_TOGETHER = 64
 
 
-class Reply(NamedTuple):
+class HookReply(NamedTuple):
     answers: list[Any]
     """One for each record. Decoding gives fewer if it runs out of room."""
     size: int = 0
@@ -70,7 +70,7 @@ class Hooks:
     def __init__(self, task: Task, *, debug: bool = False) -> None:
         self._task, self._debug = task, debug
 
-    def decode(self, chunk: Sequence[StoredRecord], room: int) -> Reply:
+    def decode(self, chunk: Sequence[StoredRecord], room: int) -> HookReply:
         """Each record's value, or else its failure, until the values fill `room` bytes."""
         started, answers, size = time.perf_counter(), [], 0
         step = 1 if type(self._task).decode_records is Task.decode_records else _DECODED_TOGETHER
@@ -80,7 +80,7 @@ class Hooks:
                 size += size_of(value)
             if size > room:
                 break
-        return Reply(answers, size, time.perf_counter() - started)
+        return HookReply(answers, size, time.perf_counter() - started)
 
     def _decode(self, records: list[Record]) -> list[Any]:
         try:
@@ -101,9 +101,9 @@ class Hooks:
 
     def encode(
         self, chunk: Sequence[tuple[StoredRecord, Sequence[Any]]], location: str, token: str
-    ) -> Reply:
+    ) -> HookReply:
         """Encode each record's values into the attempt's staging, and give its outcome."""
-        staging = open_output(remap(location)).join(token)
+        staging = open_place(remap(location)).join(token)
         started, items = time.perf_counter(), []
         for stored, values in chunk:
             items.append(item := Item(record_of(stored)))
@@ -116,7 +116,7 @@ class Hooks:
         size = write_contents(items, staging, debug=self._debug)
         outcomes: list[RecordOutcome] = [item.outcome for item in items]
         writing = (time.perf_counter() - encoded, time.thread_time() - cpu)
-        return Reply(outcomes, size, encoded - started, *writing)
+        return HookReply(outcomes, size, encoded - started, *writing)
 
     def _encode(self, item: Item, value: Any, staging: Staging) -> None:
         hook = f"{self._task.name}.encode_result"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...db.rows import PackRow, ShardRow
-from ...results.lookup import Source, StoredResults
+from ...results.lookup import LoadedPack, StoredResults
 from ...results.store import store_of_shard
 from ...results.writing import bounded, copies_of, reading_options, write_pack
 from ...storage.formats.entries import Entries
@@ -32,7 +32,7 @@ class PackList:
         store = store_of_shard(self._job.ledger, self._shard)
         self.add_row(write_pack(store, self._batch.claim.token, entries, parts), like)
 
-    def add_fresh(self, fresh: Source) -> None:
+    def add_fresh(self, fresh: LoadedPack) -> None:
         """The batch's own results, but for those that their new shard is to hold alone."""
         entries, parts = fresh.entries, fresh.parts
         if held := self._batch.shard_files.only_copies.get(self._shard.id):

@@ -14,7 +14,7 @@ from ...db.schema import Trouble
 from ...db.writes import Written
 from ...results import upkeep
 from ...results.content import content_hashes
-from ...results.lookup import Source
+from ...results.lookup import LoadedPack
 from ...scheduler.status.model_use import Stage
 from ...storage.formats.entries import Entries
 from ...storage.hashing import HashIndex, hashes_of
@@ -46,8 +46,8 @@ def pack(job: JobContext, batch: Batch) -> None:
                 *(_results_in_bulk(job, shard, run) for run in bulk),
                 _results_of(job, shard, items),
             ]
-            parts = list(itertools.chain.from_iterable(source.parts for source in each))
-            fresh = Source(Entries.joined([source.entries for source in each]), None, parts)
+            parts = list(itertools.chain.from_iterable(some.parts for some in each))
+            fresh = LoadedPack(Entries.joined([some.entries for some in each]), None, parts)
             if shard_id in taken:
                 _write(job, batch, taken[shard_id], items, fresh, new_packs)
             new_packs.add_fresh(fresh)
@@ -75,8 +75,8 @@ def _acquire_shards(
     return job.ledger.write(attempts.acquire_shards, job.id, batch.claim.token, ended, job.scope)
 
 
-def _results_in_bulk(job: JobContext, shard: ShardRow, run: BulkRun) -> Source:
-    return Source(_entries_of(job, shard, run.hashes, run.column, run.parts), None, run.parts)
+def _results_in_bulk(job: JobContext, shard: ShardRow, run: BulkRun) -> LoadedPack:
+    return LoadedPack(_entries_of(job, shard, run.hashes, run.column, run.parts), None, run.parts)
 
 
 def _entries_of(
@@ -98,7 +98,7 @@ def _entries_of(
     return entries
 
 
-def _results_of(job: JobContext, shard: ShardRow, items: Sequence[ClaimedItem]) -> Source:
+def _results_of(job: JobContext, shard: ShardRow, items: Sequence[ClaimedItem]) -> LoadedPack:
     in_order = sorted(items, key=lambda item: item.row.position)
     done = [(item.row, item.outcome) for item in in_order if type(item.outcome) is Done]
     parts, rows = [outcome.part or b"" for _, outcome in done], [row for row, _ in done]
@@ -119,7 +119,7 @@ def _results_of(job: JobContext, shard: ShardRow, items: Sequence[ClaimedItem]) 
             lambda: job.ledger.read(packs.of_shard, shard.id),
             lambda old, its: redone.has(its.hashes("digest")) & (old.recipe == job.row.recipe),
         )
-    return Source(entries, None, parts)
+    return LoadedPack(entries, None, parts)
 
 
 def _write(
@@ -127,7 +127,7 @@ def _write(
     batch: Batch,
     write: WriteRow,
     items: Sequence[ClaimedItem],
-    fresh: Source,
+    fresh: LoadedPack,
     new_packs: PackList,
 ) -> None:
     batch.shard_files.written.append(written := Written(write))

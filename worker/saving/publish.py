@@ -20,9 +20,9 @@ from ...scheduler.status.model_use import Stage
 from ...scheduler.status.results import differs
 from ...scheduler.status.status import is_live_scan
 from ...storage.digests import signature_of_files
-from ...storage.outputs import open_output
-from ...storage.outputs.output import Staged
 from ...storage.paths import is_url, remap
+from ...storage.places import open_place
+from ...storage.places.place import Staged
 from ...tasks.contract.task import output_of
 from ..attempt.batch import Batch, ClaimedItem
 from ..attempt.job_context import JobContext
@@ -114,7 +114,7 @@ def commit(job: JobContext, batch: Batch) -> None:
     job.ledger.write(attempts.commit, batch.claim.token, _report(job, batch))
     # Not before, since a kill would leave the store without them and the output's not trusted.
     for copy in batch.moved:
-        open_output(remap(copy.location)).delete([copy.name])
+        open_place(remap(copy.location)).delete([copy.name])
 
 
 def _is_for_a_helper(job: JobContext, batch: Batch) -> bool:

@@ -10,17 +10,17 @@ import numpy as np
 
 from ...common.max_failed import is_within
 from ...db import runs, shards
+from ...db.paging import with_members
 from ...db.rows import RunRow, WriteRow
 from ...db.schema import COUNTED, OPEN, State, Trouble
 from ...results.lookup import kept_columns, labels_of, labels_of_runs
 from ...results.published import Published
 from ...scheduler.diff.other_jobs import keys_listed_by_others
-from ...scheduler.paging import with_members
 from ...scheduler.status.results import BLOCKED
 from ...storage.formats.chunk import positions_in
 from ..attempt.job_context import JobContext
 
-Place = tuple[int, int]
+RecordAt = tuple[int, int]
 """A record's chunk and position."""
 
 GAP = 0
@@ -60,7 +60,7 @@ class KeysOnDemand(Sequence[str]):
 
 
 class WantedRows:
-    def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[Place]) -> None:
+    def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[RecordAt]) -> None:
         """The records of the attempt with this `token` count as done, but for the `failed`."""
         self._job, self._write, self._token, self._failed = job, write, token, failed
         self._runs = job.ledger.read(runs.of_shard, job.id, write.id)
@@ -89,7 +89,7 @@ class WantedRows:
 class TableRows(WantedRows):
     """The job's records, in the order of its input."""
 
-    def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[Place]) -> None:
+    def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[RecordAt]) -> None:
         super().__init__(job, write, token, failed)
         sizes = collections.Counter[str]()
         for run in self._runs:
@@ -162,7 +162,12 @@ class ShardRows(WantedRows):
     """The job's finished records, and the old rows that it neither replaces nor drops."""
 
     def __init__(
-        self, job: JobContext, write: WriteRow, token: str, failed: set[Place], published: Published
+        self,
+        job: JobContext,
+        write: WriteRow,
+        token: str,
+        failed: set[RecordAt],
+        published: Published,
     ) -> None:
         super().__init__(job, write, token, failed)
         # If two records have one id, the one listed later wins.
@@ -192,7 +197,7 @@ class ShardRows(WantedRows):
             columns = (labels, np.array(chunks), np.array(positions), np.full(len(rows), False))
             self.chunks = [Wanted(lambda: self.keys, *columns)]
 
-    def _records_in(self, run: RunRow) -> Iterator[tuple[str, tuple[str, str, Place]]]:
+    def _records_in(self, run: RunRow) -> Iterator[tuple[str, tuple[str, str, RecordAt]]]:
         """Each one's key, with its state, digest and place."""
         state, chunk_id, failed = self._state_of(run), run.chunk_id, self._failed
         for position, key, digest, *_ in self._job.chunks.members(run):

@@ -10,11 +10,12 @@ from ...common.errors import JobError
 from ...common.wording import counted
 from ...db import jobs, packs, runs, shards
 from ...db.artifacts import Reservation
+from ...db.paging import with_members
 from ...db.rows import PackRow
 from ...db.schema import COUNTED, Trouble
 from ...db.writes import Written, WrittenTypes
 from ...results import upkeep
-from ...results.lookup import Source, StoredResults
+from ...results.lookup import LoadedPack, StoredResults
 from ...results.published import UNPROVEN, Published
 from ...results.writing import (
     bounded,
@@ -23,20 +24,19 @@ from ...results.writing import (
     holds_large_arrays,
     summary_of,
 )
-from ...scheduler.paging import with_members
 from ...storage.digests import digest_value
 from ...storage.formats.entries import Entries, part_checksum
 from ...storage.formats.label import Label, PartInfo, pack_rows
 from ...storage.formats.sink import in_pieces
 from ...storage.hashing import HashIndex
-from ...storage.outputs.output import Staged
 from ...storage.paths import STAGING_FOLDER
+from ...storage.places.place import Staged
 from ...tasks import Members, Task
 from ..attempt.batch import Batch
 from ..attempt.job_context import JobContext
 from .pack_list import PackList
 from .table_inputs import table_inputs
-from .wanted_rows import GAP, KeysOnDemand, Place, ShardRows, TableRows
+from .wanted_rows import GAP, KeysOnDemand, RecordAt, ShardRows, TableRows
 
 _CHUNK_BYTES = 16 << 20
 _WITHOUT_GAPS = (None, Trouble.PREVIEW, Trouble.THINNED)
@@ -52,8 +52,8 @@ class Writer:
         job: JobContext,
         batch: Batch,
         written: Written,
-        failed: set[Place],
-        fresh: Source,
+        failed: set[RecordAt],
+        fresh: LoadedPack,
         new_packs: PackList,
     ) -> None:
         """`fresh` are the batch's own results, and `failed` its records that have none."""

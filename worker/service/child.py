@@ -37,8 +37,8 @@ def main() -> None:
     gc.disable()  # Until the imports are done.
     from ...db import LedgerFull, jobs, progress
     from ...db.schema import JobState
-    from ...scheduler import task_secrets
     from ...scheduler.task_spec import unpack_class
+    from ...tasks import task_secrets
     from ..attempt.turn import Turns
     from .descendants import outlast_stop_signals
     from .devices import ThreadShare, new_child, set_up_process, take_gpu

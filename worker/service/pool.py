@@ -10,9 +10,8 @@ from collections.abc import Mapping
 from sqlalchemy import Connection
 
 from ...db import Ledger, Scope, jobs, progress, workers, writes
-from ...scheduler import task_secrets
 from ...scheduler.task_spec import pack_class
-from ...tasks import Task
+from ...tasks import Task, task_secrets
 from .child import EXIT_LEDGER_FULL, ChildConfig
 from .spawning import spawn
 from .supervisor import Supervisor

@@ -27,8 +27,8 @@ from ...db import Ledger, attempts, postgres, workers
 from ...db.attempts import Death
 from ...db.expiry import expire
 from ...scheduler.recovery import recover, take_back, withdraw
-from ...storage.outputs import open_output
 from ...storage.paths import remap
+from ...storage.places import open_place
 from ...tasks.models.devices import core_set
 from .. import memory
 from ..heartbeat import STOP_FILE, ChildNote, crash_report, erase, has_note, read_notes
@@ -160,7 +160,7 @@ class Supervisor:
         tokens = [token for note in notes for token in note.tokens]
         for attempt in self._ledger.read(attempts.unclosed) if tokens else ():
             if attempt.token in tokens:
-                open_output(remap(attempt.location)).touch(attempt.token)
+                open_place(remap(attempt.location)).touch(attempt.token)
 
     def _watch(self) -> None:
         """Kill what hangs or would exhaust the machine. This never waits for the ledger."""

@@ -20,14 +20,14 @@ from ...common.parallel import fan_out
 from ..digests import Checksum, checksum, digest_value
 from ..paths import STAGING_FOLDER
 from . import direct, syscalls
-from .output import (
+from .place import (
+    OWNER_FILE,
     SILENT_SECONDS,
-    WRITER_FILE,
-    Output,
+    Place,
     Staged,
     Staging,
+    StagingOwner,
     Withdrawn,
-    Writer,
     is_token,
     unused_name,
 )
@@ -37,7 +37,7 @@ _WITHDRAWN = ".withdrawn"
 _BAD_NAME = {errno.EEXIST, errno.EILSEQ, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOTDIR}
 
 
-class FolderOutput(Output):
+class LocalFolder(Place):
     @property
     def _hidden(self) -> Path:
         return self.root / STAGING_FOLDER
@@ -99,7 +99,7 @@ class FolderOutput(Output):
         existing = next(path for path in (self.root, *self.root.parents) if path.exists())
         return shutil.disk_usage(existing).free
 
-    def stage(self, token: str, writer: Writer) -> Staging:
+    def stage(self, token: str, owner: StagingOwner) -> Staging:
         folder = self._hidden / token
         while True:
             # Do not create the root: if it is missing, a mount is missing.
@@ -110,7 +110,7 @@ class FolderOutput(Output):
                 folder.mkdir()
                 break
         staging = FolderStaging(self.root, folder)
-        staging.begin(writer)
+        staging.begin(owner)
         return staging
 
     def join(self, token: str) -> Staging:
@@ -124,22 +124,22 @@ class FolderOutput(Output):
             (self._hidden / token).rename(withdrawn)
         _remove(withdrawn)
 
-    def stagings(self) -> dict[str, Writer | None]:
+    def stagings(self) -> dict[str, StagingOwner | None]:
         tokens = {name.removesuffix(_WITHDRAWN) for name in self.names(STAGING_FOLDER)}
         if not tokens:
             with contextlib.suppress(OSError):
                 self._hidden.rmdir()
-        return {token: self._live_writer(token) for token in filter(is_token, tokens)}
+        return {token: self._live_owner(token) for token in filter(is_token, tokens)}
 
-    def _live_writer(self, token: str) -> Writer | None:
+    def _live_owner(self, token: str) -> StagingOwner | None:
         folder = self._hidden / token
         try:
             if time.time() - folder.stat().st_mtime > SILENT_SECONDS:
                 return None
-            writer = Writer(**json.loads((folder / WRITER_FILE).read_bytes()))
+            owner = StagingOwner(**json.loads((folder / OWNER_FILE).read_bytes()))
         except (OSError, ValueError):
             return None
-        return None if processes.died_here(writer.process) else writer
+        return None if processes.died_here(owner.process) else owner
 
     def touch(self, token: str) -> None:
         with contextlib.suppress(OSError):
@@ -153,11 +153,11 @@ class FolderStaging(Staging):
         self._folder = folder
         self._tree: syscalls.TreeSync | None = None
 
-    def begin(self, writer: Writer) -> None:
+    def begin(self, owner: StagingOwner) -> None:
         """Called once, by the attempt's own process. Helpers that join the staging only write."""
         with self._fenced():
             self._tree = syscalls.TreeSync(self._folder)
-            (self._folder / WRITER_FILE).write_text(json.dumps(dataclasses.asdict(writer)))
+            (self._folder / OWNER_FILE).write_text(json.dumps(dataclasses.asdict(owner)))
 
     def write(self, path: str, chunks: Iterable[bytes]) -> Staged:
         location = f"{self._folder}/{next(self._names)}"
@@ -282,7 +282,7 @@ def _delete(path: Path) -> None:
 
 def _copy_to_backup(file: Path, wanted: Path) -> Path:
     backup = Path(unused_name(str(wanted), os.path.lexists))
-    FolderOutput(backup.parent).take_copy(backup.name, file)
+    LocalFolder(backup.parent).take_copy(backup.name, file)
     return backup
 
 

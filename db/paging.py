@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from ..db import Ledger, records, runs, scans
-from ..db.chunks import ChunkReader
-from ..db.records import FIRST_PAGE, WriteConflict
-from ..db.rows import RecordRow, RunRow
-from ..db.schema import State
 from ..storage.formats.chunk import Listed
+from . import Ledger, records, runs, scans
+from .chunks import ChunkReader
+from .records import FIRST_PAGE, WriteConflict
+from .rows import RecordRow, RunRow
+from .schema import State
 
 
 def pages(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..common.errors import WorkerFault, flag
-from ..tasks import Task
+from . import Task
 
 given: dict[str, dict[str, Any]] = {}
 """By their job's command, those given to this process. Its children get them through pipes."""

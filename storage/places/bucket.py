@@ -22,14 +22,14 @@ from ...common.errors import InputError, JobError, MissingExtra, WorkerFault, de
 from ...common.parallel import fan_out
 from ..digests import Checksum
 from ..paths import STAGING_FOLDER
-from .output import (
+from .place import (
+    OWNER_FILE,
     SILENT_SECONDS,
-    WRITER_FILE,
-    Output,
+    Place,
     Staged,
     Staging,
+    StagingOwner,
     Withdrawn,
-    Writer,
     is_token,
     unused_name,
 )
@@ -40,7 +40,7 @@ _SIGN_AGAIN_SECONDS = SILENT_SECONDS / 4
 _LOST_THE_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 
 
-class BucketOutput(Output):
+class Bucket(Place):
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         located: Any = root
@@ -122,8 +122,8 @@ class BucketOutput(Output):
     def free_bytes(self) -> None:
         return None
 
-    def stage(self, token: str, writer: Writer) -> Staging:
-        self._sign(token, writer)
+    def stage(self, token: str, owner: StagingOwner) -> Staging:
+        self._sign(token, owner)
         return self.join(token)
 
     def join(self, token: str) -> Staging:
@@ -144,34 +144,34 @@ class BucketOutput(Output):
                 with contextlib.suppress(OSError):
                     self.fs.rmdir(folder)
 
-    def stagings(self) -> dict[str, Writer | None]:
+    def stagings(self) -> dict[str, StagingOwner | None]:
         tokens, hidden = set(self.names(STAGING_FOLDER)), f"{self.prefix}/{STAGING_FOLDER}"
         with self.outages():  # A worker that woke late may have left only an upload.
             uploads = self.s3.uploads(hidden) if self.s3 else ()
             tokens.update(path.split("/")[-2] for path, _ in uploads)
-        return {token: self._live_writer(token) for token in filter(is_token, tokens)}
+        return {token: self._live_owner(token) for token in filter(is_token, tokens)}
 
-    def _live_writer(self, token: str, *, silent_for: float = -math.inf) -> Writer | None:
+    def _live_owner(self, token: str, *, silent_for: float = -math.inf) -> StagingOwner | None:
         with self.outages(), contextlib.suppress(FileNotFoundError):
-            signed = json.loads(self.fs.cat_file(f"{self._hidden(token)}/{WRITER_FILE}"))
+            signed = json.loads(self.fs.cat_file(f"{self._hidden(token)}/{OWNER_FILE}"))
             if silent_for < time.time() - signed.pop("at") < SILENT_SECONDS:
-                return None if processes.died_here(signed["process"]) else Writer(**signed)
+                return None if processes.died_here(signed["process"]) else StagingOwner(**signed)
         return None
 
     def touch(self, token: str) -> None:
-        """Renew the writer file, but only if it still exists.
+        """Renew the owner file, but only if it still exists.
 
         The attempt may end meanwhile, and must then leave nothing behind.
         """
         with contextlib.suppress(WorkerFault), self.outages():
-            writer = self._live_writer(token, silent_for=_SIGN_AGAIN_SECONDS)
-            if writer and (version := self.version_of(f"{STAGING_FOLDER}/{token}/{WRITER_FILE}")):
-                self._sign(token, writer, IfMatch=version)
+            owner = self._live_owner(token, silent_for=_SIGN_AGAIN_SECONDS)
+            if owner and (version := self.version_of(f"{STAGING_FOLDER}/{token}/{OWNER_FILE}")):
+                self._sign(token, owner, IfMatch=version)
 
-    def _sign(self, token: str, writer: Writer, **condition: Any) -> None:
-        """Write the staging's writer file, with the time as a heartbeat."""
-        signed = json.dumps({**dataclasses.asdict(writer), "at": time.time()}).encode()
-        key = f"{self._hidden(token)}/{WRITER_FILE}"
+    def _sign(self, token: str, owner: StagingOwner, **condition: Any) -> None:
+        """Write the staging's owner file, with the time as a heartbeat."""
+        signed = json.dumps({**dataclasses.asdict(owner), "at": time.time()}).encode()
+        key = f"{self._hidden(token)}/{OWNER_FILE}"
         with self.outages():
             if self.s3:
                 self.s3.call("put_object", key, Body=signed, **condition)
@@ -194,7 +194,7 @@ class BucketOutput(Output):
 
 
 class BucketStaging(Staging):
-    def __init__(self, output: BucketOutput, prefix: str) -> None:
+    def __init__(self, output: Bucket, prefix: str) -> None:
         super().__init__()
         self._output = output
         self._fs, self._s3 = output.fs, output.s3
@@ -294,6 +294,6 @@ class BucketStaging(Staging):
                 yield
             except OSError as error:
                 answer = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-                if answer in _LOST_THE_RACE or not self._fs.exists(f"{self._prefix}/{WRITER_FILE}"):
+                if answer in _LOST_THE_RACE or not self._fs.exists(f"{self._prefix}/{OWNER_FILE}"):
                     raise Withdrawn from error
                 raise

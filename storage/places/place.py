@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...common.parallel import fan_out
 from ..digests import Checksum, chunks_of
 
-WRITER_FILE = "writer.json"
+OWNER_FILE = "writer.json"
 # A staging whose heartbeat is older than this counts as abandoned.
 SILENT_SECONDS = 120
 # Only a folder that is named like a token is a staging. Nothing else may be removed.
@@ -31,7 +31,7 @@ class Staged(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Writer:
+class StagingOwner:
     """Who owns a staging. It is saved there for users of other ledgers, who cannot read ours."""
 
     process: str
@@ -89,7 +89,7 @@ class Staging(ABC):
     def discard(self) -> None: ...
 
 
-class Output(ABC):
+class Place(ABC):
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -108,9 +108,9 @@ class Output(ABC):
         folder, slash, last = pattern.rpartition("/")
         return {folder + slash + name for name in fnmatch.filter(self.names(folder), last)}
 
-    def retire(self, paths: Sequence[str], token: str, writer: Writer) -> None:
+    def retire(self, paths: Sequence[str], token: str, owner: StagingOwner) -> None:
         """Move files out of the output, outside any attempt."""
-        staging = self.stage(token, writer)
+        staging = self.stage(token, owner)
         staging.prepare(paths)
         for path in paths:
             staging.retire(path)
@@ -137,7 +137,7 @@ class Output(ABC):
     def free_bytes(self) -> int | None: ...
 
     @abstractmethod
-    def stage(self, token: str, writer: Writer) -> Staging: ...
+    def stage(self, token: str, owner: StagingOwner) -> Staging: ...
 
     @abstractmethod
     def join(self, token: str) -> Staging:
@@ -148,8 +148,8 @@ class Output(ABC):
         """Take an attempt's staging away, so that it cannot publish if it wakes late."""
 
     @abstractmethod
-    def stagings(self) -> dict[str, Writer | None]:
-        """Each staging's token, with its writer, or with None if the writer is dead or silent."""
+    def stagings(self) -> dict[str, StagingOwner | None]:
+        """Each staging's token, with its owner, or with None if the owner is dead or silent."""
 
     @abstractmethod
     def touch(self, token: str) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..paths import STAGING_FOLDER
-from .output import Output
+from .place import Place
 
 
 class Listing:
     """A snapshot of an output. It keeps hashes, not names: ten million fit in 80 MB."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: Place) -> None:
         self._output = output
         self._folders: dict[str, np.ndarray] = {}
 
