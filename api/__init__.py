@@ -1,12 +1,12 @@
 """The Python API. Everything that the commands do is done through it."""
 
 from ..common.errors import BatchmillError, InputError, WorkerFault
+from ..outputs.damage import Audit, Damage
+from ..outputs.manifest import ManifestRow
 from ..scheduler.chains.trace import Stop
 from ..scheduler.erasing import Cleaning
 from ..scheduler.plan import Plan
-from ..scheduler.status.audit import Audit, ManifestRow
 from ..scheduler.status.results import Failure, Results
-from ..scheduler.status.row_audit import Damage
 from ..scheduler.status.status import Status
 from ..scheduler.status.usage import Usage
 from ..scheduler.versions.changes import ColumnChange

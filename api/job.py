@@ -13,11 +13,14 @@ from ..db import Ledger, Scope, links, writes
 from ..db import jobs as job_rows
 from ..db import status as status_rows
 from ..db.rows import JobRow
+from ..outputs.damage import Audit
+from ..outputs.manifest import ManifestRow, manifest
+from ..outputs.verify import verify
 from ..scheduler import controls
 from ..scheduler.chains.steps import recorded_steps
 from ..scheduler.chains.trace import Stop, trace
 from ..scheduler.recompute import recompute
-from ..scheduler.status import audit, results
+from ..scheduler.status import results
 from ..scheduler.status.status import Status
 from ..scheduler.status.status_reader import status_of
 from ..scheduler.task_spec import TaskSpec
@@ -160,17 +163,17 @@ class Job:
 
         return datasets.Dataset(self.to_arrow(partial=partial))
 
-    def manifest(self) -> Iterator[audit.ManifestRow]:
-        return audit.manifest(self.ledger, self.row())
+    def manifest(self) -> Iterator[ManifestRow]:
+        return manifest(self.ledger, self.row())
 
     def verify(
         self, *, repair: bool = False, on_progress: Callable[[int], object] = lambda checked: None
-    ) -> audit.Audit:
+    ) -> Audit:
         """Check artifacts and rows. With `repair`, damaged ones become pending for `resume`."""
-        whole = audit.Audit()
+        whole = Audit()
         for row in self._rows(self.row()):
             reader = self._reader(row) if self.ledger.read(writes.of_job, row.id) else None
-            found = audit.verify(
+            found = verify(
                 self.ledger,
                 row,
                 reader,

@@ -9,8 +9,8 @@ from ..db import Ledger, runs, writes
 from ..db.paging import with_members
 from ..db.rows import JobRow, WriteRow
 from ..db.schema import State
-from ..results.published import Published
-from ..scheduler.status import audit
+from ..outputs.manifest import manifest
+from ..outputs.tables.published import Published
 from ..storage.formats.tables import as_text
 from ..storage.inputs.datasets import TableOpener
 from ..storage.inputs.table import Frame
@@ -39,7 +39,7 @@ def arrow_table(ledger: Ledger, job: JobRow, *, partial: bool) -> Any:
     import pyarrow
 
     if not (files := _written_files(ledger, job)):
-        done = (row for row in audit.manifest(ledger, job) if row.state == State.DONE and row.path)
+        done = (row for row in manifest(ledger, job) if row.state == State.DONE and row.path)
         pairs = [{"id": row.key, "path": row.path} for row in done]
         return pyarrow.Table.from_pylist(pairs, pyarrow.schema({"id": "string", "path": "string"}))
     tables = []

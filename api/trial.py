@@ -13,7 +13,7 @@ from ..common.wording import counted, duration
 from ..db import Ledger, jobs, progress, usage, writes
 from ..db.rows import HistoryRow
 from ..db.schema import State
-from ..results.outputs import output_at
+from ..outputs.known import output_at
 from ..scheduler.chains.specs import StepSpecs, make_step_specs
 from ..scheduler.chains.steps import Step
 from ..scheduler.job_spec import JobSpec

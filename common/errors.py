@@ -103,3 +103,8 @@ def require_extra(extra: str, *modules: str, needed_for: str) -> None:
 
 def install_hint(extra: str) -> str:
     return f'In your batchmill checkout, run: pip install ".[{extra}]"'
+
+
+def was_replaced(error: OSError) -> bool:
+    """Whether a writer has removed or replaced a file under its reader. s3fs says EBUSY."""
+    return error.errno == errno.EBUSY or isinstance(error, FileNotFoundError)

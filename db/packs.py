@@ -14,6 +14,9 @@ from .rows import PackRow
 from .schema import packs, roots, shards, tables
 from .sql import among
 
+UNPROVEN = ""
+"""The recipe of a file that is known only by its rows' ids, until a sample has agreed."""
+
 TRIED = "(tried)"
 """Names the shard that holds a folder's tried results. It has no ids, and so is never written."""
 _BLOBS = ("entries", "notes", "listing", "content")

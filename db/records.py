@@ -190,3 +190,7 @@ def revoke_attempts(db: Connection, tokens: set[str | None]) -> None:
         change = update(attempts).where(among(db, attempts.c.token, tokens))
         change = change.where(attempts.c.state == AttemptState.LIVE)
         db.execute(change.values(state=AttemptState.REVOKED))
+
+
+def output_paths(outputs: str | None) -> list[str]:
+    return outputs.split("\n") if outputs else []

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import orjson
 
+from ..common.errors import was_replaced
 from ..common.parallel import fan_out
 from ..db import Ledger, scans, stored_files
 from ..db.rows import ArtifactRow
@@ -16,7 +17,6 @@ from ..storage.digests import checksum
 from ..storage.paths import remap
 from ..storage.places import open_place
 from ..storage.places.place import Place
-from .published import was_replaced
 from .store import open_store
 
 

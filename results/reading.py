@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ..common.errors import WorkerFault, blames_the_machine, describe
+from ..common.errors import WorkerFault, blames_the_machine, describe, was_replaced
 from ..db import Ledger, packs
 from ..db.migrations.inventories import read_joined_parts
+from ..db.packs import UNPROVEN
 from ..db.rows import PackRow
 from ..storage.digests import checksum, digest_bytes, signature_of_files
 from ..storage.formats.entries import Entries, part_checksum
+from ..storage.formats.label import PartInfo, unpack_rows
 from ..storage.formats.pack import all_parts, read_parts
 from ..storage.paths import remap
 from ..tasks import Task
-from .published import UNPROVEN, listing_of, was_replaced
 
 _SPOOLED_FILES = 4
 _WHOLE_PACKS = 3
@@ -144,3 +145,8 @@ def _outages(location: str) -> Iterator[None]:
         if is_network or (isinstance(error, OSError) and error.errno and not was_replaced(error)):
             raise WorkerFault(f"{location} cannot be read: {describe(error)}") from error
         raise
+
+
+def listing_of(ledger: Ledger, edition: PackRow) -> Sequence[PartInfo]:
+    packed = ledger.read(packs.blob, edition.id, "listing")
+    return unpack_rows(PartInfo, packed) if packed else []

@@ -12,17 +12,18 @@ from ..db.chunks import ChunkReader
 from ..db.paging import with_members
 from ..db.rows import JobRow, PackRow, TableRow
 from ..db.schema import LISTED, OPEN, Mode, State
+from ..db.tokens import upkeep_token
+from ..outputs.known import output_at
+from ..outputs.tables.published import Published
 from ..results import upkeep
 from ..results.content import content_hashes
 from ..results.files import delete_from_store, delete_unlisted
 from ..results.lookup import labels_of
-from ..results.outputs import output_at
-from ..results.published import Published
 from ..results.upkeep import Choose
 from ..storage.formats.entries import Entries
 from ..storage.hashing import HashIndex, hashes_of
 from .job_spec import JobSpec
-from .recovery import recover, upkeep_token
+from .recovery import recover
 from .status.status_reader import is_at_work
 
 

@@ -12,7 +12,7 @@ from ..common.errors import InputError, flag
 from ..db import Ledger, jobs
 from ..db.migrations import old_pins
 from ..db.rows import JobRow
-from ..results.outputs import output_at
+from ..outputs.known import output_at
 from ..storage.digests import digest_value
 from ..storage.hub_datasets import HubPath
 from ..storage.inputs.in_memory import is_saved_copy, is_snapshot, lasting_name

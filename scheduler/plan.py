@@ -11,15 +11,16 @@ from ..common import chunk_size
 from ..common.errors import InputError
 from ..common.wording import counted
 from ..db import Ledger, Scope, artifacts, jobs, progress
+from ..db.packs import UNPROVEN
 from ..db.paging import with_members
+from ..db.records import output_paths
 from ..db.rows import RecordOrRun, RecordRow
 from ..db.schema import OPEN, Mode, State
-from ..results.outputs import output_at
-from ..results.published import UNPROVEN
+from ..outputs.known import output_at
 from ..tasks import Record
 from ..tasks.contract.task import output_of
 from .diff.diff import FileWindow, Reading
-from .diff.findings import NEEDING_CONSENT, Finding, Reason, needs_consent, output_paths
+from .diff.findings import NEEDING_CONSENT, Finding, Reason, needs_consent
 from .diff.freshness import Root
 from .diff.numbering import choose_prefix
 from .diff.row_diff import RowWindow

@@ -11,13 +11,13 @@ from ..common.errors import InputError
 from ..db import Ledger, artifacts, packs, records, runs, scans, writes
 from ..db.chunks import ChunkReader
 from ..db.paging import pages, with_members
+from ..db.records import output_paths
 from ..db.rows import JobRow, PackRow, RecordOrRun, WriteRow
 from ..db.schema import State
 from ..results import upkeep
 from ..results.lookup import StoredResults, labels_of
 from ..storage.hashing import HashIndex
 from .controls import tell_later_steps
-from .diff.findings import output_paths
 from .recovery import recover
 from .status.status_reader import status_of
 

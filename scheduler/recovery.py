@@ -1,8 +1,6 @@
 """Taking records back from attempts that are dead, silent or revoked."""
 
 import contextlib
-import secrets
-from collections.abc import Iterator
 
 from ..common import processes
 from ..common.errors import BatchmillError
@@ -12,23 +10,6 @@ from ..db.rows import UnclosedAttemptRow
 from ..db.schema import AttemptState, State
 from ..storage.paths import remap
 from ..storage.places import open_place
-
-
-def new_token(ledger: Ledger) -> str:
-    """A token starts with its ledger's id, so that a staging folder shows whose it is."""
-    return ledger.id + secrets.token_hex(7)
-
-
-@contextlib.contextmanager
-def upkeep_token(ledger: Ledger, root_id: int) -> Iterator[str]:
-    """Under this token a command may write packs, and none is collected before it is listed."""
-    token = new_token(ledger)
-    ledger.write(attempts.begin_upkeep, token, root_id, processes.identify())
-    try:
-        yield token
-    finally:
-        # Also for a scan that has lost its lease.
-        ledger.guarded(lambda db: None).write(attempts.end_upkeep, token)
 
 
 def recover(ledger: Ledger) -> None:

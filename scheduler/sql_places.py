@@ -17,11 +17,12 @@ import platformdirs
 
 from ..common.errors import InputError
 from ..db import Ledger, jobs, sql_writes
+from ..outputs.sql_access import keep_password, owner_of, reachable
 from ..results.store import store_for
 from ..storage.inputs.in_memory import SNAPSHOTS, is_snapshot
 from ..storage.paths import PLACEHOLDER, absolute, to_path
 from ..storage.sql.address import SqlTable, is_sql
-from ..tasks import Task, task_secrets
+from ..tasks import Task
 from ..tasks.contract.introspection import as_list
 from ..tasks.contract.task import output_of
 from .settings import Settings
@@ -41,7 +42,7 @@ def output_named(ledger: Ledger, output: str | os.PathLike[str]) -> Path:
     """The path by which the ledger knows an output."""
     if not is_sql(output):
         return absolute(output)
-    _keep_password(table := SqlTable.parse(output))
+    keep_password(table := SqlTable.parse(output))
     held = ledger.read(sql_writes.folder_of, table.label)
     return to_path(held) if held else _folder_for(table, None)
 
@@ -50,18 +51,6 @@ def _folder_for(table: SqlTable, store: Path | None) -> Path:
     if not store and table.file:
         store = store_for(table.file)
     return (store or platformdirs.user_state_path("batchmill") / "tables") / table.label / _SHARDS
-
-
-def _keep_password(table: SqlTable) -> None:
-    if table.password:
-        task_secrets.given[str(table)] = {"password": table.password}
-
-
-def reachable(address: str) -> SqlTable:
-    """A table from the ledger, with its password if this process has that."""
-    password = task_secrets.given.get(address, {}).get("password")
-    table = dataclasses.replace(SqlTable.parse(address), password=password)
-    return table.with_password_of(os.environ.get(task_secrets.variable_for("output")))
 
 
 class SqlPlaces:
@@ -106,7 +95,7 @@ class SqlPlaces:
         if not table.name or table.is_query:
             raise InputError(f"The output {table} names no table. Put one after the #.")
         _refuse_to_write(table, _tables_read(task))
-        _keep_password(table)
+        keep_password(table)
         if table.file and not self._is_plan:  # Only here, lest a worker hide a missing mount.
             table.file.parent.mkdir(parents=True, exist_ok=True)
         if not (self._is_plan and table.file and not table.file.exists()):
@@ -171,11 +160,6 @@ def _inputs_of(task: Task) -> list[Any]:
 
 def _tables_read(task: Task) -> list[SqlTable]:
     return [each for each in _inputs_of(task) if isinstance(each, SqlTable)]
-
-
-def owner_of(ledger: Ledger, table: SqlTable) -> str:
-    """One table may have two URLs, and then has two stores."""
-    return f"{ledger.id} {table.label}"
 
 
 def drop_older_snapshots(task: Task) -> None:

@@ -21,7 +21,18 @@ from batchmill.db import Ledger, migrate
 from batchmill.db.schema import metadata
 from batchmill.scheduler.settings import Settings
 
-LAYERS = ["common", "storage", "tasks", "db", "results", "scheduler", "worker", "api", "cli"]
+LAYERS = [
+    "common",
+    "storage",
+    "tasks",
+    "db",
+    "results",
+    "outputs",
+    "scheduler",
+    "worker",
+    "api",
+    "cli",
+]
 FORBIDDEN = {
     "common": {"celery", "sqlalchemy"},
     "storage": {"celery", "sqlalchemy"},
@@ -113,7 +124,10 @@ def test_an_install_runs_the_main_job_both_ways_beside_a_users_own_modules(sqlit
     copy, venv = mill.folder / "copy", mill.folder / "venv"
     made = shutil.ignore_patterns(".*", "demo", "data", "build", "*.egg-info", "__pycache__")
     shutil.copytree(REPOSITORY, copy, ignore=made)
-    if origin == "wheel":
+    if origin == "wheel":  # Built as the image does, from what .dockerignore lets through.
+        let_through = re.findall(r"^!(.+)", (REPOSITORY / ".dockerignore").read_text(), re.M)
+        for path in [path for path in copy.iterdir() if path.name not in let_through]:
+            path.rename(mill.folder / f"ignored-{path.name}")
         mill.spawn(uv, "build", "--wheel", "--python", sys.executable, cwd=copy).finish()
         (wanted,) = (copy / "dist").glob("*.whl")
         packed = {name for name in zipfile.ZipFile(wanted).namelist() if ".dist-info" not in name}

@@ -14,6 +14,7 @@ import numpy as np
 from ...common.max_failed import is_within
 from ...db import Ledger, progress, sections, writes
 from ...db.scope import selection_of
+from ...results.notes import BLOCKED
 from ...results.writing import bounded
 from ...storage.cells import dumps
 from ...storage.digests import digest_bytes, digest_value
@@ -22,7 +23,6 @@ from ...tasks.contract.task import Cells
 from ..diff.ownership import REPEATS
 from ..scan.reading import Window
 from ..settings import Settings
-from ..status.results import BLOCKED
 from .cells import RowCells, Way
 from .duplicates import Duplicates
 from .input_cells import InputCells

@@ -10,10 +10,12 @@ import numpy as np
 
 from ...common.parallel import fan_out
 from ...db import Ledger, artifacts
+from ...db.records import output_paths
 from ...db.rows import RecordOrRun, SourceRow
 from ...db.schema import State
 from ...results import lookup
 from ...results.files import is_as_written
+from ...results.notes import BLOCKED
 from ...results.writing import bounded
 from ...storage.hashing import hashes_of, paired
 from ...storage.inputs.table import Frame
@@ -21,8 +23,6 @@ from ...storage.paths import remap
 from ...tasks.contract.task import Cells
 from ...tasks.rows.base import RowTask
 from ...tasks.rows.pieces import piece_id
-from ..diff.findings import output_paths
-from ..status.results import BLOCKED
 from .records import Records, picked
 from .rows import Endings, RowState, Shape, as_objects
 from .steps import Step

@@ -10,13 +10,13 @@ import orjson
 from ...common.errors import InputError
 from ...common.secrets import redact
 from ...db import Ledger, scans, workers
+from ...db.records import output_paths
 from ...db.schema import State
 from ...storage.inputs.tables import cell_text
 from ...storage.paths import remap
 from ...tasks.dedupe.dedupe import VERDICT
 from ...tasks.models.pins import revision_of
 from ...tasks.rows.base import drop_reason
-from ..diff.findings import output_paths
 from ..diff.ownership import REPEATS
 from .cells import RowCells
 from .derive import Deriver

@@ -8,20 +8,18 @@ from typing import TypeVar
 
 from sqlalchemy import Connection
 
-from ...common import processes
 from ...common.failpoints import Failpoint
 from ...db import Ledger, artifacts, records, runs, scans, stored_files, writes
 from ...db.paging import with_members
+from ...db.records import output_paths
 from ...db.rows import ArtifactRow, JobRow, RecordRow, RunRow
 from ...db.schema import COUNTED, LISTED, Mode, State
+from ...outputs.outdated import move_away
 from ...results.files import copy_to_store
 from ...storage.formats.chunk import Listed
-from ...storage.places.place import StagingOwner
 from ..job_spec import JobSpec
-from ..recovery import new_token
 from ..scan.reading import InputReader
 from ..scan.row_changes import set_aside
-from .findings import output_paths
 from .freshness import Root
 from .table_view import TableView
 
@@ -206,10 +204,8 @@ class Departures:
             self._ledger.write(stored_files.add, stored)
             Failpoint.AFTER_FILES_STORED.reach()
             if edited:  # The store could not give these back.
-                owner = StagingOwner(
-                    processes.identify(), self._spec.fields["target"], self._spec.recipe
-                )
-                root.output.retire([each.path for each in edited], new_token(self._ledger), owner)
+                spec, paths = self._spec, [each.path for each in edited]
+                move_away(self._ledger, root.output, paths, spec.fields["target"], spec.recipe)
             self._ledger.write(self._delete, root, some)
 
     def _delete(self, db: Connection, root: Root, files: list[ArtifactRow]) -> None:

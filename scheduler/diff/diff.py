@@ -14,7 +14,7 @@ from ...common.failpoints import Failpoint
 from ...common.parallel import fan_out
 from ...db import Ledger, Scope, artifacts, progress, records, runs, scans
 from ...db.paging import pages
-from ...db.records import FIRST_PAGE, WriteConflict
+from ...db.records import FIRST_PAGE, WriteConflict, output_paths
 from ...db.rows import RecordOrRun, RecordRow
 from ...db.schema import OPEN, State
 from ...results.files import looks_as_written
@@ -26,7 +26,7 @@ from ..job_spec import JobSpec
 from ..scan.entries import Entry, PlainRows, read_files
 from ..scan.reading import InputReader, signature_of
 from ..status.status_reader import is_at_work
-from .findings import Finding, Reason, output_paths
+from .findings import Finding, Reason
 from .freshness import Freshness, Root
 from .numbering import prefixes_in
 from .origins import FileOrigins

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from ...db.records import output_paths
 from ...db.rows import ArtifactRow, RecordRow
 from ...db.schema import OPEN, Mode, State
 from ...results.files import Origin
@@ -149,10 +150,6 @@ def needs_consent(finding: Finding) -> bool:
     ):
         return False
     return finding.reason in NEEDING_CONSENT
-
-
-def output_paths(outputs: str | None) -> list[str]:
-    return outputs.split("\n") if outputs else []
 
 
 def _is_done_for(row: RecordRow | None, entry: Entry) -> bool:

@@ -5,12 +5,13 @@ import functools
 from collections.abc import Sequence
 
 from ...db import Ledger, artifacts, records, scans, stored_files
+from ...db.records import output_paths
 from ...db.schema import State
+from ...outputs.known import output_at
 from ...results.files import Copy, Origin
-from ...results.outputs import output_at
 from ...storage.scratch import Scratch
 from ..job_spec import JobSpec
-from .findings import Finding, Reason, output_paths
+from .findings import Finding, Reason
 from .freshness import Root
 from .renumbering import content_of
 

@@ -7,10 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...db import Ledger, jobs, runs
-from ...db.paging import with_members
 from ...db.rows import JobRow, SourceRow
-from ...db.schema import COUNTED
 from ...storage.inputs.embedded import Embedded, unpack_files
 from ...storage.paths import is_url, to_path
 from ...tasks import Input, Source
@@ -19,15 +16,6 @@ from ..job_spec import JobSpec
 
 _WILDCARD = re.compile(r"[*?\[]")
 _SAMPLED_FILES = 1000
-
-
-def keys_listed_by_others(ledger: Ledger, command: str, shard_id: int) -> set[str]:
-    """The ids in a shard that other jobs count on. Jobs of the same command share our input."""
-    same = [job.id for job in ledger.read(jobs.newest_first, command=command)]
-    theirs = (
-        run for run in ledger.read(runs.of_other_jobs, same, shard_id) if run.state in COUNTED
-    )
-    return {member.key for _, members in with_members(ledger, theirs) for member in members}
 
 
 class SameInput:

@@ -16,6 +16,7 @@ from sqlalchemy import Connection
 from ...common.errors import WorkerFault
 from ...db import Ledger, artifacts, records, scans, stored_files
 from ...db.paging import pages
+from ...db.records import output_paths
 from ...db.rows import ArtifactRow, RecordRow, StoredFileRow
 from ...db.schema import OPEN, Mode, State
 from ...db.stored_files import Described
@@ -32,7 +33,7 @@ from ...storage.digests import digest_bytes
 from ...tasks import Record, Source
 from ..job_spec import JobSpec
 from ..scan.entries import entry_of, without_contents
-from .findings import Finding, Reason, output_paths
+from .findings import Finding, Reason
 from .freshness import Root
 
 _REASONS = (Reason.NEW, Reason.INPUT_CHANGED, Reason.OUTPUT_MISSING)

@@ -17,11 +17,12 @@ from ...common import chunk_size
 from ...common.parallel import fan_out
 from ...db import Ledger, runs
 from ...db.chunks import ChunkReader
+from ...db.packs import UNPROVEN
 from ...db.paging import with_members
 from ...db.rows import RunRow
 from ...db.schema import COUNTED, OPEN, Mode, State
 from ...results.lookup import labels_of
-from ...results.published import UNPROVEN
+from ...results.notes import has_files
 from ...storage.digests import digest_value
 from ...storage.formats.chunk import Listed, positions_in
 from ...storage.hashing import HashIndex, hashes_of, paired
@@ -37,7 +38,6 @@ from ..scan.entries import (
     without_contents,
 )
 from ..settings import Settings
-from ..status.results import has_files
 from .findings import Finding, Reason, by_history
 from .ownership import KeyResolution, Ownership, as_key_conflict
 from .table_view import Filling, TableView

@@ -11,12 +11,15 @@ import numpy as np
 from ...common.errors import InputError
 from ...common.parallel import fan_out
 from ...db import Ledger, artifacts, jobs, packs, runs, scans, shards, writes
+from ...db.packs import UNPROVEN
 from ...db.paging import with_members
 from ...db.rows import PackRow, ShardRow, WriteProgressRow
 from ...db.schema import State
+from ...outputs.known import output_at
+from ...outputs.tables import adoption
+from ...outputs.tables.adoption import Found
+from ...outputs.tables.published import Published
 from ...results.lookup import StoredResults, results_in_tables
-from ...results.outputs import output_at
-from ...results.published import UNPROVEN, Published
 from ...results.reading import file_of
 from ...results.writing import has_other_text_columns
 from ...storage.digests import digest_value, signature_of_files
@@ -29,8 +32,6 @@ from ..job_spec import JobSpec
 from ..scan.placing import refuse_to_replace_an_input
 from ..scan.reading import is_whole_table
 from ..status.status_reader import is_at_work
-from . import adoption
-from .adoption import Found
 from .findings import Reason, how_recipes_differ
 from .freshness import Root, still_writing
 from .handover import Handover

@@ -13,14 +13,14 @@ from ...db import Ledger, runs, shards, writes
 from ...db.records import WriteConflict
 from ...db.runs import NewRun, RunState
 from ...db.schema import LISTED, Mode, State
+from ...outputs.tables import adoption
+from ...results.notes import differs
 from ...storage.formats.chunk import NewChunk
 from ...storage.scratch import Scratch
-from ..diff import adoption
 from ..diff.findings import Finding, state_for
 from ..diff.row_diff import RowWindow
 from ..diff.table_view import Filling, TableView
 from ..settings import Settings
-from ..status.results import differs
 from .entries import PlainRows, in_batch_order
 
 _CHUNK_CHARS = 16 << 20

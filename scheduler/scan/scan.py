@@ -10,11 +10,11 @@ from ...common.periodic import Periodic
 from ...common.settings import lease_seconds
 from ...db import Ledger, Scope, attempts, scans
 from ...db.rows import JobRow
+from ...db.tokens import new_token
 from ...storage.places import open_place
 from ...tasks import Source
 from ..job_spec import JobSpec
 from ..plan import check_consent
-from ..recovery import new_token
 from .bulk import tuned_for_bulk
 from .reading import InputReader
 from .scanner import Scanner

@@ -7,18 +7,20 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from ...common import chunk_size, processes
+from ...common import chunk_size
 from ...common.errors import InputError
 from ...common.failpoints import Failpoint
 from ...db import Ledger, artifacts, jobs, packs, records, runs, scans, shards, writes
 from ...db.records import WriteConflict
 from ...db.rows import PackRow, RecordOrRun, RecordRow
 from ...db.schema import LISTED, OPEN, Mode, State
+from ...db.tokens import upkeep_token
+from ...outputs.outdated import move_away
+from ...outputs.tables.importing import import_published
 from ...results import upkeep
-from ...results.importing import import_published
+from ...results.notes import differs
 from ...results.upkeep import Choose
 from ...storage.formats.chunk import positions_of
-from ...storage.places.place import StagingOwner
 from ..diff.diff import FileWindow, Reading
 from ..diff.findings import Finding, Reason, state_for
 from ..diff.numbering import take_prefix
@@ -29,8 +31,7 @@ from ..diff.table_view import TableView
 from ..diff.whole_diff import WholeDiff
 from ..erasing import departed_results, prune_files, prune_results
 from ..job_spec import JobSpec
-from ..recovery import new_token, recover, upkeep_token
-from ..status.results import differs
+from ..recovery import recover
 from .entries import Entry, in_batch_order
 from .placing import place_files, place_packs
 from .reading import InputReader
@@ -178,8 +179,9 @@ class Scanner(WholeDiff):
             else:
                 is_placed = True
         if self.settings.overwrite and table.strays:
-            owner = StagingOwner(processes.identify(), self.spec.fields["target"], self.spec.recipe)
-            root.output.retire(table.strays, new_token(self.ledger), owner)
+            move_away(
+                self.ledger, root.output, table.strays, self.spec.fields["target"], self.spec.recipe
+            )
         inputs = self.inputs_of(table) if table.is_whole else None
         self.ledger.write(self._row_changes.begin, table, inputs)
         return table

@@ -14,12 +14,9 @@ from ...db.paging import pages, runs_of, with_members
 from ...db.schema import State, Trouble
 from ...db.scope import WHOLE
 from ...tasks import Table
-from ...tasks.rows.base import DROPPED, drop_reason
 
 _VARYING = re.compile(r"""  "[^"]*" | '[^']*' | \S*/\S+ | \S*\d\S*  """, re.VERBOSE)
 _PLACE = re.compile(r"^(/|\w+://|records,).*?: ")
-BLOCKED = "blocked, since"
-"""The words that mark the error of a record on which an earlier step has failed."""
 _MAX_CAUSES = 1000
 _EXAMPLES = 3
 
@@ -54,19 +51,6 @@ class Cause:
 
     count: int
     examples: list[Failure]
-
-
-def differs(result: str | None) -> bool:
-    return bool(result) and orjson.loads(result).get("differs", False)
-
-
-def reason_dropped(result: str | None) -> str | None:
-    return drop_reason(orjson.loads(result)["notes"]) if result and DROPPED in result else None
-
-
-def has_files(result: str | None) -> bool:
-    """Whether a record of a table has files too, without which its part is not its whole result."""
-    return bool(result) and '"has_files"' in result and "has_files" in orjson.loads(result)
 
 
 def results_of(ledger: Ledger, job_id: int) -> Results:

@@ -6,8 +6,10 @@ from typing import Any
 from sqlalchemy import Connection
 
 from ...db import Ledger, artifacts, attempts, packs, scans, shards, stored_files, versions
+from ...db.records import output_paths
 from ...db.rows import SourceRow
 from ...db.schema import State
+from ...db.tokens import upkeep_token
 from ...results.reading import file_of
 from ...results.store import store_for
 from ...storage.formats.pack import SUFFIX
@@ -15,9 +17,7 @@ from ...storage.paths import remap
 from ...storage.places import open_place
 from ...storage.places.place import Place
 from ...tasks import Source
-from ..diff.findings import output_paths
 from ..job_spec import JobSpec
-from ..recovery import upkeep_token
 from ..scan.reading import is_whole_table
 from .listing import VersionRecords
 

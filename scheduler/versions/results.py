@@ -15,10 +15,12 @@ from sqlalchemy import Connection
 
 from ...common.secrets import redact
 from ...db import Ledger, artifacts, packs, scans, stored_files
+from ...db.records import output_paths
 from ...db.rows import HistoryRow
+from ...outputs.known import KnownOutput, output_at
 from ...results.files import is_as_written
 from ...results.lookup import StoredResults, kept_columns, labels_of
-from ...results.outputs import KnownOutput, output_at
+from ...results.notes import reason_dropped
 from ...storage import cells
 from ...storage.inputs.embedded import unpack_files
 from ...storage.paths import remap, to_path
@@ -27,8 +29,6 @@ from ...tasks.contract.task import Cells
 from ...tasks.dedupe.dedupe import VERDICT
 from ...tasks.encoders.base import array_in
 from ...tasks.rows.base import DROPPED, RowTask
-from ..diff.findings import output_paths
-from ..status.results import reason_dropped
 from .listing import VersionRecord
 from .stand_in import reader_of
 

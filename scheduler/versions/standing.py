@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...db import Ledger, history, jobs, packs, shards, usage
 from ...db.rows import HistoryRow
-from ...results.outputs import KnownOutput
+from ...outputs.known import KnownOutput
 from ..status.usage import Usage, usage_of
 from .results import known_output
 from .texts import changes_between

@@ -108,14 +108,6 @@ class Place(ABC):
         folder, slash, last = pattern.rpartition("/")
         return {folder + slash + name for name in fnmatch.filter(self.names(folder), last)}
 
-    def retire(self, paths: Sequence[str], token: str, owner: StagingOwner) -> None:
-        """Move files out of the output, outside any attempt."""
-        staging = self.stage(token, owner)
-        staging.prepare(paths)
-        for path in paths:
-            staging.retire(path)
-        staging.discard()
-
     def holding(self, paths: Sequence[str]) -> set[str]:
         """The paths that exist right now."""
         found = fan_out(lambda path: (self.root / path).exists(), paths)

@@ -153,7 +153,7 @@ class DnaTokenize(ReadsTables):
         chunk, bases = [], 0
         for item in itertools.chain(first, items):
             sequences = (
-                self._of_block(item, file)
+                self._of_stretch(item, file)
                 if isinstance(item, Stretch)
                 else self._of_row(item, file)
             )
@@ -165,10 +165,10 @@ class DnaTokenize(ReadsTables):
         if chunk:
             yield chunk
 
-    def _of_block(self, block: Stretch, file: Path) -> list[str]:
+    def _of_stretch(self, stretch: Stretch, file: Path) -> list[str]:
         if not self.only_positive:
-            return block.columns[0]
-        rows = enumerate(zip(*block.columns, strict=True), block.first_line)
+            return stretch.columns[0]
+        rows = enumerate(zip(*stretch.columns, strict=True), stretch.first_line)
         return [sequence for line, (sequence, label) in rows if _is_positive(label, line, file)]
 
     def _of_row(self, row: Row, file: Path) -> list[str]:

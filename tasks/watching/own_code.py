@@ -10,7 +10,18 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-LAYERS = ("common", "storage", "tasks", "db", "results", "scheduler", "worker", "api", "cli")
+LAYERS = (
+    "common",
+    "storage",
+    "tasks",
+    "db",
+    "results",
+    "outputs",
+    "scheduler",
+    "worker",
+    "api",
+    "cli",
+)
 
 _packages: set[str] = set()
 """Installed packages that define a task, and so are the user's too."""

@@ -4,7 +4,7 @@ import pytest
 
 from batchmill.db import attempts, scans
 from batchmill.db.links import LeaseLost
-from batchmill.scheduler.recovery import upkeep_token
+from batchmill.db.tokens import upkeep_token
 
 
 def test_a_scan_that_has_lost_its_lease_still_gives_its_upkeep_token_back(mill):

@@ -7,8 +7,8 @@ import numpy as np
 
 from ...common.errors import JobError, RetryLater
 from ...db import jobs, shards
+from ...db.packs import UNPROVEN
 from ...results.lookup import labels_of, results_in_shard
-from ...results.published import UNPROVEN
 from ...storage.digests import checksum
 from ...storage.places.place import Staged
 from ...tasks import Note

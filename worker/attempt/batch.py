@@ -6,17 +6,14 @@ import copy
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import Any
 
-from ...db.artifacts import Reservation
 from ...db.claims import Claim, Claimed
 from ...db.rows import ArtifactRow
 from ...db.schema import Mode
-from ...db.writes import Written
+from ...outputs.tables.context import ShardFiles
 from ...results.files import Copy
-from ...storage.hashing import HashIndex
-from ...storage.places.place import Place, Staged, Staging
+from ...storage.places.place import Place, Staging
 from ..calls.bulk import BulkRun
 from ..helpers.hooks import StoredRecord, record_of
 from ..outcomes import Done, Item, Rejected
@@ -30,21 +27,6 @@ class ClaimedItem(Item):
         self.stored: StoredRecord = row[:5]
         self.record = record_of(self.stored)
         self.outcome = Done()
-
-
-@dataclass
-class ShardFiles:
-    """What an attempt changes in tables and shards, and in their store."""
-
-    written: list[Written] = field(default_factory=list)
-    packs: list[dict[str, Any]] = field(default_factory=list)
-    shards: list[Staged] = field(default_factory=list)
-    only_copies: dict[int, HashIndex] = field(default_factory=dict)
-    """By shard, the results that its new file is to hold alone."""
-    reservations: dict[str, Reservation] = field(default_factory=dict)
-    retired: list[str] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)
-    vacated: list[str] = field(default_factory=list)
 
 
 class Batch:

@@ -15,7 +15,8 @@ from ...db.attempts import Revoked
 from ...db.claims import BatchLimits, Claim, Claimed
 from ...db.records import WriteConflict
 from ...db.schema import Mode
-from ...scheduler.recovery import new_token, withdraw
+from ...db.tokens import new_token
+from ...scheduler.recovery import withdraw
 from ...storage.paths import remap
 from ...storage.places import open_place
 from ...storage.places.place import Withdrawn

@@ -18,8 +18,8 @@ from ...db.chunks import ChunkReader
 from ...db.claims import Claimant
 from ...db.rows import JobRow, ShardRow
 from ...db.versions import VersionKey
+from ...outputs.known import output_at
 from ...results.lookup import StoredResults, results_in_tables
-from ...results.outputs import output_at
 from ...scheduler.status.model_use import Stage
 from ...scheduler.status.status import live_workers, own_queue
 from ...scheduler.task_spec import TaskSpec, configured_task, pack_class

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,6 +13,9 @@ from ...db.records import WriteConflict
 from ...db.rows import ShardRow, WriteRow
 from ...db.schema import Trouble
 from ...db.writes import Written
+from ...outputs.tables.context import WriteContext
+from ...outputs.tables.pack_list import PackList
+from ...outputs.tables.writer import Writer
 from ...results import upkeep
 from ...results.content import content_hashes
 from ...results.lookup import LoadedPack
@@ -23,8 +27,7 @@ from ..attempt.job_context import JobContext
 from ..blame import charge
 from ..calls.bulk import BulkRun
 from ..outcomes import Done, Raised, Refused, Rejected
-from .pack_list import PackList
-from .writer import Writer
+from .gathering import gathering
 
 
 def pack(job: JobContext, batch: Batch) -> None:
@@ -36,11 +39,20 @@ def pack(job: JobContext, batch: Batch) -> None:
         by_shard.setdefault(run.run.shard_id or 0, [])
     batch.changed_shards = set(by_shard)
     taken = {w.id: w for w in batch.claim.writes or _acquire_shards(job, batch, by_shard)}
+    context = WriteContext(
+        job.ledger,
+        job.row,
+        job.chunks,
+        batch.claim.token,
+        batch.output.root,
+        batch.staging,
+        batch.shard_files,
+    )
     with batch.timing(Stage.WRITE):
         for shard_id in by_shard.keys() | taken.keys():
             if not (shard := taken.get(shard_id) or job.ledger.read(shards.get, shard_id)):
                 raise WriteConflict
-            items, new_packs = by_shard.get(shard_id, []), PackList(job, batch, shard)
+            items = by_shard.get(shard_id, [])
             bulk = [run for run in batch.bulk if run.run.shard_id == shard_id]
             each = [
                 *(_results_in_bulk(job, shard, run) for run in bulk),
@@ -49,8 +61,8 @@ def pack(job: JobContext, batch: Batch) -> None:
             parts = list(itertools.chain.from_iterable(some.parts for some in each))
             fresh = LoadedPack(Entries.joined([some.entries for some in each]), None, parts)
             if shard_id in taken:
-                _write(job, batch, taken[shard_id], items, fresh, new_packs)
-            new_packs.add_fresh(fresh)
+                _write(job, batch, context, taken[shard_id], items, fresh)
+            PackList(context, shard).add_fresh(fresh)
 
 
 def _acquire_shards(
@@ -125,15 +137,17 @@ def _results_of(job: JobContext, shard: ShardRow, items: Sequence[ClaimedItem]) 
 def _write(
     job: JobContext,
     batch: Batch,
+    context: WriteContext,
     write: WriteRow,
     items: Sequence[ClaimedItem],
     fresh: LoadedPack,
-    new_packs: PackList,
 ) -> None:
     batch.shard_files.written.append(written := Written(write))
     failed = {(item.row.chunk_id or 0, item.row.position) for item in items if not item.is_done}
     try:
-        Writer(job, batch, written, failed, fresh, new_packs).write()
+        task = job.with_model_files()
+        around = functools.partial(gathering, job, task, write.inputs or {})
+        Writer(context, task, written, failed, fresh, around).write()
     except WriteConflict:  # A scan has replaced the records, and so the attempt ends.
         raise
     except Exception as error:

@@ -12,12 +12,12 @@ from ...db import artifacts, attempts, packs, scans, stored_files
 from ...db import records as ledger_records
 from ...db.artifacts import Reservation
 from ...db.attempts import Ending, Report
+from ...db.records import output_paths
 from ...db.rows import ArtifactRow
 from ...db.schema import COUNTED, State
 from ...results.files import copy_to_store
-from ...scheduler.diff.findings import output_paths
+from ...results.notes import differs
 from ...scheduler.status.model_use import Stage
-from ...scheduler.status.results import differs
 from ...scheduler.status.status import is_live_scan
 from ...storage.digests import signature_of_files
 from ...storage.paths import is_url, remap

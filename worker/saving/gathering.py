@@ -1,4 +1,4 @@
-"""The inputs whose cells a table copies, which must still be as its scan found them."""
+"""Giving `Task.gather` the inputs whose cells a table copies, as its scan found them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -16,10 +16,19 @@ from ..attempt.job_context import JobContext
 
 
 @contextlib.contextmanager
-def table_inputs(
+def gathering(
     job: JobContext, task: Task, digests: Mapping[str, str]
 ) -> Iterator[Callable[[], str | None]]:
-    """A context for `task.gather`. Gives a function that names a changed input, if there is one."""
+    """Gives a function that names a changed input, if there is one."""
+    in_turn = contextlib.nullcontext() if task.gathers_side_by_side else job.lock("gather")
+    with in_turn, _table_inputs(job, task, digests) as find_changed:
+        yield find_changed
+
+
+@contextlib.contextmanager
+def _table_inputs(
+    job: JobContext, task: Task, digests: Mapping[str, str]
+) -> Iterator[Callable[[], str | None]]:
     if isinstance(task, RowTask) and not task.copies_input:
         yield lambda: None
         return

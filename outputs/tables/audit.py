@@ -3,34 +3,24 @@
 import collections
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from ...common import processes
 from ...db import Ledger, artifacts, packs, runs, shards, writes
 from ...db.paging import with_members
 from ...db.rows import JobRow, PackRow, ShardRow, WriteRow
 from ...db.schema import State
 from ...results.lookup import StoredResults, labels_of
-from ...results.published import Published
 from ...results.reading import salvaging
 from ...storage.formats.entries import part_checksum
 from ...storage.formats.label import PartInfo
 from ...storage.paths import remap
 from ...storage.places import open_place
-from ...storage.places.place import StagingOwner
 from ...storage.scratch import Scratch
 from ...tasks import Task
-from ..recovery import new_token
-
-REPLACED = "replaced by another job"
-
-
-class Damage(NamedTuple):
-    key: str
-    path: str
-    problem: str
+from ..damage import REPLACED, Damage
+from ..outdated import move_away
+from .published import Published
 
 
 class TableAudit:
@@ -77,8 +67,7 @@ class TableAudit:
         if self._ledger.read(artifacts.at, self._table.root_id, [path]):
             return []  # A job that was since forgotten made it.
         if repair:
-            owner = StagingOwner(processes.identify(), self._job.target, self._job.recipe)
-            self._output.retire([path], new_token(self._ledger), owner)
+            move_away(self._ledger, self._output, [path], self._job.target, self._job.recipe)
             self.mended += 1
         return [self._flaw(path, path, "foreign: no job of this ledger made this shard")]
 

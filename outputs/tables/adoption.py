@@ -10,8 +10,8 @@ from sqlalchemy import Connection
 from ...common.errors import blames_the_machine
 from ...db import artifacts, packs, shards
 from ...db.artifacts import Reservation
+from ...db.packs import UNPROVEN
 from ...db.rows import ShardRow
-from ...results.published import UNPROVEN
 from ...results.writing import edition_columns
 from ...storage.digests import Checksum, checksum
 from ...storage.formats.entries import Entries, part_checksum

@@ -1,26 +1,19 @@
 """The file at a table's or shard's path, and which of its editions that is."""
 
-import errno
 import functools
-from collections.abc import Sequence
 
-from ..db import Ledger, packs, shards
-from ..db.records import WriteConflict
-from ..db.rows import PackRow, ShardRow
-from ..storage.digests import checksum, signature_of_files
-from ..storage.formats.entries import Entries
-from ..storage.formats.label import PartInfo, unpack_rows
-from ..storage.paths import remap
-
-UNPROVEN = ""
-"""The recipe of a file that is known only by its rows' ids, until a sample has agreed."""
+from ...common.errors import was_replaced
+from ...db import Ledger, packs, shards
+from ...db.packs import UNPROVEN
+from ...db.records import WriteConflict
+from ...db.rows import PackRow, ShardRow
+from ...results.reading import listing_of
+from ...storage.digests import checksum, signature_of_files
+from ...storage.formats.entries import Entries
+from ...storage.formats.label import PartInfo
+from ...storage.paths import remap
 
 _TRIES = 5
-
-
-def was_replaced(error: OSError) -> bool:
-    """Whether a writer has removed or replaced a file under its reader. s3fs says EBUSY."""
-    return error.errno == errno.EBUSY or isinstance(error, FileNotFoundError)
 
 
 class Published:
@@ -84,8 +77,3 @@ class Published:
     @property
     def length(self) -> int:
         return sum(piece.length for piece in self.edition)
-
-
-def listing_of(ledger: Ledger, edition: PackRow) -> Sequence[PartInfo]:
-    packed = ledger.read(packs.blob, edition.id, "listing")
-    return unpack_rows(PartInfo, packed) if packed else []

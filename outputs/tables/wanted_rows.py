@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...common.max_failed import is_within
-from ...db import runs, shards
+from ...db import Ledger, jobs, runs, shards
 from ...db.paging import with_members
 from ...db.rows import RunRow, WriteRow
 from ...db.schema import COUNTED, OPEN, State, Trouble
 from ...results.lookup import kept_columns, labels_of, labels_of_runs
-from ...results.published import Published
-from ...scheduler.diff.other_jobs import keys_listed_by_others
-from ...scheduler.status.results import BLOCKED
+from ...results.notes import BLOCKED
 from ...storage.formats.chunk import positions_in
-from ..attempt.job_context import JobContext
+from .context import WriteContext
+from .published import Published
 
 RecordAt = tuple[int, int]
 """A record's chunk and position."""
@@ -60,10 +59,10 @@ class KeysOnDemand(Sequence[str]):
 
 
 class WantedRows:
-    def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[RecordAt]) -> None:
-        """The records of the attempt with this `token` count as done, but for the `failed`."""
-        self._job, self._write, self._token, self._failed = job, write, token, failed
-        self._runs = job.ledger.read(runs.of_shard, job.id, write.id)
+    def __init__(self, context: WriteContext, write: WriteRow, failed: set[RecordAt]) -> None:
+        """The attempt's own records count as done, but for the `failed`."""
+        self._context, self._job, self._write, self._failed = context, context.job, write, failed
+        self._runs = context.ledger.read(runs.of_shard, self._job.id, write.id)
         self._states = set(map(self._state_of, self._runs)) | ({State.FAILED} if failed else set())
         self.is_finished = self._states.isdisjoint(OPEN)
         self.chunks: list[Wanted] = []
@@ -71,7 +70,7 @@ class WantedRows:
         self.message: str | None = None
 
     def _state_of(self, run: RunRow) -> str:
-        return State.DONE if run.attempt == self._token else run.state
+        return State.DONE if run.attempt == self._context.token else run.state
 
     @property
     def length(self) -> int:
@@ -89,13 +88,13 @@ class WantedRows:
 class TableRows(WantedRows):
     """The job's records, in the order of its input."""
 
-    def __init__(self, job: JobContext, write: WriteRow, token: str, failed: set[RecordAt]) -> None:
-        super().__init__(job, write, token, failed)
+    def __init__(self, context: WriteContext, write: WriteRow, failed: set[RecordAt]) -> None:
+        super().__init__(context, write, failed)
         sizes = collections.Counter[str]()
         for run in self._runs:
             sizes[self._state_of(run)] += run.size
         counts = sizes[State.FAILED] + len(failed), sum(sizes[state] for state in COUNTED)
-        self._is_thinned = State.FAILED in self._states and is_within(job.row.max_failed, *counts)
+        self._is_thinned = State.FAILED in self._states and is_within(self._job.max_failed, *counts)
         self._states -= {State.FAILED} if self._is_thinned else set()
         by_number = itertools.groupby(self._runs, lambda run: (run.source_id, run.chunk_number))
         self.chunks = [self._chunk_of(list(some)) for _, some in by_number]
@@ -111,8 +110,8 @@ class TableRows(WantedRows):
             places = zip(chunks.tolist(), positions.tolist(), strict=True)
             has_failed = np.array([place in self._failed for place in places])
             chunks[has_failed], is_left_out[has_failed] = 0, self._is_thinned
-        keys = functools.partial(self._job.chunks.keys, some)
-        labels = labels_of_runs(self._job.chunks, some)
+        keys = functools.partial(self._context.chunks.keys, some)
+        labels = labels_of_runs(self._context.chunks, some)
         return Wanted(keys, labels * (chunks != 0), chunks, positions, is_left_out)
 
     def _is_left_out(self, run: RunRow) -> bool:
@@ -127,7 +126,7 @@ class TableRows(WantedRows):
             if self._is_thinned:
                 self.trouble, self.message = Trouble.THINNED, "its failed records are left out"
             return
-        if self.is_finished and self._job.row.allow_partial:
+        if self.is_finished and self._job.allow_partial:
             self.trouble = Trouble.PARTIAL
             self.message = f"written with gaps for the records that are {gaps}"
         elif not (self._write.may_preview and self._cut_to_preview()):
@@ -140,7 +139,7 @@ class TableRows(WantedRows):
 
     def _cut_to_preview(self) -> bool:
         """Keep the rows up to the first gap, unless a failure made that."""
-        total, is_later_step = self.length, bool(self._job.row.follow)
+        total, is_later_step = self.length, bool(self._job.follow)
         length = int(np.append((self.labels == GAP) & ~self.is_left_out, True).argmax())
         # The steps before may have dropped all of the first rows.
         if State.FAILED in self._states or not (length or is_later_step):
@@ -163,23 +162,22 @@ class ShardRows(WantedRows):
 
     def __init__(
         self,
-        job: JobContext,
+        context: WriteContext,
         write: WriteRow,
-        token: str,
         failed: set[RecordAt],
         published: Published,
     ) -> None:
-        super().__init__(job, write, token, failed)
+        super().__init__(context, write, failed)
         # If two records have one id, the one listed later wins.
         listed = sorted((r for r in self._runs if r.state != State.GONE), key=lambda r: r.chunk_id)
         own = {key: record for run in listed for key, record in self._records_in(run)}
-        leaving = job.ledger.read(runs.leaving, write.id)
+        leaving = context.ledger.read(runs.leaving, write.id)
         self.left_runs = [run.id for run in leaving]
         self.dropped = self._keys_in(leaving)
         """The old rows that are meant to go, unless the job has their records as done."""
         old = published.rows if self._may_stay(published) else {}
         rows, done = [], State.DONE
-        for key in job.ledger.read(shards.keys_of, write.id):
+        for key in context.ledger.read(shards.keys_of, write.id):
             if key in own:
                 state, digest, place = own[key]
                 if state == done:
@@ -200,23 +198,23 @@ class ShardRows(WantedRows):
     def _records_in(self, run: RunRow) -> Iterator[tuple[str, tuple[str, str, RecordAt]]]:
         """Each one's key, with its state, digest and place."""
         state, chunk_id, failed = self._state_of(run), run.chunk_id, self._failed
-        for position, key, digest, *_ in self._job.chunks.members(run):
+        for position, key, digest, *_ in self._context.chunks.members(run):
             place = (chunk_id, position)
             yield key, (State.FAILED if place in failed else state, digest, place)
 
     def _keys_in(self, leaving: Sequence[RunRow]) -> set[str]:
         if not leaving:
             return set()
-        ledger = self._job.ledger
+        ledger = self._context.ledger
         keys = {member.key for _, members in with_members(ledger, leaving) for member in members}
-        return keys - keys_listed_by_others(ledger, self._job.row.command, self._write.id)
+        return keys - _keys_listed_by_others(ledger, self._job.command, self._write.id)
 
     def _may_stay(self, published: Published) -> bool:
         """Only rows of the job's recipe, and with its columns, may lie beside its own."""
-        if not published.is_of(self._job.row.recipe):
+        if not published.is_of(self._job.recipe):
             return False
         options = published.edition[0].options
-        return options is None or kept_columns(options) == kept_columns(self._job.row.options)
+        return options is None or kept_columns(options) == kept_columns(self._job.options)
 
     def leave_out(self, is_lost: np.ndarray) -> None:
         """Give up the rows that were only to stay, and whose results are nowhere."""
@@ -225,3 +223,12 @@ class ShardRows(WantedRows):
         self.digests = list(itertools.compress(self.digests, kept))
         columns = (column[kept] for column in self.chunks[0][1:])
         self.chunks = [Wanted(lambda: self.keys, *columns)] if self.keys else []
+
+
+def _keys_listed_by_others(ledger: Ledger, command: str, shard_id: int) -> set[str]:
+    """The ids in a shard that other jobs count on. Jobs of the same command share our input."""
+    same = [job.id for job in ledger.read(jobs.newest_first, command=command)]
+    theirs = (
+        run for run in ledger.read(runs.of_other_jobs, same, shard_id) if run.state in COUNTED
+    )
+    return {member.key for _, members in with_members(ledger, theirs) for member in members}

@@ -2,14 +2,14 @@
 
 from sqlalchemy import Connection
 
-from ..db import Ledger, attempts, packs, shards
-from ..db.rows import JobRow, PackRow
-from ..tasks import Task
-from . import upkeep
-from .lookup import StoredResults
+from ...db import Ledger, attempts, packs, shards
+from ...db.rows import JobRow, PackRow
+from ...results import upkeep
+from ...results.lookup import StoredResults
+from ...results.store import store_of_shard
+from ...results.writing import copies_of, holds_large_arrays, write_pack
+from ...tasks import Task
 from .published import Published
-from .store import store_of_shard
-from .writing import copies_of, holds_large_arrays, write_pack
 
 
 def import_published(ledger: Ledger, shard_id: int, job: JobRow, task: Task, token: str) -> None:

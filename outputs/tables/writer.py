@@ -1,8 +1,8 @@
 """Writing a table or a shard from the results in its store."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -10,13 +10,13 @@ from ...common.errors import JobError
 from ...common.wording import counted
 from ...db import jobs, packs, runs, shards
 from ...db.artifacts import Reservation
+from ...db.packs import UNPROVEN
 from ...db.paging import with_members
 from ...db.rows import PackRow
 from ...db.schema import COUNTED, Trouble
 from ...db.writes import Written, WrittenTypes
 from ...results import upkeep
 from ...results.lookup import LoadedPack, StoredResults
-from ...results.published import UNPROVEN, Published
 from ...results.writing import (
     bounded,
     edition_columns,
@@ -32,14 +32,17 @@ from ...storage.hashing import HashIndex
 from ...storage.paths import STAGING_FOLDER
 from ...storage.places.place import Staged
 from ...tasks import Members, Task
-from ..attempt.batch import Batch
-from ..attempt.job_context import JobContext
+from .context import WriteContext
 from .pack_list import PackList
-from .table_inputs import table_inputs
+from .published import Published
 from .wanted_rows import GAP, KeysOnDemand, RecordAt, ShardRows, TableRows
 
 _CHUNK_BYTES = 16 << 20
 _WITHOUT_GAPS = (None, Trouble.PREVIEW, Trouble.THINNED)
+
+
+Gathering = Callable[[], AbstractContextManager[Callable[[], str | None]]]
+"""A context for `Task.gather`. It gives a function that names an input that has changed."""
 
 
 class _Unreadable(Exception):
@@ -49,26 +52,26 @@ class _Unreadable(Exception):
 class Writer:
     def __init__(
         self,
-        job: JobContext,
-        batch: Batch,
+        context: WriteContext,
+        task: Task,
         written: Written,
         failed: set[RecordAt],
         fresh: LoadedPack,
-        new_packs: PackList,
+        gathering: Gathering,
     ) -> None:
         """`fresh` are the batch's own results, and `failed` its records that have none."""
-        self._job, self._batch, self._files = job, batch, batch.shard_files
-        self._written, self._write = written, written.write
-        self._fresh, self._new_packs = fresh, new_packs
-        self._task, self._recipe = job.with_model_files(), job.row.recipe
-        self._old = Published(job.ledger, self._write.id, hashes=self._write.must_rewrite)
-        arguments = (job, self._write, batch.claim.token, failed)
+        self._context, self._ledger, self._files = context, context.ledger, context.files
+        self._job, self._task, self._recipe = context.job, task, context.job.recipe
+        self._written, self._write, self._gathering = written, written.write, gathering
+        self._fresh, self._new_packs = fresh, PackList(context, written.write)
+        self._old = Published(self._ledger, self._write.id, hashes=self._write.must_rewrite)
+        arguments = (context, self._write, failed)
         is_table = self._write.is_whole_table
         self._rows = TableRows(*arguments) if is_table else ShardRows(*arguments, self._old)
         self._labels = self._rows.labels
         left_out = np.flatnonzero(self._rows.is_left_out).tolist()
         # A table may copy cells of its input, which another command reads in another way.
-        self._inputs_digest = digest_value([self._write.inputs, job.row.command, *left_out])
+        self._inputs_digest = digest_value([self._write.inputs, self._job.command, *left_out])
         self._backup_reason: str | None = None
 
     def write(self) -> None:
@@ -130,7 +133,7 @@ class Writer:
         if self._write.is_whole_table and noted != (old.checksum, self._inputs_digest):
             return False
         is_same = old.edition[0].summary == summary_of(self._labels)
-        return is_same and not has_other_text_columns(old.edition[0], self._job.row.options)
+        return is_same and not has_other_text_columns(old.edition[0], self._job.options)
 
     def _keep_file(self) -> None:
         written, old = self._written, self._old
@@ -161,13 +164,11 @@ class Writer:
         return False
 
     def _open_results(self, *recipes: str) -> StoredResults:
-        job, old = self._job, self._old
-
         def list_packs() -> list[PackRow]:
-            listed = job.ledger.read(packs.of_shard, self._write.id)
-            return [pack for pack in listed if pack.recipe in recipes and old.has(pack)]
+            listed = self._ledger.read(packs.of_shard, self._write.id)
+            return [pack for pack in listed if pack.recipe in recipes and self._old.has(pack)]
 
-        return StoredResults(job.ledger, list_packs, job.row.options, self._task, self._recipe)
+        return StoredResults(self._ledger, list_packs, self._job.options, self._task, self._recipe)
 
     def _find_results(self) -> bool:
         results, rows = self._results, self._rows
@@ -191,7 +192,7 @@ class Writer:
 
     def _erase_unreadable(self) -> None:
         """Find all such results at once, and make way for those that replace them."""
-        results, ledger = self._results, self._job.ledger
+        results, ledger = self._results, self._ledger
         for some in bounded(self._entries.fields["size"], _CHUNK_BYTES):
             results.fetch(self._labels[some])
 
@@ -202,7 +203,7 @@ class Writer:
         results.refresh()
 
     def _stage_file(self) -> bool:
-        write, token = self._write, self._batch.claim.token
+        write, token = self._write, self._context.token
         if not (self._rows.chunks or write.is_whole_table):
             self._secure_old_file()
             self._vacate(keeps_copy=bool(self._backup_reason))
@@ -211,11 +212,9 @@ class Writer:
             self._chunks, write.table_schema, self._label, self._types_beside()
         )
         members.taken_ids = write.taken_ids or ()
-        is_safe = self._task.gathers_side_by_side
-        with table_inputs(self._job, self._task, write.inputs or {}) as find_changed:
-            with contextlib.nullcontext() if is_safe else self._job.lock("gather"):
-                content = in_pieces(self._task.gather(write.path, members))
-                staged = self._batch.staging.write(write.path, content)
+        with self._gathering() as find_changed:
+            content = in_pieces(self._task.gather(write.path, members))
+            staged = self._context.staging.write(write.path, content)
             if (changed := find_changed()) is not None:
                 self._withhold(f"{changed} changed during the job. Give the command again.")
                 return False
@@ -277,15 +276,15 @@ class Writer:
     def _types_beside(self) -> list[str]:
         if self._write.is_whole_table or type(self._task).read_back is Task.read_back:
             return []
-        typed = self._job.ledger.read(shards.types_in, self._write.table_id, self._recipe)
+        typed = self._ledger.read(shards.types_in, self._write.table_id, self._recipe)
         return list({shard.own_types for shard in typed if shard.id != self._write.id})
 
     def _gives_back(self, staged: Staged, layout: str | None) -> bool:
         """A format with a layout may not be exact: 1 in a column of floats comes back as 1.0."""
         if layout is None:
             return True
-        batch, name = self._batch, staged.location.rpartition("/")[2]
-        file = batch.output.root / STAGING_FOLDER / batch.claim.token / name
+        context, name = self._context, staged.location.rpartition("/")[2]
+        file = context.root / STAGING_FOLDER / context.token / name
         found = (part_checksum(part or b"") for _, part in self._task.read_back(file, layout))
         pairs = itertools.zip_longest(found, self._entries.fields["checksum"].tolist())
         return all(one == other for one, other in pairs)
@@ -313,8 +312,8 @@ class Writer:
         if isinstance(rows, ShardRows):
             displaced = old.rows.keys() - {*rows.keys} - rows.dropped - rows.own_keys
             return len(displaced and displaced - self._keys_of_earlier_versions())
-        maker = self._job.ledger.read(jobs.get, old.shard.file_job_id or 0)
-        own = self._job.row
+        maker = self._ledger.read(jobs.get, old.shard.file_job_id or 0)
+        own = self._job
         if maker and (maker.command == own.command or (own.inputs and maker.inputs == own.inputs)):
             return 0
         entries = old.entries()
@@ -323,7 +322,7 @@ class Writer:
         )
 
     def _keys_of_earlier_versions(self) -> set[str]:
-        ledger, command = self._job.ledger, self._job.row.command
+        ledger, command = self._ledger, self._job.command
         same = ledger.read(jobs.newest_first, command=command)
         listed = (run for job in same for run in ledger.read(runs.of_shard, job.id, self._write.id))
         counted_runs = (run for run in listed if run.state in COUNTED)
@@ -348,7 +347,7 @@ class Writer:
         return self._new_packs.add_copies(results, numbers[is_needed], like)
 
     def _reserve(self, size: int, digest: str | None) -> None:
-        write, token = self._write, self._batch.claim.token
+        write, token = self._write, self._context.token
         self._files.reservations[write.path] = Reservation(
             write.root_id, write.path, self._job.id, "", self._inputs_digest, self._recipe,
             size, digest, token, False, None,

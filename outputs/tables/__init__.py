@@ -1,0 +1,1 @@
+"""Writing, adopting and verifying tables and shards. A table is a single shard."""
