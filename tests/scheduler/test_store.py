@@ -676,6 +676,28 @@ def test_the_slower_of_two_scans_keeps_the_file_that_the_other_has_stored(overta
     assert run(FILES) == 0 and numbers(FILES) == before
 
 
+def test_a_file_is_stored_though_another_job_removes_its_empty_folder(monkeypatch):
+    def late_link(original, copy):
+        monkeypatch.setattr(os, "link", link)
+        copy.parent.rmdir()
+        link(original, copy)
+
+    link, store = os.link, LocalFolder(Path("store"))
+    Path("result").write_text("drawn")
+    monkeypatch.setattr(os, "link", late_link)
+    store.take_copy("files/ab/result", Path("result"))
+    assert Path("store/files/ab/result").read_text() == "drawn"
+
+
+def test_rows_that_another_scan_has_set_aside_still_count_as_of_the_input(redis):
+    write(6)
+    run(SHARDS)
+    write(4)
+    api.enqueue(ask, input="in.jsonl", output=SHARDS, shard_size=3, broker=redis.url)
+    write(3)  # That is half of the six in the output, and over half of the four in the job.
+    assert run(SHARDS) == 0 and numbers(SHARDS).keys() == {"r0", "r1", "r2"}
+
+
 def test_the_slower_of_two_scans_keeps_the_file_that_the_other_has_renumbered(overtaken):
     (drawn,) = numbers_by_text("a")
     numbers_by_text("b")
