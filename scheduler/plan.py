@@ -140,7 +140,6 @@ class _Planner(WholeDiff):
         )
         table.assume_taken_over()
         self._unconsented[Reason.UNKNOWN_FILE] += len(table.strays)
-        self._has_unadoptable |= bool(table.strays)
         if table.is_whole and (self._thorough or table.may_conflict):
             table.refuse_other_writers(table.shards)
             shard_id = table.only_shard
@@ -441,6 +440,13 @@ class _Planner(WholeDiff):
             return (
                 f"{self._what_has_changed()} since the results of {counted(count, 'record')} in "
                 f"{where} were made. Pass --overwrite to replace them, or --keep to keep them."
+            )
+        strays = [path for table in self.tables.values() for path in table.strays]
+        if strays and settings.adopt:
+            return (
+                f"{where} has {counted(len(strays), 'shard')} that {self.spec.task.name} cannot "
+                f"read back, such as {strays[0]}. Such a file is damaged, or another program wrote "
+                "it. Pass --overwrite to move it aside and compute its rows."
             )
         if (count := counts[Reason.UNKNOWN_FILE]) and (self._has_unadoptable or not settings.adopt):
             can_adopt = not settings.adopt and (not self.tables or self.spec.task.ungathers())

@@ -48,7 +48,10 @@ def examine(task: Task, root: Path, path: str, *, is_table: bool, closely: bool)
         text = None if is_table else task.shard_label(file)
         found = checksum(file) if closely else Checksum(0, "")
         if text is None:
-            return _unlabelled(task, file, path, found, is_table) if task.ungathers() else None
+            rows = _unlabelled_rows(task, file, is_table)
+            # A shard whose ids cannot be read would stay beside new rows with the same ids.
+            is_read = task.ungathers() and (rows or is_table)
+            return Found(path, found, UNPROVEN, None, rows) if is_read else None
         label = Label.of(text)
         listed = sound = unpack_rows(PartInfo, label.rows)
         is_damaged = False
@@ -64,14 +67,13 @@ def examine(task: Task, root: Path, path: str, *, is_table: bool, closely: bool)
         return None
 
 
-def _unlabelled(task: Task, file: Path, path: str, found: Checksum, is_table: bool) -> Found:
-    rows = (
+def _unlabelled_rows(task: Task, file: Path, is_table: bool) -> list[PartInfo]:
+    return [
         PartInfo(
             str(number) if is_table else key, None, part_checksum(part or b""), len(part or b"")
         )
         for number, (key, part) in enumerate(task.ungather(file))
-    )
-    return Found(path, found, UNPROVEN, None, list(rows))
+    ]
 
 
 def register(db: Connection, found: Found, shard: ShardRow, job_id: int, token: str) -> None:

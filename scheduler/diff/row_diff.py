@@ -23,7 +23,6 @@ from ...db.rows import RunRow
 from ...db.schema import COUNTED, OPEN, Mode, State
 from ...results.lookup import labels_of
 from ...results.notes import has_files
-from ...storage.digests import digest_value
 from ...storage.formats.chunk import Listed, positions_in
 from ...storage.hashing import HashIndex, hashes_of, paired
 from ...storage.scratch import Scratch
@@ -432,9 +431,7 @@ class RowDiff:
             for first in range(0, len(unplaced), size):
                 members = unplaced[first : first + size]
                 keys = [finding.entry.key for finding in members]
-                path = table.name.format(
-                    f"{members[0].entry.position:08d}-{digest_value(keys)[:8]}"
-                )
+                path = table.free_path(members[0].entry.position, keys)
                 window.new_shards[path] = keys
                 for finding in members:
                     finding.shard = path

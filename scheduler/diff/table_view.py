@@ -369,6 +369,13 @@ class TableView:
         listed = (member for _, members in with_members(self._ledger, theirs) for member in members)
         return {m.key: m.digest for m in listed if m.key in held and held[m.key].digest == m.digest}
 
+    def free_path(self, position: int, keys: list[str]) -> str:
+        """For a new shard. An adopted one may have its name, and none of its rows."""
+        digest, taken = digest_value(keys), {shard.path for shard in self.shards.values()}
+        while (path := self.name.format(f"{position:08d}-{digest[:8]}")) in taken:
+            digest = digest_value(digest)
+        return path
+
     def is_missing(self, shard_id: int) -> bool:
         return self.shards[shard_id].path not in self._present
 

@@ -93,7 +93,8 @@ class Mirror:
         if is_new:
             self._forget(sa.true())
         known = self._known_checksums()
-        is_as_left = bool(state) and not is_new and state.signature == self._signature()
+        is_ours = bool(state) and not is_new and state.owner == self._owner
+        is_as_left = is_ours and state.signature == self._signature()
         made = state.made_columns if state and not is_new else []
         if is_as_left and known == shards.checksums:
             self._note_state(made, state.signature)

@@ -189,6 +189,13 @@ class Task(Introspection):
         """
         return None
 
+    def adoptable_records(self, table: Path, /) -> Iterable[Record | None] | None:
+        """For each member of a table to adopt, its record, or None if the table does not tell.
+
+        Define this if tables hold the cells of their input. Without it, their order must do.
+        """
+        return None
+
     def fits(self, model: Any, record: Record, file: Path, /) -> bool:
         """Whether a file could be this record's.
 

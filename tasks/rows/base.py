@@ -17,6 +17,7 @@ from ...storage import cells
 from ...storage.digests import digest_value
 from ...storage.formats.tables import is_table_name, names_a_file
 from ...storage.inputs.columns import Row, RowGroup, Unread, holds_all
+from ...storage.inputs.datasets import TableOpener
 from ...storage.inputs.in_memory import is_saved_copy
 from ...storage.inputs.media import file_in
 from ...storage.inputs.table import Table
@@ -449,6 +450,13 @@ class RowTask(ReadsTables):
         from . import tables
 
         return tables.label_and_layout(shard)[0] or None
+
+    def adoptable_records(self, table: Path, /) -> Iterator[Record | None]:
+        from . import tables
+
+        opened = TableOpener().open(table)
+        listed = self._records(opened, self._columns(opened), self._number_columns(opened), None)
+        return tables.first_of_each_member(table, listed)
 
     def made_columns(self) -> Sequence[str] | None:
         return None

@@ -30,9 +30,9 @@ from ...storage.inputs.compression import open_bytes, open_seekable
 from ...storage.inputs.folders import listing_of
 from ...storage.inputs.table import Frame, Table, as_list, length_of
 from ...storage.inputs.tables import suffix_of
-from .. import Column, InputError, Member, Members
+from .. import Column, InputError, Member, Members, Record
 from . import webdataset
-from .pieces import SOURCE_ID
+from .pieces import SOURCE_ID, parent_of
 from .results import ONE_ROW, Layout, MadeRows
 
 LABEL, _LAYOUT = b"batchmill", b"batchmill layout"
@@ -219,6 +219,16 @@ def read_back(file: Path, layout_text: str | None) -> Iterator[Member]:
     for key, count in zip(layout.keys or itertools.repeat(""), layout.each_count(), strict=False):
         made = next(rows) if count == ONE_ROW else list(itertools.islice(rows, count))
         yield Member(key, cells.dumps(made))
+
+
+def first_of_each_member(file: Path, rows: Iterator[Record]) -> Iterator[Record | None]:
+    """`rows` has a record for each row of a table. A member that was dropped has no row."""
+    layout = label_and_layout(file)[1]
+    for count in Layout.of(layout).each_count() if layout else ():
+        first, *_ = [*itertools.islice(rows, abs(count))] or [None]
+        if first and count != ONE_ROW:
+            first.key = parent_of(str(first.key)) or first.key
+        yield first
 
 
 def _as_array(cell: Any, dtype: str) -> Any:

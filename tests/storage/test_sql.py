@@ -123,6 +123,14 @@ def test_another_ledger_must_adopt_and_then_deletes_what_the_first_wrote(databas
     assert database.rows("t") == as_a_loop({"r0": "x"})
 
 
+def test_adopting_another_ledgers_table_compares_its_cells(database, tmp_path):
+    store = {"store": tmp_path / "store"}
+    run(loud, database, TEXTS, **store)
+    database("UPDATE t SET loud = 'edited'")
+    run(loud, database, adopt=True, ledger=tmp_path / "other.sqlite", **store)
+    assert database.rows("t") == as_a_loop(TEXTS)
+
+
 def test_cells_get_the_types_of_the_database(database):
     run(typed, database, {"a": "four"})
     row = database.rows("t")["a"]

@@ -3,12 +3,9 @@
 import random
 from abc import ABC, abstractmethod
 
-import numpy as np
-
 from ...common.errors import JobError, RetryLater
 from ...db import jobs, shards
-from ...db.packs import UNPROVEN
-from ...results.lookup import labels_of, results_in_shard
+from ...outputs.tables.adoptable import Adoptable
 from ...storage.digests import checksum
 from ...storage.places.place import Staged
 from ...tasks import Note
@@ -92,8 +89,6 @@ class _Files(_Existing):
 
 
 class _Rows(_Existing):
-    """A shard's rows are found by their ids, and a table's by their places."""
-
     def __init__(self, job: JobContext, batch: Batch) -> None:
         super().__init__(job, batch)
         self._parts: dict[int, bytes] = {}
@@ -104,21 +99,11 @@ class _Rows(_Existing):
     def _read(self, shard_id: int, items: list[ClaimedItem]) -> None:
         job, shard = self._job, self._job.ledger.read(shards.get, shard_id)
         assert shard
-        if not job.adopting or job.adopting[0] != shard_id:
-            task = job.with_model_files()
-            job.adopting = shard_id, results_in_shard(job.ledger, shard_id, job.row, task, UNPROVEN)
-        self.example, results = f"{self._batch.output.root}/{shard.path}", job.adopting[1]
-
-        def labels(keys: list[str]) -> np.ndarray:
-            return labels_of(keys, [None] * len(keys))
-
-        if shard.is_whole_table:
-            # The last row may have been cut off, so a row counts only if another follows it.
-            is_followed = results.find(labels([str(item.row.position + 1) for item in items])) >= 0
-            wanted = labels([str(item.row.position) for item in items]) * is_followed
-        else:
-            wanted = labels([item.row.key for item in items])
-        for item, part in zip(items, results.fetch(wanted)[1], strict=True):
+        if not job.adopting or job.adopting.shard.id != shard_id:
+            job.adopting = Adoptable(job.ledger, job.row, job.with_model_files(), shard)
+        self.example = f"{self._batch.output.root}/{shard.path}"
+        records, positions = [item.record for item in items], [item.row.position for item in items]
+        for item, part in zip(items, job.adopting.parts_of(records, positions), strict=True):
             if part is not None:
                 self._parts[id(item)] = part
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from sqlalchemy import Connection
 
-from ...common.errors import describe
+from ...common.errors import WorkerFault, describe
 from ...db import attempts, claims, progress
 from ...db.attempts import Revoked
 from ...db.claims import BatchLimits, Claim, Claimed
@@ -23,7 +23,7 @@ from ...storage.places.place import Withdrawn
 from ..blame import ProcessBroken
 from ..calls.bulk import BulkRun
 from .batch import Batch, ClaimedItem
-from .job_context import JobContext, not_mounted
+from .job_context import JobContext
 from .overlap import Abandoned
 
 _log = logging.getLogger("batchmill")
@@ -94,7 +94,10 @@ def _open(job: JobContext, claim: Claim) -> Batch | None:
     with _taking_back_on_error(job, claim, has_staging=False):
         output = open_place(remap(claim.location))
         if not output.is_reachable():
-            raise not_mounted(output.root)
+            raise WorkerFault(
+                f"{output.root} cannot be reached here. Mount it, or set BATCHMILL_PATH_MAP. If it "
+                "was deleted, give the job's command again."
+            )
     with _taking_back_on_error(job, claim):
         is_plain = (
             job.calls_in_bulk

@@ -19,6 +19,7 @@ from ...db.claims import Claimant
 from ...db.rows import JobRow, ShardRow
 from ...db.versions import VersionKey
 from ...outputs.known import output_at
+from ...outputs.tables.adoptable import Adoptable
 from ...results.lookup import StoredResults, results_in_tables
 from ...scheduler.status.model_use import Stage
 from ...scheduler.status.status import live_workers, own_queue
@@ -129,8 +130,7 @@ class JobContext:
         """What loading the model has taken in this turn."""
         self.chunks = ChunkReader(child.ledger)
         self._results: dict[int, list[StoredResults]] = {}
-        self.adopting: tuple[int, StoredResults] | None = None
-        """The shard whose rows are being adopted, and those rows."""
+        self.adopting: Adoptable | None = None
         self.has_adopted, self.unadoptable = False, 0
         self._has_model_files = False
 
@@ -294,11 +294,9 @@ class JobContext:
         """A file that is missing with all around it shows a missing mount, not a bad record."""
         for path in self.task.paths():
             if missing.is_relative_to(path) and not (path.is_dir() and any(path.iterdir())):
-                raise not_mounted(path)
-
-
-def not_mounted(path: Path) -> WorkerFault:
-    return WorkerFault(f"{path} cannot be reached here. Mount it, or set BATCHMILL_PATH_MAP.")
+                raise WorkerFault(
+                    f"{path} cannot be reached here. Mount it, or set BATCHMILL_PATH_MAP."
+                )
 
 
 def _has_model(kind: type[Task], row: JobRow) -> bool:

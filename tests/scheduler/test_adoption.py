@@ -1,0 +1,117 @@
+"""--adopt takes over only what a plain loop over today's input would have written."""
+
+import csv
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+from batchmill import api
+from batchmill.tasks import Drop, InputError, task
+
+CALLS = []
+COUNT = 400
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(mill, monkeypatch):
+    monkeypatch.chdir(mill.folder)
+
+
+@task
+def scaled(text, times: int):
+    CALLS.append(text)
+    return {"size": len(text) * times}
+
+
+@task
+def split(text):
+    CALLS.append(text)
+    return Drop("unwanted") if text == "drop" else [{"word": word} for word in text.split()]
+
+
+@task
+def file_size(path: Path):
+    CALLS.append(path)
+    return {"size": path.stat().st_size}
+
+
+@task
+def doubled(size):
+    CALLS.append(size)
+    return {"double": 2 * size}
+
+
+def write(rows):
+    with Path("in.csv").open("w") as file:
+        csv.writer(file).writerows([("id", "text", "times", "path"), *rows])
+
+
+def rows_of(texts):
+    return [(f"r{n}", text, 2, f"files/{text}") for n, text in enumerate(texts)]
+
+
+def run(kind, output, input="in.csv", **arguments):
+    CALLS.clear()
+    job = api.run(kind, input=input, output=output, workers=0, **arguments)
+    assert job.outcome.exit_code == 0, job.outcome.why
+    return pyarrow.parquet.read_table(output).to_pylist()
+
+
+def adopt(kind, output, input="in.csv"):
+    return run(kind, output, input, adopt=True, ledger="new.sqlite")
+
+
+@pytest.mark.parametrize("kind", [scaled, split, file_size])
+def test_a_row_of_a_table_is_adopted_only_if_it_has_the_records_cells(kind):
+    texts = ["a b"] * COUNT
+    texts[100], texts[200] = "drop", "other words"
+    Path("files").mkdir()
+    for text in {*texts, "new one"}:
+        Path("files", text).write_text(text)
+    write(rows := rows_of(texts))
+    run(kind, "out/rows.parquet")
+    for at in (100, 200):
+        rows[at], rows[at + 1] = rows[at + 1], rows[at]
+    rows[300] = ("r300", "new one", 2, "files/new one")
+    write(rows)
+    adopted = adopt(kind, "out/rows.parquet")
+    assert len(CALLS) < COUNT / 8
+    assert adopted == run(kind, "fresh/rows.parquet")
+
+
+def test_the_table_of_a_folder_of_files_is_adopted():
+    Path("files").mkdir()
+    for n in range(COUNT):
+        Path(f"files/{n}.txt").write_text("x" * n)
+    before = run(file_size, "out/rows.parquet", "files")
+    assert adopt(file_size, "out/rows.parquet", "files") == before and len(CALLS) < COUNT / 8
+
+
+def test_the_table_of_a_later_step_is_adopted():
+    write(rows_of(["a b"] * COUNT))
+    first = scaled(input="in.csv", output="first.parquet")
+    before = run(doubled, "last.parquet", first)
+    assert adopt(doubled, "last.parquet", first) == before and len(CALLS) < COUNT / 4
+
+
+@pytest.mark.parametrize("name", [None, "part-0.parquet"])
+def test_a_shard_whose_ids_cannot_be_read_is_refused_and_doubles_no_row(name):
+    write(rows_of(["a", "b c"]))
+    before, (shard,) = run(scaled, "out"), Path("out").glob("part-*")
+    table = pyarrow.table({"id": ["r0", "r1"], "size": [0, 0]})
+    pyarrow.parquet.write_table(table, shard := shard.rename(Path("out", name or shard.name)))
+    with pytest.raises(InputError, match=f"cannot read back, such as {shard.name}"):
+        adopt(scaled, "out")
+    assert run(scaled, "out", overwrite=True, ledger="new.sqlite") == before
+    assert pyarrow.parquet.read_table(Path("out.outdated", shard.name)) == table
+
+
+def test_a_shard_with_its_label_and_no_sound_row_is_computed_again():
+    write(rows_of(["a", "b c"]))
+    before, (shard,) = run(scaled, "out"), Path("out").glob("part-*")
+    footer = pyarrow.parquet.read_metadata(shard).metadata
+    label = {key: text for key, text in footer.items() if key.startswith(b"batchmill")}
+    edited = pyarrow.table({"id": ["r0", "r1"], "size": [0, 0]}, metadata=label)
+    pyarrow.parquet.write_table(edited, shard)
+    assert adopt(scaled, "out") == before and len(CALLS) == 2
