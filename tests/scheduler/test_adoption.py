@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from batchmill import api
+from batchmill.common import chunk_size
 from batchmill.tasks import Drop, InputError, task
 
 CALLS = []
@@ -80,6 +81,31 @@ def test_a_row_of_a_table_is_adopted_only_if_it_has_the_records_cells(kind):
     assert adopted == run(kind, "fresh/rows.parquet")
 
 
+@task
+def by_color(color):
+    CALLS.append(color)
+    return {"size": len(color)}
+
+
+def test_a_table_without_the_tasks_columns_gives_no_row_and_is_kept():
+    write(rows_of(["a b"] * COUNT))
+    before = run(scaled, "rows.parquet")
+    Path("in.csv").write_text("id,color\n" + "".join(f"r{n},red\n" for n in range(COUNT)))
+    assert adopt(by_color, "rows.parquet") == run(by_color, "fresh.parquet")
+    assert pyarrow.parquet.read_table("rows.parquet.outdated").to_pylist() == before
+
+
+@pytest.mark.parametrize("kind", [scaled, split])
+def test_rows_that_have_moved_are_adopted_by_their_ids(kind):
+    rows = rows_of(f"text {'x' * n}" if n % 50 else "drop" for n in range(COUNT))
+    write(rows)
+    run(kind, "rows.parquet")
+    write([("top", "a new row", 3, ""), *reversed(rows[5:])])
+    adopted = adopt(kind, "rows.parquet")
+    assert len(CALLS) < COUNT / 8
+    assert adopted == run(kind, "fresh.parquet")
+
+
 def test_the_table_of_a_folder_of_files_is_adopted():
     Path("files").mkdir()
     for n in range(COUNT):
@@ -88,8 +114,9 @@ def test_the_table_of_a_folder_of_files_is_adopted():
     assert adopt(file_size, "out/rows.parquet", "files") == before and len(CALLS) < COUNT / 8
 
 
-def test_the_table_of_a_later_step_is_adopted():
-    write(rows_of(["a b"] * COUNT))
+def test_the_table_of_a_later_step_is_adopted(monkeypatch):
+    monkeypatch.setattr(chunk_size, "ROWS", 32)  # So that there are several sections.
+    write(rows_of("x" * n for n in range(1, COUNT)))
     first = scaled(input="in.csv", output="first.parquet")
     before = run(doubled, "last.parquet", first)
     assert adopt(doubled, "last.parquet", first) == before and len(CALLS) < COUNT / 4

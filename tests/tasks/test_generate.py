@@ -70,6 +70,15 @@ def verdict(text):
     return json.dumps({"sentiment": "good", "reason": text})
 
 
+@pytest.mark.parametrize("samples", [1, 2])
+def test_a_table_of_answers_is_adopted_for_the_price_of_a_sample(server, samples):
+    write_input(200)
+    run(generate(server, samples=samples))
+    before = table()
+    job = run(generate(server, samples=samples), adopt=True, ledger="new.sqlite")
+    assert table() == before and job.outcome.usage.calls < 50
+
+
 def billed(usage):
     usage = usage if isinstance(usage, dict) else vars(usage)
     return {name: usage[name] for name in ("calls", "input_tokens", "output_tokens")}
