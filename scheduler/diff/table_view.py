@@ -85,6 +85,7 @@ class TableView:
         self.row = ledger.read(shards.tables_in, root.id or 0).get(self.name)
         self.id = self.row.id if self.row else 0
         self.shards: dict[int, ShardRow] = {}
+        self._paths: set[str] = set()
         self._shard_ids, self._unindexed = Scratch(1), []
         self._extensions: dict[int, int] = {}
         self.filling: Filling | None = None
@@ -136,6 +137,7 @@ class TableView:
         """Learn of the shards that other scans have added."""
         for shard in self._ledger.read(shards.of_table, self.id, max(self.shards, default=0)):
             self.shards[shard.id] = shard
+            self._paths.add(shard.path)
             self._unindexed.append(shard.id)
         before, self._extensions = self._extensions, self._ledger.read(shards.extended, self.id)
         self._unindexed += [id_ for id_, n in self._extensions.items() if n != before.get(id_)]
@@ -156,7 +158,6 @@ class TableView:
 
     def _sort_unknown(self, files: set[str], closely: bool) -> None:
         known = {shard.path for shard in self.shards.values() if shard.file_recipe is not None}
-        placed = {shard.path for shard in self.shards.values()}
         unknown, task = sorted(files - known), self._spec.task
         # Old releases dropped a forgotten job's shards from the ledger, but not their artifacts.
         # Those are taken over unasked, by their labels.
@@ -168,7 +169,7 @@ class TableView:
                 found = adoption.examine(task, root, path, is_table=self.is_whole, closely=closely)
             if found and (found.recipe != UNPROVEN or self._spec.settings.adopt):
                 self.found.append(found)
-            elif path not in placed and not self.is_whole:
+            elif path not in self._paths and not self.is_whole:
                 self.strays.append(path)
         self._forgotten_recipes = {path: row.recipe for path, row in forgotten.items()}
 
@@ -371,8 +372,8 @@ class TableView:
 
     def free_path(self, position: int, keys: list[str]) -> str:
         """For a new shard. An adopted one may have its name, and none of its rows."""
-        digest, taken = digest_value(keys), {shard.path for shard in self.shards.values()}
-        while (path := self.name.format(f"{position:08d}-{digest[:8]}")) in taken:
+        digest = digest_value(keys)
+        while (path := self.name.format(f"{position:08d}-{digest[:8]}")) in self._paths:
             digest = digest_value(digest)
         return path
 
