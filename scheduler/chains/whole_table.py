@@ -67,8 +67,23 @@ class WholeTable(Table):
         self._sets_ids = self._has_new_ids and (
             "id" not in names or id_column is None or fold(id_column.name) == "id"
         )
-        self._adds_sources = self._has_pieces and SOURCE_ID not in names
-        self._header = [*names, SOURCE_ID] if self._adds_sources else list(names)
+        self._header, self._adds_sources = list(names), False
+        self._may_add_sources = SOURCE_ID not in given and not all(
+            SOURCE_ID in names for names in whole_columns
+        )
+        if self._has_pieces:
+            self._add_sources()
+
+    def prepare_for_pieces(self) -> None:
+        if self._has_new_ids:
+            self._add_sources()
+
+    def _add_sources(self) -> None:
+        self._adds_sources = self._may_add_sources
+        if self._adds_sources and SOURCE_ID in self._types:
+            self._types[SOURCE_ID] = None
+        elif self._adds_sources and SOURCE_ID not in self._header:
+            self._header.append(SOURCE_ID)
 
     @property
     def format(self) -> str:
@@ -175,8 +190,11 @@ class WholeTable(Table):
             SectionRows.of_input(len(portion.ids)), origins=portion.origins, ids=portion.ids
         )
         cells, made, first = self._deriver.cells(self._step.first, section, rows), portion.made, 0
-        if self._adds_sources:
+        if self._adds_sources and SOURCE_ID not in made:
             made[SOURCE_ID] = cells.source_ids()
+        elif self._adds_sources and SOURCE_ID in portion.lacking:
+            is_lacking = portion.lacking.pop(SOURCE_ID)
+            made[SOURCE_ID] = _where(is_lacking, cells.source_ids(), as_list(made[SOURCE_ID]))
         if self._sets_ids:
             made["id"] = list(map(cell_text, cells.ids()))
             portion.lacking.pop("id", None)

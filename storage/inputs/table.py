@@ -78,6 +78,9 @@ class Table(ABC):
         """The `MadeType` of each column that earlier steps of a chain have made."""
         return {}
 
+    def prepare_for_pieces(self) -> None:  # noqa: B027
+        """Its rows are being split, so any that got a new id must tell where they came from."""
+
     def whole_numbers(self) -> Sequence[str]:
         """Columns that are known to hold integers, even where the first rows have only nulls."""
         return ()

@@ -78,10 +78,13 @@ class _Made(NamedTuple):
 class MadeRows:
     """They wait in a spool, since the last of them may change a column's type."""
 
-    def __init__(self, members: Members, text_columns: Collection[str]) -> None:
+    def __init__(
+        self, members: Members, text_columns: Collection[str], *, adds_sources: bool = False
+    ) -> None:
+        """With `adds_sources`, pieces bring a `source_id`, as if the input had that column."""
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self.key_groups: list[Sequence[str]] = []
-        self._text_columns = text_columns
+        self._text_columns, self._adds_sources = text_columns, adds_sources
         self.types: dict[str, MadeType] = {}
         self.counts: list[list[int]] = []
         self._shapes: set[tuple[str, ...]] = set()
@@ -168,9 +171,15 @@ class MadeRows:
 
     def _joined(self, frame: Frame, made: _Made, own: range, rows: range, id_column: str) -> Frame:
         """The `frame` has the input's rows for the members `own`, which have made the `rows`."""
-        counts = made.counts[own.start : own.stop] if made.counts else None
-        if counts is not None:
+        counts = made.counts[own.start : own.stop] if made.counts else [ONE_ROW] * len(own)
+        if made.counts:
             frame = taken(frame, [n for n, count in enumerate(counts) for _ in range(abs(count))])
+        if self.has_split:
+            keys = made.keys[own.start : own.stop]
+            ids, sources = _ids_and_sources(keys, counts, frame.get(id_column))
+            frame[id_column] = ids
+            if self._adds_sources:
+                frame.setdefault(SOURCE_ID, sources)
         for name in self.types:
             is_given = name in made.columns
             column = made.columns[name][rows.start : rows.stop] if is_given else [None] * len(rows)
@@ -181,18 +190,9 @@ class MadeRows:
                     o if n in lacking else c for n, c, o in zip(rows, column, old, strict=True)
                 ]
             frame[name] = column
-        if self.has_split:
-            pairs = zip(
-                made.keys[own.start : own.stop], counts or itertools.repeat(ONE_ROW), strict=False
-            )
-            ids = [(key, id_) for key, count in pairs for id_ in _ids_of(key, count)]
-            given = map(cell_text, as_list(frame.get(id_column, [None] * len(ids))))
-            sources = [_own_id(key, cell) for (key, _), cell in zip(ids, given, strict=True)]
-            frame.setdefault(SOURCE_ID, sources)
-            frame[id_column] = [
-                source if id_ == key else id_
-                for (key, id_), source in zip(ids, sources, strict=True)
-            ]
+        if self.has_split and id_column in self.types:  # Some rows have returned a new id.
+            returned = map(cell_text, as_list(frame[id_column]))
+            frame[id_column] = [new or old for new, old in zip(returned, ids, strict=True)]
         return frame
 
     def close(self) -> None:
@@ -204,6 +204,18 @@ def _shapes_of(rows: list[dict[str, Any]]) -> Collection[tuple[str, ...]]:
     if rows and set(map(len, rows)) == {len(set().union(*rows))}:
         return [tuple(rows[0])]
     return dict.fromkeys(map(tuple, rows))
+
+
+def _ids_and_sources(
+    keys: Sequence[str], counts: list[int], id_cells: Any
+) -> tuple[list[str], list[str]]:
+    """For each row that some members have made: its id, and that of the row it came from."""
+    pairs = zip(keys, counts, strict=True)
+    rows = [(key, id_) for key, count in pairs for id_ in _ids_of(key, count)]
+    given = [None] * len(rows) if id_cells is None else map(cell_text, as_list(id_cells))
+    sources = [_own_id(key, cell) for (key, _), cell in zip(rows, given, strict=True)]
+    ids = [own if id_ == key else id_ for (key, id_), own in zip(rows, sources, strict=True)]
+    return ids, sources
 
 
 def _own_id(key: str, cell: str | None) -> str:

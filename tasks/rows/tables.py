@@ -47,7 +47,9 @@ def write_table(
 ) -> Iterator[bytes]:
     """The last of the `columns` is the id."""
     is_listing = table.format == "files" and not table.files
-    with contextlib.closing(MadeRows(members, text_columns)) as results:
+    with contextlib.closing(MadeRows(members, text_columns, adds_sources=True)) as results:
+        if results.has_split:
+            table.prepare_for_pieces()
         schema, types = table.arrow_schema(), dict.fromkeys(["id", "path"], pyarrow.string())
         types = types if is_listing else _input_types(table, columns)
         made = {name: each.type for name, each in results.types.items()}
@@ -63,11 +65,12 @@ def write_table(
             header = list(types | made)
             yield from table_bytes(name, _rows(frames, header), header=header)
             return
-        for column in made.keys() & types.keys() & results.types.keys():
+        given = ({SOURCE_ID: pyarrow.string()} if results.has_split else {}) | types
+        for column in made.keys() & given.keys() & results.types.keys():
             if results.keeps_input_cells(column) and not (
                 results.has_split and column == id_column
             ):
-                made[column] = results.types[column].holding(_type_of(types[column]))
+                made[column] = results.types[column].holding(_type_of(given[column]))
         metadata = _without_columns((schema and schema.metadata) or {}, made)
         earlier = {name: kind for name, kind in types.items() if name not in made}
         metadata = _with_features(metadata, earlier | results.types)

@@ -60,6 +60,54 @@ def test_a_table_names_the_row_that_each_piece_came_from(output):
     assert columns(output, "id", "source_id") == [("a#0", "the web"), ("a#1", "the web")]
 
 
+@task
+def credits_some(text):
+    return [{"word": word} for word in text.split()] if " " in text else {"source_id": "the web"}
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+@pytest.mark.parametrize("splits_later", [False, True])
+def test_a_source_id_that_some_rows_return_leaves_the_others_their_own(suffix, splits_later):
+    write({"a": "p q", "b": "r", **{f"c{n}": "s" for n in range(40)}, "d": "t u"})
+    first = draw(input="rows.jsonl", output="drawn") if splits_later else "rows.jsonl"
+    split = credits_some(input=first, output=f"split.{suffix}")
+    run(origin(input=split, output=f"origins.{suffix}"))
+    expected = [("a#0", "a"), ("a#1", "a"), ("b", "the web"), ("d#0", "d"), ("d#1", "d")]
+    expected = sorted([*expected, *((f"c{n}", "the web") for n in range(40))])
+    for output in (f"split.{suffix}", f"origins.{suffix}"):
+        assert columns(output, "id", "source_id") == expected
+    assert columns(f"origins.{suffix}", "id", "origin") == [(i, s.upper()) for i, s in expected]
+    assert not api.job().verify().damaged
+
+
+@task
+def renames_some(text):
+    return [{"word": word} for word in text.split()] if " " in text else {"id": 7, "word": text}
+
+
+@task
+def renames(id):
+    return {"id": f"new {id}"}
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_row_keeps_its_new_id_although_another_is_split(suffix):
+    write({"a": "p q", "b": "r"})
+    run(draw(input=renames_some(input="rows.jsonl", output=f"1.{suffix}"), output=f"2.{suffix}"))
+    for output in (f"1.{suffix}", f"2.{suffix}"):
+        assert columns(output, "id", "source_id") == [("7", "b"), ("a#0", "a"), ("a#1", "a")]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_the_pieces_of_a_row_with_a_new_id_name_the_inputs_row(suffix):
+    write({"a": "p q"})
+    split = words(input=renames(input="rows.jsonl", output=f"1.{suffix}"), output=f"2.{suffix}")
+    run(origin(input=split, output=f"3.{suffix}"))
+    assert "source_id" not in rows_in(Path(f"1.{suffix}"))[0]
+    for output in (f"2.{suffix}", f"3.{suffix}"):
+        assert columns(output, "id", "source_id") == [("new a#0", "a"), ("new a#1", "a")]
+
+
 def test_an_inputs_own_source_id_is_kept_even_where_it_is_null():
     write({"a": "p q"}, source_id=None)
     run(words(input="rows.jsonl", output="words", keep_columns=["source_id"]))
