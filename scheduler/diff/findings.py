@@ -1,7 +1,8 @@
 """The diff of one record: whether it is current, why not, and what is to become of it.
 
-These are pure functions of what has been looked up. `plan` counts their answers, and a scan stores
-them. verdicts.py spares most rows of a table this look.
+These are pure functions of what has been looked up. `reason_to_run` decides for files, tables,
+shards and later steps alike. `plan` counts the answers, and a scan stores them. verdicts.py finds
+by column the rows of a table whose answer is plain.
 """
 
 from collections.abc import Collection, Container, Mapping
@@ -39,6 +40,39 @@ NEEDING_CONSENT = (
 )
 
 
+class History(NamedTuple):
+    """How the ledger had a record."""
+
+    state: str
+    digest: str
+
+
+class Evidence(NamedTuple):
+    """What has been looked up for a record, in its files or in a store."""
+
+    history: History | None
+    has_result: bool = False
+    """Whether one is there for its digest and the job's recipe."""
+    obstacle: Reason | None = None
+    """What is wrong with that which lies in its place."""
+
+
+def reason_to_run(digest: str, evidence: Evidence) -> Reason | None:
+    """None if the record with this digest is current. Its history only names the reason."""
+    history, has_result, obstacle = evidence
+    if has_result:
+        return None
+    if obstacle:
+        return obstacle
+    if not history or history.state in (State.GONE, State.UNSELECTED):
+        return Reason.NEW
+    if history.digest != digest:
+        return Reason.INPUT_CHANGED
+    if history.state == State.DONE:
+        return Reason.OUTPUT_MISSING
+    return Reason.FAILED_BEFORE if history.state == State.FAILED else Reason.UNFINISHED
+
+
 @dataclass(slots=True)
 class Finding:
     entry: Entry
@@ -56,7 +90,7 @@ class Finding:
     is_renumbered: bool = False
     conflict: Reason | None = None
     """Why its row needs consent to be written, even if that takes no computing."""
-    digest_before: str | None = None
+    history: History | None = None
     shard: int | str | None = None
     """The id of its shard, or the path of one that is yet to be added."""
 
@@ -85,25 +119,29 @@ def examine(
     done = next((each for each in alike if _is_done_for(each, entry)), None)
     expected = done.outputs if done else entry.outputs
     made = [folder.known.get(p) if p in folder.present else None for p in output_paths(expected)]
-    if (done or expected) and all(_is_from(artifact, entry, recipe) for artifact in made):
-        if any(path in folder.edited for path in output_paths(expected)):
-            return Finding(entry, row, Reason.OUTPUT_CHANGED, outputs, True)
-        result = next(each.result for each in (done, *made) if each)
-        return Finding(entry, row, None, expected, bool(made), result)
-
+    is_made = bool(done or expected) and all(_is_from(each, entry, recipe) for each in made)
+    is_edited = is_made and any(path in folder.edited for path in output_paths(expected))
     files = [folder.known.get(path) for path in output_paths(outputs) if path in folder.present]
+    history = History(row.state, row.digest) if row else None
+    if done or (not row and any(path in folder.known for path in output_paths(outputs))):
+        history = History(State.DONE, entry.digest)
+    obstacle = Reason.OUTPUT_CHANGED if is_edited else _obstacle_among(files, entry, recipe)
+    if reason := reason_to_run(
+        entry.digest, Evidence(history, is_made and not is_edited, obstacle)
+    ):
+        return Finding(entry, row, reason, outputs, any(files))
+    result = next(each.result for each in (done, *made) if each)
+    return Finding(entry, row, None, expected, bool(made), result)
+
+
+def _obstacle_among(files: list[ArtifactRow | None], entry: Entry, recipe: str) -> Reason | None:
+    """Of the `files` at a record's paths, None stands for one that the ledger does not know."""
     ours = [artifact for artifact in files if artifact]
     if others := [artifact.recipe for artifact in ours if artifact.recipe != recipe]:
-        reason = how_recipes_differ(others, recipe)
-    elif len(ours) < len(files):
-        reason = Reason.UNKNOWN_FILE
-    elif any(artifact.digest != entry.digest for artifact in ours):
-        reason = Reason.INPUT_CHANGED
-    elif done or (not row and any(path in folder.known for path in output_paths(outputs))):
-        reason = Reason.OUTPUT_MISSING
-    else:
-        reason = by_history(entry, row.state, row.digest) if row else Reason.NEW
-    return Finding(entry, row, reason, outputs, bool(ours))
+        return how_recipes_differ(others, recipe)
+    if len(ours) < len(files):
+        return Reason.UNKNOWN_FILE
+    return Reason.INPUT_CHANGED if any(each.digest != entry.digest for each in ours) else None
 
 
 def state_for(finding: Finding, settings: Settings) -> tuple[State, Mode]:
@@ -166,14 +204,3 @@ def outputs_of(entry: Entry, row: RecordRow | None, sibling: Sibling | None) -> 
         + output_paths(sibling.row.outputs if sibling else None)
     )
     return "\n".join(dict.fromkeys(paths)) or None
-
-
-def by_history(entry: Entry, state: str, digest: str) -> Reason:
-    """Why a record that is not current has to run, given how the ledger had it."""
-    if state in (State.GONE, State.UNSELECTED):
-        return Reason.NEW
-    if digest != entry.digest:
-        return Reason.INPUT_CHANGED
-    if state == State.DONE:
-        return Reason.OUTPUT_MISSING
-    return Reason.FAILED_BEFORE if state == State.FAILED else Reason.UNFINISHED

@@ -37,7 +37,7 @@ from ..scan.entries import (
     without_contents,
 )
 from ..settings import Settings
-from .findings import Finding, Reason, by_history
+from .findings import Evidence, Finding, History, Reason, reason_to_run
 from .ownership import KeyResolution, Ownership, as_key_conflict
 from .table_view import Filling, TableView
 from .verdicts import InputHashes, RowVerdict, Stored, are_repeats, compare
@@ -325,7 +325,7 @@ class RowDiff:
             is_replaced = table.is_whole or member.key in keys
             (window.replaced if is_replaced else window.displaced)[run.chunk_id].append(position)
         window.findings = [Finding(entry, None, Reason.NEW, None) for entry in fresh]
-        self._compare_with_history(window, old)
+        self._find_history(window, old)
         self._find_shards(window, source)
         self._find_results(window, source)
         return window
@@ -386,10 +386,8 @@ class RowDiff:
         is_failed = run.state == State.FAILED
         return [entry for entry in entries if not entry.selected or (is_failed and entry.problem)]
 
-    def _compare_with_history(
-        self, window: RowWindow, old: Mapping[int, tuple[RunRow, Listed]]
-    ) -> None:
-        """Set each finding's reason and shard from what the ledger had for its record."""
+    def _find_history(self, window: RowWindow, old: Mapping[int, tuple[RunRow, Listed]]) -> None:
+        """Give each finding the history and the shard that the ledger had for its record."""
         if not self._known_sources:
             return
         table, moved = window.table, []
@@ -397,15 +395,13 @@ class RowDiff:
             entry = finding.entry
             run, member = old.get(entry.position, (None, None))
             if run and member and member.key == entry.key and run.shard_id in table.shards:
-                finding.reason = by_history(entry, run.state, member.digest)
-                finding.shard, finding.digest_before = run.shard_id, member.digest
+                finding.shard, finding.history = run.shard_id, History(run.state, member.digest)
             elif not table.is_whole:
                 moved.append(finding)
         before = self._earlier([finding.entry for finding in moved])
         for finding in moved:
             if (known := before.get(finding.entry.key)) and known.shard_id in table.shards:
-                finding.reason = by_history(finding.entry, known.state, known.digest)
-                finding.shard, finding.digest_before = known.shard_id, known.digest
+                finding.shard, finding.history = known.shard_id, History(known.state, known.digest)
 
     def _find_shards(self, window: RowWindow, source: Source) -> None:
         """Give each finding a shard.
@@ -481,19 +477,17 @@ class RowDiff:
         for finding, found, note, to_adopt in zip(
             findings, is_found, notes, is_to_adopt, strict=True
         ):
-            finding.conflict = conflict
-            if found:
-                finding.reason, finding.result = None, note
-            elif to_adopt:
-                finding.reason = finding.conflict = Reason.UNKNOWN_FILE
-                finding.has_files = True
-            elif conflict:
-                finding.reason = conflict
+            finding.has_files = bool(to_adopt and not found)
+            finding.conflict = Reason.UNKNOWN_FILE if finding.has_files else conflict
+            evidence = Evidence(finding.history, found, finding.conflict)
+            finding.reason = reason_to_run(finding.entry.digest, evidence)
+            finding.result = note if found else None
 
     def _check_other_inputs(self, finding: Finding, theirs: dict[str, str], source: Source) -> None:
         entry = finding.entry
         digest = theirs.get(entry.key)
-        if digest in (None, finding.digest_before) or entry.digest == NOT_YET_KNOWN:
+        own_before = finding.history.digest if finding.history else None
+        if digest in (None, own_before) or entry.digest == NOT_YET_KNOWN:
             return
         if entry.paths and not (entry.signature or entry.problem):
             read_files(entry, None, source)

@@ -6,7 +6,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchmill.db.schema import Mode, State
-from batchmill.scheduler.diff.findings import Occupancy, Sibling, examine, needs_consent, state_for
+from batchmill.scheduler.diff.findings import (
+    NEEDING_CONSENT,
+    Evidence,
+    History,
+    Occupancy,
+    Reason,
+    Sibling,
+    examine,
+    needs_consent,
+    reason_to_run,
+    state_for,
+)
 from batchmill.scheduler.scan.entries import Entry
 from batchmill.scheduler.settings import Settings
 
@@ -55,3 +66,18 @@ def test_files_alone_decide_what_is_current_and_what_needs_consent(row, sibling,
     assert needs_consent(finding) == any(not file or file.recipe != RECIPE for file in there)
     state, mode = state_for(finding, Settings())
     assert (state, mode) == (State.DONE if is_current else State.PENDING, Mode.COMPUTE)
+
+
+@given(
+    history=st.none() | st.builds(History, st.sampled_from(State), DIGESTS),
+    has_result=st.booleans(),
+    obstacle=st.none() | st.sampled_from(NEEDING_CONSENT),
+)
+def test_history_makes_no_record_current_and_hides_no_need_for_consent(
+    history, has_result, obstacle
+):
+    reason = reason_to_run(DIGEST, Evidence(history, has_result, obstacle))
+    assert (reason is None) == has_result
+    assert (reason in NEEDING_CONSENT) == bool(obstacle and not has_result)
+    if reason == Reason.INPUT_CHANGED:
+        assert history.digest != DIGEST
