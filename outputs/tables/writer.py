@@ -216,7 +216,7 @@ class Writer:
             content = in_pieces(self._task.gather(write.path, members))
             staged = self._context.staging.write(write.path, content)
             if (changed := find_changed()) is not None:
-                self._withhold(f"{changed} changed during the job. Give the command again.")
+                self._withhold(f"{changed} changed after the job read it. Give the command again.")
                 return False
         entries = self._entries
         is_large = not write.is_whole_table and holds_large_arrays(

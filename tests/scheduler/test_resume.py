@@ -305,7 +305,7 @@ class TestGatheredFile:
         mill.await_event("at-g")
         self.task(mill, "later")
         mill.sign("open-g")
-        assert "changed during the job" in run.finish(1).out and mill.tables() == {}
+        assert "changed after the job read it" in run.finish(1).out and mill.tables() == {}
 
     def test_an_empty_input_gives_an_empty_file(self, mill):
         mill("run", *self.task(mill))
