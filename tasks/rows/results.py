@@ -174,6 +174,7 @@ class MadeRows:
         counts = made.counts[own.start : own.stop] if made.counts else [ONE_ROW] * len(own)
         if made.counts:
             frame = taken(frame, [n for n, count in enumerate(counts) for _ in range(abs(count))])
+        ids: list[str] = []
         if self.has_split:
             keys = made.keys[own.start : own.stop]
             ids, sources = _ids_and_sources(keys, counts, frame.get(id_column))
