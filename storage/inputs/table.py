@@ -23,6 +23,8 @@ _CHARS_PER_FRAME = 16 << 20
 
 class Table(ABC):
     path: Path
+    column_for_pieces: str | None = None
+    """In a chain, the column that gets the ids of pieces."""
 
     @property
     @abstractmethod

@@ -89,6 +89,8 @@ class RowTask(ReadsTables):
     default_suffix: ClassVar[str] = ".parquet"
     """Of the output, if none is named. Without one, that is a folder of shards."""
     splits_rows: ClassVar[bool] = False
+    has_fixed_types: ClassVar[bool] = False
+    """Whether all results have the same fields and types, which a table then gives back."""
     whole_numbers: ClassVar[Sequence[str]] = ()
     """New columns that hold integers, or nulls."""
 
@@ -452,11 +454,18 @@ class RowTask(ReadsTables):
         return tables.label_and_layout(shard)[0] or None
 
     def adoptable_records(self, table: Path, /) -> Iterator[Record | None]:
-        from . import tables
+        from .adopting import sure_records
 
         opened = TableOpener().open(table)
-        listed = self._records(opened, self._columns(opened), self._number_columns(opened), None)
-        return tables.first_of_each_member(table, listed)
+        columns, header = self._columns(opened), opened.header([])
+        for index, parameter in enumerate(self.parameters(opened)):
+            # The table of a folder has the paths of its images or recordings.
+            if parameter.media and "path" in header and not holds_all([columns[index]], header):
+                columns[index] = Column("path", by_reference=True)
+        listed = self._records(opened, columns, self._number_columns(opened), None)
+        return sure_records(
+            table, listed, columns, self.as_text, has_fixed_types=self.has_fixed_types
+        )
 
     def made_columns(self) -> Sequence[str] | None:
         return None

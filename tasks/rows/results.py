@@ -10,7 +10,7 @@ import itertools
 import pickle
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import orjson
@@ -40,6 +40,8 @@ class Layout(NamedTuple):
     """How many rows each member has, with how many members in a row have that many."""
     keys: list[str] | None
     """Of a shard's members."""
+    uneven: dict[str, bool] | None = None
+    """The new columns that some rows did not give, and whether the input has each."""
 
     def text(self) -> str:
         return base64.b64encode(zlib.compress(orjson.dumps(list(self)))).decode()
@@ -145,10 +147,12 @@ class MadeRows:
         self._spool.seek(0)
         return (_Made(keys, *pickle.load(self._spool)) for keys in self.key_groups)
 
-    def layout(self, format_: str, keys: list[str] | None) -> str:
+    def layout(self, format_: str, keys: list[str] | None, given: Container[str] = ()) -> str:
+        """`given` are the input's columns."""
         texts = [name for name, each in self.types.items() if each.type == "string"]
         columns = {name: each.array_dtype for name, each in self.types.items()}
-        return Layout(format_, texts, columns, self.counts, keys).text()
+        uneven = {n: n in given for n in self.types if any(n not in each for each in self._shapes)}
+        return Layout(format_, texts, columns, self.counts, keys, uneven).text()
 
     def keys(self) -> list[str]:
         return [key for keys in self.key_groups for key in keys]

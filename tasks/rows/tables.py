@@ -30,9 +30,9 @@ from ...storage.inputs.compression import open_bytes, open_seekable
 from ...storage.inputs.folders import listing_of
 from ...storage.inputs.table import Frame, Table, as_list, length_of
 from ...storage.inputs.tables import suffix_of
-from .. import Column, InputError, Member, Members, Record
+from .. import Column, InputError, Member, Members
 from . import webdataset
-from .pieces import SOURCE_ID, parent_of
+from .pieces import SOURCE_ID
 from .results import ONE_ROW, Layout, MadeRows
 
 LABEL, _LAYOUT = b"batchmill", b"batchmill layout"
@@ -53,19 +53,19 @@ def write_table(
         schema, types = table.arrow_schema(), dict.fromkeys(["id", "path"], pyarrow.string())
         types = types if is_listing else _input_types(table, columns)
         made = {name: each.type for name, each in results.types.items()}
-        id_column = columns[-1].name
+        id_column = table.column_for_pieces or columns[-1].name
         if results.has_split:
             made[id_column] = pyarrow.string()
             if SOURCE_ID not in types | made:
                 made[SOURCE_ID] = pyarrow.string()
-        members.layout = results.layout(suffix_of(Path(name)), None)
+        given = ({SOURCE_ID: pyarrow.string()} if results.has_split else {}) | types
+        members.layout = results.layout(suffix_of(Path(name)), None, given)
         listed = (listing_of(table, keys) for keys in results.key_groups)
         frames = results.beside(listed if is_listing else table.frames(columns), id_column)
         if suffix_of(Path(name)) != "parquet":
             header = list(types | made)
             yield from table_bytes(name, _rows(frames, header), header=header)
             return
-        given = ({SOURCE_ID: pyarrow.string()} if results.has_split else {}) | types
         for column in made.keys() & given.keys() & results.types.keys():
             if results.keeps_input_cells(column) and not (
                 results.has_split and column == id_column
@@ -222,16 +222,6 @@ def read_back(file: Path, layout_text: str | None) -> Iterator[Member]:
     for key, count in zip(layout.keys or itertools.repeat(""), layout.each_count(), strict=False):
         made = next(rows) if count == ONE_ROW else list(itertools.islice(rows, count))
         yield Member(key, cells.dumps(made))
-
-
-def first_of_each_member(file: Path, rows: Iterator[Record]) -> Iterator[Record | None]:
-    """`rows` has a record for each row of a table. A member that was dropped has no row."""
-    layout = label_and_layout(file)[1]
-    for count in Layout.of(layout).each_count() if layout else ():
-        first, *_ = [*itertools.islice(rows, abs(count))] or [None]
-        if first and count != ONE_ROW:
-            first.key = parent_of(str(first.key)) or first.key
-        yield first
 
 
 def _as_array(cell: Any, dtype: str) -> Any:

@@ -29,6 +29,7 @@ class Transcribe(RowTask):
     """Turn speech into text with Whisper, with its language, duration and timed segments."""
 
     batch_size = 256
+    has_fixed_types = True
 
     model: Model = "openai/whisper-small"
     """A transformers model, which is converted on first use; or a converted folder."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 from batchmill import api
 from batchmill.common import chunk_size
@@ -114,12 +115,92 @@ def test_the_table_of_a_folder_of_files_is_adopted():
     assert adopt(file_size, "out/rows.parquet", "files") == before and len(CALLS) < COUNT / 8
 
 
+def test_the_table_of_a_folder_of_images_is_adopted():
+    @task
+    def width(image: Image.Image):
+        CALLS.append(image)
+        return {"width": image.width}
+
+    Path("images").mkdir()
+    for n in range(1, 101):
+        Image.new("RGB", (n, 1)).save(f"images/{n}.png")
+    before = run(width, "out/rows.parquet", "images")
+    assert adopt(width, "out/rows.parquet", "images") == before and len(CALLS) < 50
+
+
 def test_the_table_of_a_later_step_is_adopted(monkeypatch):
     monkeypatch.setattr(chunk_size, "ROWS", 32)  # So that there are several sections.
     write(rows_of("x" * n for n in range(1, COUNT)))
     first = scaled(input="in.csv", output="first.parquet")
     before = run(doubled, "last.parquet", first)
     assert adopt(doubled, "last.parquet", first) == before and len(CALLS) < COUNT / 4
+
+
+@task
+def replaces(text):
+    return [{"text": word} for word in text.split()]
+
+
+@task
+def passes_on(text):
+    return {"size": len(text)} | ({} if text == "odd" else {"path": "new"})
+
+
+@task
+def varies_in_columns(text):
+    return {"number": 1, "about": "x"} | ({"rare": 1} if text == "rare" else {})
+
+
+@task
+def varies_in_fields(text):
+    return {"number": 1, "about": {"a": 1} | ({} if text == "few" else {"b": 2})}
+
+
+@task
+def varies_in_numbers(text):
+    return {"number": 7 if text == "odd" else 0.5, "about": None}
+
+
+@task
+def spells(number, about):
+    return {"spelt": f"{number} {about}"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [(replaces, ("a b", "old"), ("a", "old")), (passes_on, ("odd", "old"), ("odd", "edited"))],
+)
+def test_a_cell_that_the_function_may_have_replaced_is_not_taken_for_the_inputs(kind, old, new):
+    rows = rows_of(["x"] * COUNT)
+    write([*rows[:9], ("r9", old[0], 2, old[1]), *rows[10:]])
+    run(kind, "rows.parquet")
+    write([*rows[:9], ("r9", new[0], 2, new[1]), *rows[10:]])
+    assert adopt(kind, "rows.parquet") == run(kind, "fresh.parquet")
+
+
+@pytest.mark.parametrize("kind", [varies_in_columns, varies_in_fields, varies_in_numbers])
+def test_later_steps_get_from_an_adopted_table_what_the_function_returned(kind):
+    def spelt(folder, **arguments):
+        first = kind(input="in.csv", output=f"{folder}/first.parquet")
+        return run(spells, f"{folder}/spelt.parquet", first, **arguments)
+
+    write(rows_of(["x"] * 9 + ["odd", "few", "rare"] + ["x"] * COUNT))
+    before = spelt("out")
+    Path("out/spelt.parquet").unlink()
+    assert spelt("out", adopt=True, ledger="new.sqlite") == before
+
+
+def test_a_gap_is_not_adopted():
+    write(rows_of(["a b"] * COUNT))
+    places = {"input": "in.csv", "output": "rows.parquet", "workers": 0}
+
+    @task
+    def refuses(id):
+        return {"size": 1 // (id != "r9")}
+
+    assert api.run(refuses, allow_partial=True, **places).outcome.failed == 1
+    outcome = api.run(refuses, adopt=True, ledger="new.sqlite", **places).outcome
+    assert (outcome.failed, outcome.exit_code) == (1, 1) and outcome.computed < COUNT / 8
 
 
 @pytest.mark.parametrize("name", [None, "part-0.parquet"])

@@ -57,18 +57,6 @@ def rows_of(task, code=0, **arguments):
     return job, {row["id"]: row for row in job.to_arrow(partial=True).to_pylist()}
 
 
-def test_a_table_of_documents_is_adopted_and_their_pieces_come_out_the_same():
-    Path("docs").mkdir()
-    for n in range(100):
-        Path(f"docs/{n}.txt").write_text(f"Note {n} is short. It has a second sentence.")
-    read = ReadDocuments(input="docs", output="texts.parquet")
-    pieces = SplitText(input=read, output="pieces.parquet", size=25, overlap=0)
-    _, before = rows_of(pieces)
-    job, after = rows_of(pieces, adopt=True, ledger="new.sqlite")
-    assert after == before and len(after) > 100
-    assert job.steps()[0].results().notes["records adopted"] > 90
-
-
 def test_each_kind_of_document_gives_its_text_and_a_bad_one_its_cause(docs):
     write_pdf("docs/scan.pdf", [""])
     write_pdf("docs/locked.pdf", ["secret"], encrypt="key")

@@ -272,3 +272,14 @@ def test_a_celery_worker_is_killed_and_run_finishes_the_job(sqlite_cluster):
     assert mill.json("run", *job, "--workers", 1, "--helpers", 1)["computed"] == 9 - done
     found = {key: words(row["text"]) for key, row in rows_of().items()}
     assert found == {key: words(SPOKEN[name]) for key, name in names.items()}
+
+
+def test_a_table_of_transcripts_is_adopted():
+    Path("audio").mkdir()
+    for n in range(5):
+        Path(f"audio/{n}.wav").write_bytes(encoded(np.append(said("water"), silence(n / 2))))
+    assert transcribe(**QUICK).outcome.exit_code == 0
+    before = rows_of()
+    job = transcribe(adopt=True, ledger="new.sqlite", **QUICK)
+    assert job.outcome.exit_code == 0, job.outcome.why
+    assert rows_of() == before and job.results().notes["records adopted"] == 4
