@@ -29,7 +29,9 @@ class SameInput:
         self._shares_files = functools.cache(self._reads_one_of)
 
     def _reads_alike(self, job: JobRow) -> bool:
-        ours, names = self._spec.fields["options"], self._spec.task.options_marked(Input)
+        """Another id column gives the same rows other names."""
+        ours = self._spec.fields["options"]
+        names = [name for name in self._spec.task.options_marked(Input) if name != "id_column"]
         is_later_step = job.follow is not None or self._spec.is_later_step
         return not is_later_step and all(job.options.get(n, ours[n]) == ours[n] for n in names)
 
