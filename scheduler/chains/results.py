@@ -127,7 +127,7 @@ class StepOutcomes(Outcomes):
         self._results, self._step = results, results.step
         self.records, self.found = records, found
         self.sources = {source.id: source for source in sources}
-        self.id_column = getattr(self._step.task, "id_column", None) or "id"
+        self.id_column = self._step.column_for_pieces
         self._shard_ids = self._of_rows(lambda row: row.shard_id or 0, int, 0)
         self._labels = np.append(records.labels, np.uint64(0))[found]
         waiting = RowState.WAITING

@@ -74,6 +74,12 @@ class Step:
         numbers = [name for s in self.earlier for name in getattr(s.task, "whole_numbers", ())]
         return StepTable(self.inputs[0] if self.streams else Path(), given, made, media, numbers)
 
+    @functools.cached_property
+    def column_for_pieces(self) -> str:
+        """Where its pieces get their ids. A column "id" that does not name the rows is spared."""
+        own, first = (getattr(step.task, "id_column", None) for step in (self, self.first))
+        return own or (first if first and "id" in self.table.given else "id")
+
     @property
     def output(self) -> str:
         return str(output_of(self.task))
@@ -127,8 +133,7 @@ class Makers:
         self.columns = None if None in made else {fold(n) for names in made for n in names or ()}
         """None if only the results tell."""
         self.as_text = {name for step in steps for name in getattr(step.task, "as_text", ())}
-        splitting = (step.task for step in steps if not step.task.keeps_rows)
-        self._id_columns = {fold(getattr(task, "id_column", None) or "id") for task in splitting}
+        self._id_columns = {fold(s.column_for_pieces) for s in steps if not s.task.keeps_rows}
 
     def may_make(self, name: str) -> bool:
         names = {fold(name), fold(name.partition(".")[0])}

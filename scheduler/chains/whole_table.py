@@ -44,6 +44,7 @@ class WholeTable(Table):
 
     def __init__(self, ledger: Ledger, step: Step) -> None:
         self.path, self._step, self._deriver = step.table.path, step, Deriver(ledger, step)
+        self.column_for_pieces = step.column_for_pieces
         self._has_new_ids = self._has_pieces = False
         self._types: dict[str, MadeType | None] = {}
         """None for a column that no one type holds, which is then saved as text."""
@@ -75,7 +76,7 @@ class WholeTable(Table):
             self._add_sources()
 
     def prepare_for_pieces(self) -> None:
-        if self._has_new_ids:
+        if self._has_new_ids or SOURCE_ID in self._types:
             self._add_sources()
 
     def _add_sources(self) -> None:

@@ -11,7 +11,7 @@ from chain_tasks import clean, cut, double, draw, loud, rows_in
 from batchmill import api
 from batchmill.common import chunk_size
 from batchmill.scheduler.chains.join import are_related, related_pairs
-from batchmill.tasks import Join, task
+from batchmill.tasks import InputError, Join, task
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +106,48 @@ def test_the_pieces_of_a_row_with_a_new_id_name_the_inputs_row(suffix):
     assert "source_id" not in rows_in(Path(f"1.{suffix}"))[0]
     for output in (f"2.{suffix}", f"3.{suffix}"):
         assert columns(output, "id", "source_id") == [("new a#0", "a"), ("new a#1", "a")]
+
+
+def test_a_later_split_gives_a_source_id_to_the_rows_that_have_none():
+    @task
+    def credits(text):
+        return {"source_id": "the web"} if text == "r" else {}
+
+    write({"a": "p q", "b": "r"})
+    run(words(input=credits(input="rows.jsonl", output="1.jsonl"), output="2.jsonl"))
+    assert columns("2.jsonl", "id", "source_id") == [("a#0", "a"), ("a#1", "a"), ("b", "the web")]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_later_split_spares_a_column_id_that_does_not_name_the_rows(suffix):
+    @task
+    def sees(id):
+        return {"seen": id}
+
+    write({"mine": "pq r"}, key="k")
+    first = words(input="rows.jsonl", output=f"1.{suffix}", id_column="key")
+    run(sees(input=letters(input=first, output=f"2.{suffix}"), output=f"3.{suffix}"))
+    expected = [(key, "mine", "k") for key in ("k#0#0", "k#0#1", "k#1#0")]
+    for output in (f"2.{suffix}", f"3.{suffix}"):
+        assert columns(output, "key", "id", "source_id") == expected
+    assert columns(f"3.{suffix}", "seen") == [("mine",)] * 3
+
+
+@pytest.mark.parametrize("output", ["out", "out/{id}.json"])
+@pytest.mark.parametrize(("header", "old_ids"), [("id", ["a", "b"]), ("name", ["1", "2"])])
+def test_another_id_column_leaves_no_row_under_its_old_id(output, header, old_ids):
+    def ids_after(prune=False, **options):
+        job = api.run(draw(input="rows.csv", output=output, **options), workers=0, prune=prune)
+        assert job.outcome.exit_code == 0
+        files = sorted(file.stem for file in Path("out").glob("*.json"))
+        return files or [str(id_) for (id_,) in columns("out", "id")]
+
+    Path("rows.csv").write_text(f"{header},key,text\na,ka,p\nb,kb,q\n")
+    assert ids_after() == old_ids
+    with pytest.raises(InputError, match="--prune"):
+        ids_after(id_column="key")
+    assert ids_after(id_column="key", prune=True) == ["ka", "kb"]
+    assert ids_after(prune=True) == old_ids
 
 
 def test_an_inputs_own_source_id_is_kept_even_where_it_is_null():
