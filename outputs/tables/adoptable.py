@@ -34,7 +34,7 @@ class Adoptable:
         if not self.shard.is_whole_table:
             return self._results.fetch(_labels([record.key for record in records]))[1]
         places = np.array(positions)
-        if self._members:
+        if self._members is not None:
             places = self._members.find(records, places)
         # The last row may have been cut off, so a row counts only if another follows it.
         is_followed = self._results.find(_labels((places + 1).tolist())) >= 0

@@ -66,7 +66,7 @@ class WholeTable(Table):
         id_column = next((column for column in step.first.columns if column.is_id), None)
         # Where another column names the rows, a column "id" is a column like any other.
         self._sets_ids = self._has_new_ids and (
-            "id" not in names or id_column is None or fold(id_column.name) == "id"
+            "id" not in given or id_column is None or fold(id_column.name) == "id"
         )
         self._header, self._adds_sources = list(names), False
         self._may_add_sources = SOURCE_ID not in given and not all(

@@ -126,9 +126,8 @@ def examine(
     if done or (not row and any(path in folder.known for path in output_paths(outputs))):
         history = History(State.DONE, entry.digest)
     obstacle = Reason.OUTPUT_CHANGED if is_edited else _obstacle_among(files, entry, recipe)
-    if reason := reason_to_run(
-        entry.digest, Evidence(history, is_made and not is_edited, obstacle)
-    ):
+    evidence = Evidence(history, is_made and not is_edited, obstacle)
+    if reason := reason_to_run(entry.digest, evidence):
         return Finding(entry, row, reason, outputs, any(files))
     result = next(each.result for each in (done, *made) if each)
     return Finding(entry, row, None, expected, bool(made), result)

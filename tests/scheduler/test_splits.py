@@ -133,6 +133,15 @@ def test_a_later_split_spares_a_column_id_that_does_not_name_the_rows(suffix):
     assert columns(f"3.{suffix}", "seen") == [("mine",)] * 3
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_rows_beside_a_later_steps_pieces_have_their_ids_too(suffix):
+    Path("rows.csv").write_text("key,text\na,p q\nb,r\n")
+    first = draw(input="rows.csv", output=f"1.{suffix}", id_column="key")
+    run(origin(input=words(input=first, output=f"2.{suffix}"), output=f"3.{suffix}"))
+    for output in (f"2.{suffix}", f"3.{suffix}"):
+        assert columns(output, "key", "id") == [("a", "a#0"), ("a", "a#1"), ("b", "b")]
+
+
 @pytest.mark.parametrize("output", ["out", "out/{id}.json"])
 @pytest.mark.parametrize(("header", "old_ids"), [("id", ["a", "b"]), ("name", ["1", "2"])])
 def test_another_id_column_leaves_no_row_under_its_old_id(output, header, old_ids):
