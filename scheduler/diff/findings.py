@@ -57,6 +57,9 @@ class Evidence(NamedTuple):
     """What is wrong with that which lies in its place."""
 
 
+_CURRENT = Evidence(None, has_result=True)
+
+
 def reason_to_run(digest: str, evidence: Evidence) -> Reason | None:
     """None if the record with this digest is current. Its history only names the reason."""
     history, has_result, obstacle = evidence
@@ -121,12 +124,15 @@ def examine(
     made = [folder.known.get(p) if p in folder.present else None for p in output_paths(expected)]
     is_made = bool(done or expected) and all(_is_from(each, entry, recipe) for each in made)
     is_edited = is_made and any(path in folder.edited for path in output_paths(expected))
-    files = [folder.known.get(path) for path in output_paths(outputs) if path in folder.present]
-    history = History(row.state, row.digest) if row else None
-    if done or (not row and any(path in folder.known for path in output_paths(outputs))):
-        history = History(State.DONE, entry.digest)
-    obstacle = Reason.OUTPUT_CHANGED if is_edited else _obstacle_among(files, entry, recipe)
-    evidence = Evidence(history, is_made and not is_edited, obstacle)
+    evidence, files = _CURRENT, []
+    if is_edited or not is_made:  # Most records of a later scan are spared these looks.
+        paths = output_paths(outputs)
+        files = [folder.known.get(path) for path in paths if path in folder.present]
+        history = History(row.state, row.digest) if row else None
+        if done or (not row and any(path in folder.known for path in paths)):
+            history = History(State.DONE, entry.digest)
+        obstacle = Reason.OUTPUT_CHANGED if is_edited else _obstacle_among(files, entry, recipe)
+        evidence = Evidence(history, has_result=False, obstacle=obstacle)
     if reason := reason_to_run(entry.digest, evidence):
         return Finding(entry, row, reason, outputs, any(files))
     result = next(each.result for each in (done, *made) if each)
