@@ -138,7 +138,10 @@ class MadeRows:
 
     def keeps_input_cells(self, name: str) -> bool:
         """Whether some row does not give the column, and so has the input's cell as it is."""
-        return name not in self._text_columns and any(name not in each for each in self._shapes)
+        return name not in self._text_columns and self._is_uneven(name)
+
+    def _is_uneven(self, name: str) -> bool:
+        return any(name not in each for each in self._shapes)
 
     def _column(self, name: str, column: list[Any]) -> list[Any]:
         return list(map(as_text, column)) if name in self._text_columns else column
@@ -151,7 +154,7 @@ class MadeRows:
         """`given` are the input's columns."""
         texts = [name for name, each in self.types.items() if each.type == "string"]
         columns = {name: each.array_dtype for name, each in self.types.items()}
-        uneven = {n: n in given for n in self.types if any(n not in each for each in self._shapes)}
+        uneven = {name: name in given for name in self.types if self._is_uneven(name)}
         return Layout(format_, texts, columns, self.counts, keys, uneven).text()
 
     def keys(self) -> list[str]:
