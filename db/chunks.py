@@ -20,12 +20,12 @@ class ChunkReader:
     """Keeps the latest chunks. Using one raises WriteConflict if a scan has replaced it."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._chunk = functools.lru_cache(_CACHED_CHUNKS)(
+        self.with_id = functools.lru_cache(_CACHED_CHUNKS)(
             lambda chunk_id: Chunk(functools.partial(_fetch, ledger, chunk_id))
         )
 
     def of(self, run: Any) -> Chunk:
-        return self._chunk(run.chunk_id)
+        return self.with_id(run.chunk_id)
 
     def members(self, run: Any) -> list[Listed]:
         return self.of(run).members(run)

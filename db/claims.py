@@ -50,6 +50,7 @@ class Claimed(NamedTuple):
     chunk_id: int | None
     chunk_number: int
     members: bytes | None
+    shift: int
     size: int
     chars: int | None
     mode: str

@@ -5,7 +5,7 @@ from sqlalchemy import Connection, inspect, text
 from ..common.errors import InputError
 from .sql import is_sqlite
 
-HEAD = "0011"
+HEAD = "0012"
 VERSION_TABLE = "batchmill_version"
 
 

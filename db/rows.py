@@ -196,6 +196,7 @@ class _RecordColumns(TypedRow):
     changes: int
     worker_id: str | None
     is_kept: bool
+    shift: int
     is_bad_input: bool
     """A scan has refused it, and only an edit of the input can mend that."""
 

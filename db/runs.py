@@ -1,33 +1,38 @@
 """Records that go into a table or shards, stored by the thousand.
 
 A chunk holds their content, and never changes. A run is a row of `records` that gives some of a
-chunk's records one state. When these come to differ, the run is split.
+chunk's records their positions and one state. When these come to differ, the run is split.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import collections
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, exists, insert, select, update
 
-from ..storage.formats.chunk import NewChunk, as_members, positions_of
+from ..storage.formats.chunk import MovedChunk, NewChunk, Positioned, as_members, positions_of
 from . import bad_input, counters
 from . import records as single_records
 from .ledger import Ledger
-from .records import RECORD_ROWS
+from .records import RECORD_ROWS, WriteConflict
 from .rows import RunRow
-from .schema import Mode, State, chunk_hashes, chunks, records, sources
+from .schema import LISTED, Mode, State, chunk_hashes, chunks, records, sources
 from .sql import among, insert_rows, is_sqlite
 
 Positions = Mapping[int, Collection[int]]
 """Records, as their positions by chunk."""
 
 _HAS_RUNS = exists().where(records.c.chunk_id == chunks.c.id)
+_HAS_WINDOW = exists().where(
+    chunk_hashes.c.chunk_id == chunks.c.id, chunk_hashes.c.window.is_not(None)
+)
 _RUNS_PER_PAGE = 256
 _COPIED_ON_SPLIT = [column.key for column in records.c if not column.primary_key]
 _IN_CHUNKS = (
     RECORD_ROWS.join(chunks, chunks.c.id == records.c.chunk_id)
     .where(chunks.c.source_id == bindparam("source"))
-    .where(chunks.c.chunk_number.between(bindparam("first"), bindparam("last")))
+    .where(chunks.c.chunk_number.between(bindparam("before"), bindparam("last")))
+    .where(records.c.chunk_number.between(bindparam("first"), bindparam("last")))
     .order_by(records.c.chunk_id)
 )
 
@@ -46,7 +51,7 @@ class RunState(NamedTuple):
 class NewRun(NamedTuple):
     shard_id: int
     state: RunState
-    positions: Sequence[int]
+    positions: Positioned
 
 
 def get(db: Connection, run_id: int) -> RunRow:
@@ -54,7 +59,22 @@ def get(db: Connection, run_id: int) -> RunRow:
 
 
 def in_chunks(db: Connection, source_id: int, first: int, last: int) -> Sequence[RunRow]:
-    return RunRow.fetch_all(db, _IN_CHUNKS, source=source_id, first=first, last=last)
+    numbers = {"before": first - 1, "first": first, "last": last}
+    return RunRow.fetch_all(db, _IN_CHUNKS, source=source_id, **numbers)
+
+
+def placements(some: Iterable[RunRow]) -> set[tuple[int, int]]:
+    """It changes when a scan adds, removes or moves a chunk, and not when a worker splits a run."""
+    return {(run.chunk_id, run.shift) for run in some}
+
+
+def chunks_by_window(db: Connection, source_id: int) -> dict[str, list[int]]:
+    """The ids of a source's chunks, by the digest of the window that they were read with."""
+    query = select(chunk_hashes.c.window, chunks.c.id).where(chunks.c.source_id == source_id)
+    found = collections.defaultdict(list)
+    for window, chunk_id in db.execute(query.where(chunk_hashes.c.chunk_id == chunks.c.id)):
+        found[window].append(chunk_id)
+    return dict(found)
 
 
 def of_shard(db: Connection, job_id: int, shard_id: int) -> Sequence[RunRow]:
@@ -94,7 +114,7 @@ def of_source(
     own = (
         select(chunks.c.id)
         .filter_by(source_id=source_id)
-        .where(chunks.c.chunk_number >= first_chunk)
+        .where(chunks.c.chunk_number >= first_chunk - 1)
     )
     ids = ledger.read(lambda db: db.scalars(own.order_by(chunks.c.chunk_number, chunks.c.id)).all())
     for first in range(0, len(ids), _RUNS_PER_PAGE):
@@ -104,12 +124,6 @@ def of_source(
 def _of_chunks(db: Connection, ids: Sequence[int], states: Collection[State]) -> Sequence[RunRow]:
     query = RECORD_ROWS.where(among(db, records.c.chunk_id, ids), records.c.state.in_(states))
     return RunRow.fetch_all(db, query.order_by(*records.c["chunk_number", "chunk_id", "id"]))
-
-
-def chunk_ids(db: Connection, source_id: int, first: int, last: int) -> set[int]:
-    """The chunks that have runs, as `in_chunks` finds them."""
-    query = select(chunks.c.id).filter_by(source_id=source_id).where(_HAS_RUNS)
-    return set(db.scalars(query.where(chunks.c.chunk_number.between(first, last))))
 
 
 def add(
@@ -122,13 +136,29 @@ def add(
     place = {"source_id": source_id, "chunk_number": chunk.chunk_number}
     row = insert(chunks).values(**place, listing=chunk.listing, data=chunk.data)
     chunk_id = db.scalar(row.returning(chunks.c.id))
-    if chunk.hashes:
-        hashes = {"hashes": chunk.hashes, "window": chunk.window}
-        db.execute(insert(chunk_hashes).values(chunk_id=chunk_id, **hashes))
-    common = {"job_id": job_id, **place, "chunk_id": chunk_id, "data": "", "chars": chunk.chars}
+    if chunk.plain:
+        db.execute(insert(chunk_hashes).values(chunk_id=chunk_id, **chunk.plain._asdict()))
+    _add_runs(db, job_id, runs, source_id=source_id, chunk_id=chunk_id, chars=chunk.chars)
+
+
+def move(db: Connection, job_id: int, source_id: int, shard_id: int, chunk: MovedChunk) -> None:
+    """Give the done records of a chunk without runs their new positions."""
+    own = select(chunks.c.chunk_number).filter_by(id=chunk.id).with_for_update(key_share=True)
+    if (number := db.scalar(own)) is None:
+        raise WriteConflict
+    if number != chunk.chunk_number:  # SQLite would go through all of the row.
+        db.execute(update(chunks).filter_by(id=chunk.id).values(chunk_number=chunk.chunk_number))
+    done = RunState(State.DONE.value, Mode.COMPUTE.value, None, None, 0)
+    runs = [NewRun(shard_id, done, positions) for positions in chunk.runs]
+    own = {"source_id": source_id, "chunk_id": chunk.id, "chars": chunk.chars}
+    _add_runs(db, job_id, runs, **own, shift=chunk.shift)
+
+
+def _add_runs(db: Connection, job_id: int, runs: Sequence[NewRun], **common: Any) -> None:
     rows = []
     for shard_id, state, positions in runs:
-        own = {"shard_id": shard_id, "digest": bad_input.RUN_DIGEST if state.error else ""}
+        own = {"job_id": job_id, "shard_id": shard_id, "data": ""}
+        own["digest"] = bad_input.RUN_DIGEST if state.error else ""
         rows.append(common | own | state._asdict() | as_members(positions))
     insert_rows(db, records, list(rows[0]), [list(row.values()) for row in rows])
     counters.count_inserted(
@@ -201,10 +231,29 @@ def set_state(db: Connection, ids: Collection[int], **values: Any) -> None:
 
 def remove(db: Connection, ids: Collection[int]) -> None:
     """Delete runs, and the chunks that have none left."""
-    if not ids:
-        return
-    emptied = among(db, chunks.c.id, counters.delete_records(db, ids))
+    if ids:
+        _drop_unused(db, among(db, chunks.c.id, counters.delete_records(db, ids)))
+
+
+def make_way(db: Connection, places: Positions, moving: Collection[int]) -> None:
+    """Delete the records at some places, and those of the `moving` chunks.
+
+    A chunk that has a window stays until `drop_unused_chunks`, as its rows may come further down.
+    """
+    leaving = _lock_runs(db, moving, tuple(State))
+    single_records.revoke_attempts(db, {run.attempt for run in leaving})
+    if ids := [*(run.id for run in leaving), *isolate(db, places, LISTED)]:
+        emptied = among(db, chunks.c.id, counters.delete_records(db, ids))
+        _drop_unused(db, emptied, ~_HAS_WINDOW)
+
+
+def drop_unused_chunks(db: Connection, job_id: int) -> None:
+    _drop_unused(db, chunks.c.source_id.in_(select(sources.c.id).filter_by(job_id=job_id)))
+
+
+def _drop_unused(db: Connection, *among_these: Any) -> None:
     # Without this lock, two transactions that remove a chunk's last runs would each leave it.
-    db.execute(select(chunks.c.id).where(emptied).with_for_update(key_share=True))
-    gone = db.scalars(delete(chunks).where(emptied, ~_HAS_RUNS).returning(chunks.c.id)).all()
+    db.execute(select(chunks.c.id).where(*among_these).with_for_update(key_share=True))
+    unused = delete(chunks).where(*among_these, ~_HAS_RUNS)
+    gone = db.scalars(unused.returning(chunks.c.id)).all()
     db.execute(delete(chunk_hashes).where(among(db, chunk_hashes.c.chunk_id, gone)))

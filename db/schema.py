@@ -269,6 +269,7 @@ chunks = Table(
     metadata,
     Column("id", _Id, primary_key=True),
     Column("source_id", Integer, nullable=False),
+    # That of its first row. A chunk that has moved may have a run under the next number too.
     Column("chunk_number", Integer, nullable=False),
     Column("listing", LargeBinary, nullable=False),
     Column("data", LargeBinary, nullable=False),
@@ -283,6 +284,8 @@ chunk_hashes = Table(
     Column("chunk_id", _Id, primary_key=True),
     Column("window_digest", Text, key="window"),  # Of the rows that the scan read together.
     Column("hashes", LargeBinary, nullable=False),
+    Column("window_start", BigInteger),  # The position at which those rows then began.
+    Column("first_position", BigInteger),  # As listed, if the others follow without a gap.
 )
 
 # A row is one record, or a run: those records of a chunk that share a shard and a state.
@@ -323,6 +326,8 @@ records = Table(
     _counter("changes"),  # How often it has ended or moved, so that later steps can tell.
     Column("worker_id", Text),  # The one that ended it.
     _flag("is_kept"),  # It is gone, and --append has kept its output.
+    # How far a run's records have moved since their chunk was listed.
+    Column("shift", BigInteger, nullable=False, server_default="0"),
     _one_of("state", State),
     _one_of("mode", Mode),
     CheckConstraint("(state = 'running') = (attempt IS NOT NULL)"),

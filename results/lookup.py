@@ -145,7 +145,7 @@ class StoredResults:
             if len(hashes) <= _FEW and self._searches[by] <= _FEW:
                 return self._search(hashes, by)
             self._indexes[by] = HashIndex(self._hashes(loaded, by) for loaded in self.loaded)
-        return np.where(hashes == 0, -1, self._indexes[by].find_in_order(hashes))
+        return np.where(hashes == 0, -1, self._indexes[by].find(hashes))
 
     def _search(self, hashes: np.ndarray, by: By) -> np.ndarray:
         """After an edit few results are sought, which is quicker without an index."""

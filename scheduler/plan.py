@@ -190,6 +190,7 @@ class _Planner(WholeDiff):
     def act_on_rows(self, window: RowWindow) -> None:
         table = window.table
         self._plan.current += window.done + sum(map(len, window.found))
+        self._plan.current += sum(len(chunk.positions) for chunk in window.moved)
         if window.new:
             conflict = table.contents_of(table.only_shard).conflict
             window.findings = [

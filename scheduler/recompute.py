@@ -48,7 +48,7 @@ def _reopen_matching(ledger: Ledger, job: JobRow, search: Callable[[str], object
         done = [r for r in ledger.read(runs.of_shard, job.id, write.id) if r.state == State.DONE]
         places, chosen, with_files = collections.defaultdict(list), [], []
         for run, members in with_members(ledger, done):
-            data = reader.of(run).data
+            data = reader.of(run).data(run)
             for member in members:
                 if search(member.key) or search(data[member.position]):
                     places[run.chunk_id].append(member.position)

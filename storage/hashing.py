@@ -1,5 +1,6 @@
 """Finding rows by 64-bit hashes, a whole column at a time."""
 
+import functools
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -31,66 +32,93 @@ class HashIndex:
     """Numbers hashes in the order in which they are added. Of equal ones, the first counts."""
 
     def __init__(self, columns: Iterable[np.ndarray] = ()) -> None:
-        self._sorted: list[tuple[np.ndarray, np.ndarray]] = []
-        """Hashes with their numbers, older ones first. Each pair is under half the one before."""
-        self._count = 0
-        self._firsts = np.zeros(1, np.uint64)
-        """By number, each hash that counts, and 0 for the others. It is extended on demand."""
+        self._levels: list[_Level] = []
+        """Older ones first. Each is under half as long as the one before."""
         self.add(np.concatenate([np.empty(0, np.uint64), *columns]))
 
     def __len__(self) -> int:
-        return self._count
+        return sum(len(level.hashes) for level in self._levels)
 
     def add(self, hashes: np.ndarray) -> None:
+        """The array must not change afterwards."""
         if not len(hashes):
             return
-        numbers = hashes.argsort()  # Several times faster than a stable sort.
-        hashes = hashes[numbers]
-        numbers += self._count
-        self._count += len(hashes)
-        while self._sorted and len(self._sorted[-1][0]) <= 2 * len(hashes):
-            older, their_numbers = self._sorted.pop()
-            hashes = np.concatenate([older, hashes])
-            order = hashes.argsort(kind="stable")  # It merges the two in one pass.
-            hashes, numbers = hashes[order], np.concatenate([their_numbers, numbers])[order]
-        if not (is_first := np.append(True, hashes[1:] != hashes[:-1])).all():
-            firsts = np.flatnonzero(is_first)
-            hashes, numbers = hashes[firsts], np.minimum.reduceat(numbers, firsts)
-        self._sorted.append((hashes, numbers))
+        merging = [hashes]
+        while self._levels and len(self._levels[-1].hashes) <= 2 * sum(map(len, merging)):
+            merging.insert(0, self._levels.pop().hashes)
+        self._levels.append(_Level(np.concatenate(merging) if merging[1:] else hashes))
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """The number of each hash, or -1."""
-        found = np.full(len(hashes), -1)
-        # A search in order stays in the processor's cache, as any does in a small index.
-        order = hashes.argsort() if self._count > _STRETCH else np.arange(len(hashes))
-        wanted = hashes[order]
-        for known, numbers in reversed(self._sorted):
-            places = known.searchsorted(wanted).clip(max=len(known) - 1)
-            is_there = known[places] == wanted
-            found[order[is_there]] = numbers[places[is_there]]
+        if not self._levels:
+            return np.full(len(hashes), -1)
+        oldest, *others = self._levels
+        found, first = oldest.find(hashes), len(oldest.hashes)
+        for level in others:
+            lacking = np.flatnonzero(found < 0)
+            numbers = level.find(hashes[lacking])
+            found[lacking] = np.where(numbers < 0, -1, numbers + first)
+            first += len(level.hashes)
         return found
-
-    def find_in_order(self, hashes: np.ndarray) -> np.ndarray:
-        """As `find`, but faster where long stretches of them were added one after another."""
-        if len(hashes) < _STRETCH * _STRETCH or len(hashes) * _STRETCH < self._count:
-            return self.find(hashes)
-        self._extend_firsts()
-        starts = self.find(hashes[::_STRETCH])
-        guesses = (starts[:, None] + np.arange(_STRETCH)).ravel()[: len(hashes)]
-        guesses = guesses.clip(0, self._count)
-        wrong = np.flatnonzero((self._firsts[guesses] != hashes) | (hashes == 0))
-        guesses[wrong] = self.find(hashes[wrong])
-        return guesses
-
-    def _extend_firsts(self) -> None:
-        if (noted := len(self._firsts) - 1) == self._count:
-            return
-        self._firsts = np.pad(self._firsts, (0, self._count - noted))
-        for index, (known, numbers) in enumerate(self._sorted):
-            if noted:
-                known, numbers = known[is_new := numbers >= noted], numbers[is_new]
-            is_first = self.find(known) == numbers if index else slice(None)
-            self._firsts[numbers[is_first]] = known[is_first]
 
     def has(self, hashes: np.ndarray) -> np.ndarray:
         return self.find(hashes) >= 0
+
+
+class _Level:
+    """Hashes in sorted order, each with its number in place of its lowest bits.
+
+    Sorting those takes a tenth of the time of an `argsort`.
+    """
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self.hashes = hashes
+        self._low_bits = np.uint64((1 << len(hashes).bit_length()) - 1)
+
+    @functools.cached_property
+    def _sorted(self) -> np.ndarray:
+        packed = self._high_bits(self.hashes)
+        packed |= np.arange(len(packed), dtype=np.uint64)
+        packed.sort()
+        return packed
+
+    def _high_bits(self, hashes: np.ndarray) -> np.ndarray:
+        mixed = hashes * _ODD_MULTIPLIER  # Small numbers would all have the same.
+        mixed &= ~self._low_bits
+        return mixed
+
+    @functools.cached_property
+    def _may_repeat(self) -> np.ndarray:
+        later = self._sorted[1:][(self._sorted[1:] ^ self._sorted[:-1]) <= self._low_bits]
+        found = np.full(len(self.hashes), False)
+        found[later & self._low_bits] = True
+        return found
+
+    def find(self, hashes: np.ndarray) -> np.ndarray:
+        """Long stretches mostly come in the order in which they were added, so that is tried."""
+        if len(hashes) < _STRETCH * _STRETCH:
+            return self._search(hashes)
+        starts = self._search(hashes[::_STRETCH])
+        if starts.max() < 0:
+            return self._search(hashes)
+        guesses = (starts[:, None] + np.arange(_STRETCH)).ravel()[: len(hashes)]
+        guesses.clip(0, len(self.hashes) - 1, out=guesses)
+        wrong = np.flatnonzero((self.hashes[guesses] != hashes) | self._may_repeat[guesses])
+        guesses[wrong] = self._search(hashes[wrong])
+        return guesses
+
+    def _search(self, hashes: np.ndarray) -> np.ndarray:
+        found, known, sought = np.full(len(hashes), -1), self._sorted, self._high_bits(hashes)
+        # A search in order stays in the processor's cache, as any does in a small index.
+        open_ = sought.argsort() if len(known) > _STRETCH else np.arange(len(hashes))
+        sought = sought[open_]
+        places = known.searchsorted(sought)
+        while len(open_):
+            packed = known.take(places, mode="clip")
+            is_alike = ((packed ^ sought) <= self._low_bits) & (places < len(known))
+            open_, sought, places = open_[is_alike], sought[is_alike], places[is_alike]
+            numbers = (packed[is_alike] & self._low_bits).astype(int)
+            differs = self.hashes[numbers] != hashes[open_]
+            found[open_] = np.where(differs, -1, numbers)
+            open_, sought, places = open_[differs], sought[differs], places[differs] + 1
+        return found

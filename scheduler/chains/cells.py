@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...storage.formats.pack import rows_of
 from ...storage.inputs.columns import Column
 from ...storage.inputs.table import Frame
 from ...storage.inputs.tables import cell_text
@@ -61,6 +62,16 @@ class RowCells:
             if makers.may_make(name):
                 yield self.made_by(number)
 
+    def carried(self, name: str) -> list[Any] | None:
+        makers = [number for number, each in self._way.makers.items() if each.may_make(name)]
+        columns = self._carried(makers[-1]) if makers else {}
+        return columns[name].to_pylist() if name in columns else None
+
+    def _carried(self, number: int) -> Frame:
+        places, columns = self.rows.links[number][:, 0], self.rows.carried.get(number, {})
+        have_come = len(places) and NO_RECORD not in places
+        return {name: rows_of(each, places) for name, each in columns.items()} if have_come else {}
+
     def makers(self) -> list[tuple[int, Makers]]:
         """The steps that may have made cells, earliest first."""
         return [
@@ -69,6 +80,8 @@ class RowCells:
 
     def flat_columns(self, number: int) -> Frame | None:
         """A step's new cells as Arrow columns, where that is quicker than `made_by`."""
+        if carried := self._carried(number):
+            return carried
         places, pieces = self.rows.links[number].T
         outcomes = self._way.outcomes(number)
         is_plain = (pieces == ONE_ROW).all() and 0 <= places.min() <= places.max() < len(outcomes)

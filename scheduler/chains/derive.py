@@ -19,6 +19,7 @@ from ...results.writing import bounded
 from ...storage.cells import dumps
 from ...storage.digests import digest_bytes, digest_value
 from ...storage.inputs.columns import Column
+from ...storage.inputs.table import Frame
 from ...tasks.contract.task import Cells
 from ..diff.ownership import REPEATS
 from ..scan.reading import Window
@@ -152,8 +153,11 @@ class Deriver:
 
     def rows_from(self, step: Step, section: Section) -> SectionRows:
         rows, outcomes = self.rows_into(step, section), self.outcomes(step, section)
-        shape = self._shape(step, section, outcomes)
+        columns = outcomes.to_carry(rows)
+        shape = self._shape(step, section, outcomes, columns)
         made = rows.through(step.number, str(step), outcomes.endings, shape)
+        if columns:
+            made = dataclasses.replace(made, carried={**made.carried, step.number: columns})
         if self._is_thinned(step):
             why = f"{step}, which failed on it"
             made = made.stopped(made.states == RowState.BLOCKED, RowState.DROPPED, why)
@@ -286,13 +290,15 @@ class Deriver:
             own = self._ledger.read(writes.of_job, step.job.id) if step.job else ()
             schema(own[0].table_schema if own else None)
 
-    def _shape(self, step: Step, section: Section, outcomes: Outcomes) -> Shape:
+    def _shape(
+        self, step: Step, section: Section, outcomes: Outcomes, columns: Frame | None
+    ) -> Shape:
         states, _, versions, _ = outcomes.endings
-        if step.task.keeps_rows and step not in self._others:
-            return Shape.plain(len(states))
         is_done, known = states == RowState.READY, Shape.plain(len(states))
-        is_known = np.full(len(states), False)
         before, earlier = self._shapes.pop((step, section.name), ((), known))
+        if (step.task.keeps_rows and step not in self._others) or (columns and "id" not in columns):
+            return known
+        is_known = np.full(len(states), False)
         if len(before) == len(versions):
             is_known = (before == versions) & ~earlier.is_lost
             known = Shape._make(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...storage.digests import digest_value
-from ...storage.inputs.columns import ABSENT, Column, Unread, cell_in
+from ...storage.inputs.columns import ABSENT, ArrowGroup, Column, cell_in
 from ...storage.inputs.embedded import unpack_files
 from ...storage.inputs.table import Table, as_list
 from ...storage.scratch import ColumnSpool
@@ -84,8 +84,8 @@ class ColumnReader:
             return
         for part in table.parts:
             for group in part.row_groups(lead + self._columns):
-                if isinstance(group, Unread):
-                    yield (group.arrays or group.read().values)[len(lead) :], group.size
+                if isinstance(group, ArrowGroup):
+                    yield group.arrays[len(lead) :], group.size
                 else:
                     yield _sized(group.values[len(lead) :])
 

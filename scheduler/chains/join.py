@@ -26,6 +26,7 @@ def joined(ours: SectionRows, theirs: SectionRows) -> SectionRows:
         paired(ours.lineages, theirs.lineages) * (states != RowState.WAITING),
         ours.sizes + theirs.sizes,
         {**theirs.links, **ours.links},
+        {n: each for n, each in theirs.carried.items() if n not in ours.links} | {**ours.carried},
     )
     rows.ids[is_unpaired] = None
     is_split_twice = _is_split_apart(ours, theirs) & _is_split_apart(theirs, ours)

@@ -21,7 +21,7 @@ from ...storage.hashing import HashIndex, hashes_of, index_at, paired
 from ..scan.entries import without_contents, without_row_number
 from .rows import as_objects
 
-_CACHED_OF_RECORDS, _CACHED_OF_RUNS = 16, 160
+_CACHED_OF_RECORDS, _CACHED_OF_RUNS = 16, 32
 """In chunks. A single record takes ten times the memory of one in a run."""
 FieldOf = Callable[[str], Sequence[Any]]
 """Gives a field of some records by its name, such as "key" or "files"."""

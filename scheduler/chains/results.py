@@ -17,6 +17,8 @@ from ...results import lookup
 from ...results.files import is_as_written
 from ...results.notes import BLOCKED
 from ...results.writing import bounded
+from ...storage.formats.flat_parts import exact_columns, flat_columns
+from ...storage.formats.pack import rows_of
 from ...storage.hashing import hashes_of, paired
 from ...storage.inputs.table import Frame
 from ...storage.paths import remap
@@ -24,11 +26,13 @@ from ...tasks.contract.task import Cells
 from ...tasks.rows.base import RowTask
 from ...tasks.rows.pieces import piece_id
 from .records import Records, picked
-from .rows import Endings, RowState, Shape, as_objects
+from .rows import Endings, RowState, SectionRows, Shape, as_objects
 from .steps import Step
 
 MOST_BYTES = 16 << 20
 """Of the cells that are in memory together."""
+_CARRIED_BYTES = 200
+"""Of a row's results from all steps so far."""
 _OPEN_SHARDS = 64
 _STATES: dict[str, RowState] = {State.DONE: RowState.READY, State.FAILED: RowState.BLOCKED}
 Made = Cells | list[Cells]
@@ -51,8 +55,17 @@ class Outcomes(ABC):
     @abstractmethod
     def _read(self, places: np.ndarray) -> list[Made | None]: ...
 
-    def flat_columns(self, places: np.ndarray) -> Frame | None:
+    def flat_columns(self, places: np.ndarray, *, exactly: bool = False) -> Frame | None:
         return None
+
+    def to_carry(self, rows: SectionRows) -> Frame | None:
+        """The results by place, once all of the rows that came have them, if they are small."""
+        came = rows.states == RowState.READY
+        if not came.any() or (rows.sizes + self.endings.sizes)[came].mean() > _CARRIED_BYTES:
+            return None
+        columns = self.flat_columns(np.flatnonzero(came), exactly=True)
+        nearest = (came.cumsum() - 1).clip(0)  # No link leads to the others.
+        return columns and {name: rows_of(column, nearest) for name, column in columns.items()}
 
     def made(self, places: np.ndarray) -> list[Made | None]:
         """None for a result that cannot be found just now."""
@@ -177,13 +190,12 @@ class StepOutcomes(Outcomes):
             parts[own] = as_objects([*found])
         return parts[places].tolist()
 
-    def flat_columns(self, places: np.ndarray) -> Frame | None:
-        from ...storage.formats.flat_parts import flat_columns
-
+    def flat_columns(self, places: np.ndarray, *, exactly: bool = False) -> Frame | None:
         task = self._step.task
         if not isinstance(task, RowTask) or (self.states[places] != RowState.READY).any():
             return None
-        columns = None if None in (parts := self.parts(places)) else flat_columns(parts)
+        parse = exact_columns if exactly else flat_columns
+        columns = None if None in (parts := self.parts(places)) else parse(parts)
         return columns and task.without_own_id(columns)
 
     def _read(self, places: np.ndarray) -> list[Made | None]:

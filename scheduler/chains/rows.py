@@ -1,4 +1,4 @@
-"""A section's rows on their way through a chain. They have no cells, only the way to them."""
+"""A section's rows on their way through a chain. They have links to their results."""
 
 import dataclasses
 import enum
@@ -11,7 +11,9 @@ import numpy as np
 from isal import isal_zlib
 
 from ...storage import cells
+from ...storage.formats.flat_parts import pack_columns, unpack_columns
 from ...storage.hashing import paired
+from ...storage.inputs.table import Frame
 
 ONE_ROW = -1
 """In place of a count of pieces, or of a piece's number, where a result is one row."""
@@ -67,6 +69,9 @@ class SectionRows:
     """Roughly the bytes of its new cells."""
     links: Mapping[int, np.ndarray]
     """By earlier step, two columns: the row's place as it came there, and its piece's number."""
+    carried: Mapping[int, Frame] = dataclasses.field(default_factory=dict)
+    """By earlier step, its results by that place, if they are small and plain. Reading those from
+    its store would cost each later step more than they weigh."""
 
     @classmethod
     def of_input(cls, length: int) -> "SectionRows":
@@ -81,7 +86,8 @@ class SectionRows:
 
     def take(self, places: np.ndarray) -> "SectionRows":
         links = {step: link[places] for step, link in self.links.items()}
-        return SectionRows(*(getattr(self, name)[places] for name in _COLUMNS), links=links)
+        columns = {name: getattr(self, name)[places] for name in _COLUMNS}
+        return dataclasses.replace(self, **columns, links=links)
 
     def stopped(self, chosen: np.ndarray, state: RowState, why: Any) -> "SectionRows":
         """`chosen` is a mask. `why` is a text, or one for each row."""
@@ -139,6 +145,7 @@ class SectionRows:
 
 
 _COLUMNS = ("origins", "states", "whys", "ids", "lineages", "sizes")
+_CARRIED = "carried from "
 
 
 class ListedRows(NamedTuple):
@@ -156,6 +163,8 @@ class ListedRows(NamedTuple):
         arrays["origins"] = (rows.origins - places).astype(np.int32)
         for step, link in rows.links.items():
             arrays[str(step)] = np.stack([link[:, 0] - places, link[:, 1]]).astype(np.int32)
+        for step, columns in rows.carried.items():
+            arrays[f"{_CARRIED}{step}"] = np.frombuffer(pack_columns(columns), np.uint8)
         for name in ("whys", "ids"):
             texts = getattr(rows, name).tolist()
             if texts.count(None) < len(texts):
@@ -178,8 +187,14 @@ class ListedRows(NamedTuple):
             for name, link in arrays.items()
             if name.isdecimal()
         }
+        carried = {
+            int(name.removeprefix(_CARRIED)): unpack_columns(content)
+            for name, content in arrays.items()
+            if name.startswith(_CARRIED)
+        }
         origins, sizes = arrays["origins"] + places, arrays["sizes"].astype(np.uint64)
-        rows = SectionRows(origins, arrays["states"], whys, ids, arrays["lineages"], sizes, links)
+        states, lineages = arrays["states"], arrays["lineages"]
+        rows = SectionRows(origins, states, whys, ids, lineages, sizes, links, carried)
         return cls(rows, arrays["identities"])
 
 

@@ -38,6 +38,10 @@ class Shown(Protocol):
         """Of the chain's input."""
         ...
 
+    def carried(self, name: str) -> list[Any] | None:
+        """A column of the last step that may make it, if that has come along with the rows."""
+        ...
+
     def made_under(self, name: str) -> Iterable[list[Cells]]:
         """The new cells from each step that may make such a column, latest first."""
         ...
@@ -105,6 +109,8 @@ class StepTable(Table):
         if name == ALL_COLUMNS:
             pairs = zip(shown.given(WHOLE_ROW), shown.made(), strict=True)
             return [whole | as_saved(made) for whole, made in pairs]
+        if (carried := shown.carried(name)) is not None:
+            return carried
         by_step: list[list[Cells]] = []
         for made in shown.made_under(name):
             if not by_step and all(name in cells for cells in made):

@@ -23,6 +23,7 @@ from ...storage.hashing import HashIndex, hashes_of, paired
 from ...storage.inputs.embedded import Embedded
 from ...tasks import Source
 from ..job_spec import JobSpec
+from ..scan.cutting import UnreadWindow
 from ..scan.entries import Entry, PlainRows, read_files
 from ..scan.reading import InputReader, signature_of
 from ..status.status_reader import is_at_work
@@ -262,10 +263,10 @@ class InputDiff(ABC):
             return is_taken
         return np.full(len(rows), False)
 
-    def _take_unread(self, reading: Reading, positions: range, digest: str) -> bool:
+    def _take_unread(self, reading: Reading, unread: UnreadWindow) -> bool:
         assert reading.table
         with contextlib.suppress(WriteConflict):
-            if found := self.row_diff.compare_unread(positions, digest, reading.id, reading.table):
+            if found := self.row_diff.compare_unread(unread, reading.id, reading.table):
                 self._take_all(*found)
                 return True
         return False

@@ -23,10 +23,11 @@ from ...db.rows import RunRow
 from ...db.schema import COUNTED, OPEN, Mode, State
 from ...results.lookup import labels_of
 from ...results.notes import has_files
-from ...storage.formats.chunk import Listed, positions_in
+from ...storage.formats.chunk import Listed, MovedChunk, positions_in
 from ...storage.hashing import HashIndex, hashes_of, paired
 from ...storage.scratch import Scratch
 from ...tasks import Source
+from ..scan.cutting import UnreadWindow
 from ..scan.entries import (
     NOT_YET_KNOWN,
     Entry,
@@ -40,7 +41,7 @@ from ..settings import Settings
 from .findings import Evidence, Finding, History, Reason, reason_to_run
 from .ownership import KeyResolution, Ownership, as_key_conflict
 from .table_view import Filling, TableView
-from .verdicts import InputHashes, RowVerdict, Stored, are_repeats, compare
+from .verdicts import InputHashes, RowVerdict, Stored, compare
 
 
 class _Before(NamedTuple):
@@ -61,7 +62,7 @@ class RowWindow:
     source_id: int
     table: TableView
     chunk_numbers: tuple[int, int]
-    chunk_ids: set[int]
+    placements: set[tuple[int, int]]
     """The chunks of those numbers. If they differ when it is applied, a scan came between."""
     kept: list[tuple[Entry, str]] = field(default_factory=list)
     """The unchanged records, each with its state."""
@@ -71,6 +72,8 @@ class RowWindow:
     """In place of `findings`, plain rows that have only moved, a chunk at a time."""
     new: Sequence[PlainRows] = ()
     """Likewise, plain rows that are to be computed."""
+    moved: Sequence[MovedChunk] = ()
+    """Likewise, stored chunks that have moved as a whole."""
     findings: list[Finding] = field(default_factory=list)
     replaced: dict[int, list[int]] = field(default_factory=lambda: collections.defaultdict(list))
     displaced: dict[int, list[int]] = field(default_factory=lambda: collections.defaultdict(list))
@@ -87,7 +90,7 @@ class RowWindow:
 
     @property
     def has_changes(self) -> bool:
-        listed = [self.findings, self.found, self.new]
+        listed = [self.findings, self.found, self.new, self.moved]
         return any([*listed, self.replaced, self.displaced, self.straddling])
 
 
@@ -106,6 +109,9 @@ class RowDiff:
         self._seen = Scratch(5)
         self._seen_in_table = HashIndex()
         self._chunks = ChunkReader(ledger)
+        self._chunks_by_window = functools.cache(
+            functools.partial(ledger.read, runs.chunks_by_window)
+        )
 
     def resolve_keys(self, entries: list[Entry], source: Source, source_id: int) -> KeyResolution:
         """Decide which record owns a key that several have: the one in the ledger, or the first."""
@@ -233,27 +239,48 @@ class RowDiff:
         self, rows: PlainRows, source_id: int, table: TableView
     ) -> tuple[RowWindow, np.ndarray]:
         """Gives also which of the rows the window covers. The others need a look one by one."""
-        window, here = self._window_at(rows.positions, source_id, table)
+        window, stored, verdicts = self._judge(rows.positions, rows.hashes, source_id, table)
+        window.found = list(rows.by_chunk(moved := np.flatnonzero(verdicts == RowVerdict.MOVED)))
+        window.new = list(rows.by_chunk(np.flatnonzero(verdicts == RowVerdict.NEW)))
+        _make_way(window, stored, rows.positions[moved])
+        return window, verdicts != RowVerdict.UNCLEAR
+
+    def compare_unread(
+        self, unread: UnreadWindow, source_id: int, table: TableView
+    ) -> tuple[RowWindow, np.ndarray] | None:
+        """None unless stored chunks have these rows, and all are current. Gives their hashes."""
+        start, length = unread.positions.start, len(unread.positions)
+        chunks, hashes = [], np.zeros((2, length), np.uint64)
+        for chunk_id in self._chunks_by_window(source_id).get(unread.digest, ()):
+            chunk = self._chunks.with_id(chunk_id)
+            shift = start - chunk.window_start
+            chunks.append(
+                MovedChunk(chunk_id, shift, chunk.positions + shift, unread.size // length)
+            )
+            hashes[:, chunk.positions - chunk.window_start] = chunk.all_hashes
+        if sum(len(chunk.positions) for chunk in chunks) != length or not hashes.all():
+            return None
+        positions = np.arange(start, start + length)
+        window, stored, verdicts = self._judge(positions, hashes, source_id, table)
+        if (verdicts == RowVerdict.MOVED).all():
+            window.moved = chunks
+            _make_way(window, stored, positions)
+        return (window, hashes) if window.moved or window.done == length else None
+
+    def _judge(
+        self, positions: np.ndarray, hashes: np.ndarray, source_id: int, table: TableView
+    ) -> tuple[RowWindow, Stored, np.ndarray]:
+        window, here = self._window_at(positions, source_id, table)
         stored = self._stored_in([run for run in here if run.state != State.GONE])
-        shard_id, look_up = table.only_shard, functools.partial(table.standing_of, rows.hashes)
         verdicts = compare(
-            InputHashes(rows.positions, *rows.hashes),
+            InputHashes(positions, *hashes),
             stored,
             self._seen_in_table,
-            look_up,
+            functools.partial(table.standing_of, hashes),
             is_output_intact=not table.shards_to_check,
         )
         window.done = int(np.sum(verdicts == RowVerdict.UNCHANGED))
-        window.found = list(rows.by_chunk(moved := np.flatnonzero(verdicts == RowVerdict.MOVED)))
-        window.new = list(rows.by_chunk(np.flatnonzero(verdicts == RowVerdict.NEW)))
-        if shard_id and (window.found or window.new):
-            window.shard_ids = {shard_id}
-            table.refuse_other_writers(window.shard_ids)
-        is_replaced = np.isin(stored.positions, rows.positions[moved])
-        positions, chunk_ids = stored.positions[is_replaced], stored.chunks[is_replaced]
-        for chunk_id in np.unique(chunk_ids).tolist():
-            window.replaced[chunk_id] = positions[chunk_ids == chunk_id].tolist()
-        return window, verdicts != RowVerdict.UNCLEAR
+        return window, stored, verdicts
 
     def _stored_in(self, some: Sequence[RunRow]) -> Stored:
         sizes = [run.size for run in some]
@@ -267,31 +294,15 @@ class RowDiff:
         )
 
     def _window_at(
-        self, positions: range | np.ndarray, source_id: int, table: TableView
+        self, positions: np.ndarray, source_id: int, table: TableView
     ) -> tuple[RowWindow, list[RunRow]]:
         """A window with no changes yet, and the runs that reach into it."""
         first, last = int(positions[0]), int(positions[-1])
         chunk_numbers = (first // chunk_size.ROWS, last // chunk_size.ROWS)
         around = self._ledger.read(runs.in_chunks, source_id, *chunk_numbers)
-        window = RowWindow(source_id, table, chunk_numbers, {run.chunk_id for run in around})
+        window = RowWindow(source_id, table, chunk_numbers, runs.placements(around))
         before_end = (run for run in around if run.position <= last)
         return window, [run for run in before_end if positions_in(run).max() >= first]
-
-    def compare_unread(
-        self, positions: range, digest: str, source_id: int, table: TableView
-    ) -> tuple[RowWindow, np.ndarray] | None:
-        """None unless the rows were listed under this digest and are done. Gives their hashes."""
-        window, here = self._window_at(positions, source_id, table)
-        window.done, found = sum(run.size for run in here), []
-        if table.shards_to_check or window.done != len(positions):
-            return None
-        for run in here:
-            chunk = self._chunks.of(run)
-            if run.state != State.DONE or run.outputs or chunk.window != digest:
-                return None
-            found.append(chunk.hashes(run))
-        hashes = np.hstack(found)
-        return None if are_repeats(hashes[0], self._seen_in_table).any() else (window, hashes)
 
     def note_plain(self, keys: np.ndarray) -> None:
         self._seen_in_table.add(keys)
@@ -312,7 +323,7 @@ class RowDiff:
         first, last = read[0].position, read[-1].position
         around = self._runs_around(read, source_id)
         chunk_numbers = (first // chunk_size.ROWS, last // chunk_size.ROWS)
-        window = RowWindow(source_id, table, chunk_numbers, {run.chunk_id for run in around})
+        window = RowWindow(source_id, table, chunk_numbers, runs.placements(around))
         old = self._by_position([run for run in around if run.position <= last])
         if old:
             old = {entry.position: old[entry.position] for entry in read if entry.position in old}
@@ -493,6 +504,18 @@ class RowDiff:
             read_files(entry, None, source)
         if entry.digest != digest:
             finding.conflict = finding.conflict or Reason.OTHER_INPUT
+
+
+def _make_way(window: RowWindow, stored: Stored, taken: np.ndarray) -> None:
+    """For plain rows that are to be listed, some of them at positions that are `taken`."""
+    if (shard_id := window.table.only_shard) and (window.found or window.new or window.moved):
+        window.shard_ids = {shard_id}
+        window.table.refuse_other_writers(window.shard_ids)
+    is_moving = np.isin(stored.chunks, [chunk.id for chunk in window.moved])
+    is_replaced = np.isin(stored.positions, taken) & ~is_moving
+    positions, chunk_ids = stored.positions[is_replaced], stored.chunks[is_replaced]
+    for chunk_id in np.unique(chunk_ids).tolist():
+        window.replaced[chunk_id] = positions[chunk_ids == chunk_id].tolist()
 
 
 def _describes(listed: Listed, entry: Entry) -> bool:

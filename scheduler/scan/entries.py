@@ -10,16 +10,17 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import orjson
 
-from ...common import chunk_size
 from ...db import bad_input
 from ...db.sql import storable, storable_message
 from ...storage.cells import for_digest
 from ...storage.digests import digest_bytes, digest_files, signature_of_files
+from ...storage.formats.chunk import by_chunk_number
 from ...storage.hashing import hashes_of
 from ...storage.inputs.embedded import listed_files, pack_files
 from ...storage.paths import path_problem
 from ...tasks import Record, Source
 from ...tasks.contract.records import PlainRecords
+from .cutting import UnreadWindow
 
 Item = TypeVar("Item")
 
@@ -76,11 +77,13 @@ class PlainRows:
     digests: list[str]
     lines: Sequence[int | None]
     data: list[bytes]
-    window: str | None = None
-    """The digest of the window that they were read with, by which a later scan may skip it."""
+    window: UnreadWindow | None = None
+    """The one that they were read with, by whose digest a later scan may skip it."""
 
     @classmethod
-    def of(cls, records: PlainRecords, positions: np.ndarray, window: str | None = None) -> Self:
+    def of(
+        cls, records: PlainRecords, positions: np.ndarray, window: UnreadWindow | None = None
+    ) -> Self:
         """The data of the `records` is JSON."""
         digests = list(map(digest_bytes, records.data))
         return cls(positions, records.keys, digests, records.lines, records.data, window)
@@ -95,8 +98,7 @@ class PlainRows:
 
     def by_chunk(self, chosen: np.ndarray) -> Iterator["PlainRows"]:
         """The rows at the `chosen` indexes, a chunk at a time."""
-        edges = np.flatnonzero(np.diff(self.positions[chosen] // chunk_size.ROWS)) + 1
-        return (self._only(some) for some in np.split(chosen, edges) if len(some))
+        return map(self._only, by_chunk_number(chosen, self.positions[chosen]))
 
     def _only(self, chosen: np.ndarray) -> "PlainRows":
         first, end = int(chosen[0]), int(chosen[-1]) + 1

@@ -20,21 +20,19 @@ from ...db.rows import SourceRow
 from ...db.sql import storable
 from ...storage.cells import compact_json
 from ...storage.digests import checksum, digest_files, digest_value, signature_of_files
-from ...storage.inputs.columns import Unread
 from ...storage.inputs.remarks import collecting
 from ...tasks import Record, Skipped, Source
-from ...tasks.contract.records import PlainRecords
+from ...tasks.contract.records import PlainRecords, Unread
 from ..job_spec import JobSpec
 from ..settings import Settings
+from .cutting import CHUNKS_PER_WINDOW, WINDOW_BYTES, UnreadWindow, cut_by_content
 from .entries import Entry, PlainRows, entry_of
 
 _FIRST_FILES = 256
-_WINDOW_BYTES = 8 << 20
-_CHUNKS_PER_WINDOW = 8
 
 Window = list[Entry] | PlainRows
-Skip = Callable[[range, str], bool]
-"""Takes the rows at some positions by their digest alone. False if they must be read after all."""
+Skip = Callable[[UnreadWindow], bool]
+"""Takes a window by its digest alone. False if it must be read after all."""
 
 
 def is_whole_table(source: Source) -> bool:
@@ -148,7 +146,7 @@ class InputReader:
             yield from _windows(self._entries(name), source.shard_size or 1)
 
     def _in_windows(
-        self, name: str, listed: Iterable[Any], position: int, digest: str | None = None
+        self, name: str, listed: Iterable[Any], position: int, unread: UnreadWindow | None = None
     ) -> Generator[Window, None, int]:
         """Returns the position after the last."""
         source = self.sources[name]
@@ -157,7 +155,7 @@ class InputReader:
                 position = yield from self._unless_known(name, items, position)
                 continue
             if kind is PlainRecords:
-                windows = _plain_windows(items, position, digest)
+                windows = _plain_windows(items, position, unread)
             elif issubclass(kind, Record):
                 entries = map(entry_of, items, itertools.count(position), itertools.repeat(source))
                 windows = _windows(entries, 1)
@@ -172,13 +170,12 @@ class InputReader:
     def _unless_known(
         self, name: str, groups: Iterator[Unread], position: int
     ) -> Generator[Window, None, int]:
-        while some := _filling(groups, _end_of_window(position) - position):
-            positions = range(position, position + sum(group.length for group in some))
-            digest = digest_value([position, *(group.digest for group in some)])
-            if not (self._skip and self._skip(positions, digest)):
+        for some in cut_by_content(groups):
+            unread = UnreadWindow.of(some, position)
+            if not (self._skip and self._skip(unread)):
                 listed = (item for group in some for item in group.read())
-                yield from self._in_windows(name, listed, position, digest)
-            position = positions.stop
+                yield from self._in_windows(name, listed, position, unread)
+            position = unread.positions.stop
         return position
 
     def _entries(self, name: str) -> Iterator[Entry]:
@@ -235,7 +232,7 @@ def _windows(entries: Iterator[Entry], shard: int) -> Iterator[list[Entry]]:
         window += some
         size += sum([len(entry.data) for entry in some])
         is_early = len(window) >= taken and any(entry.paths for entry in some)
-        if len(window) == full or size > _WINDOW_BYTES or is_early:
+        if len(window) == full or size > WINDOW_BYTES or is_early:
             yield window
             window, size, taken = [], 0, taken + len(window)
     if window:
@@ -258,20 +255,11 @@ def as_json(items: Iterable[Any]) -> Iterator[Any]:
 def _end_of_window(first: int) -> int:
     """Each is a transaction, so they grow. The first is one chunk, so that workers start soon."""
     chunks = first // chunk_size.ROWS
-    return (chunks + min(max(chunks, 1), _CHUNKS_PER_WINDOW)) * chunk_size.ROWS
-
-
-def _filling(groups: Iterator[Unread], length: int) -> list[Unread]:
-    """The next groups, until they fill a window."""
-    taken, size = [], 0
-    while length > 0 and size <= _WINDOW_BYTES and (group := next(groups, None)):
-        taken.append(group)
-        length, size = length - group.length, size + group.size
-    return taken
+    return (chunks + min(max(chunks, 1), CHUNKS_PER_WINDOW)) * chunk_size.ROWS
 
 
 def _plain_windows(
-    groups: Iterable[PlainRecords], first: int, digest: str | None
+    groups: Iterable[PlainRecords], first: int, unread: UnreadWindow | None
 ) -> Iterator[PlainRows]:
     window, size = PlainRecords([], [], []), 0
     for group in groups:
@@ -281,13 +269,13 @@ def _plain_windows(
             window.data.extend(group.data[:room])
             window.lines.extend(group.lines[:room])
             size += sum(map(len, group.data[:room]))
-            is_full = len(group.keys) >= room or size > _WINDOW_BYTES
+            is_full = len(group.keys) >= room or size > WINDOW_BYTES
             group = PlainRecords._make(column[room:] for column in group)
             if is_full:
-                yield PlainRows.of(window, first + np.arange(len(window.keys)), digest)
+                yield PlainRows.of(window, first + np.arange(len(window.keys)), unread)
                 window, size, first = PlainRecords([], [], []), 0, first + len(window.keys)
     if window.keys:
-        yield PlainRows.of(window, first + np.arange(len(window.keys)), digest)
+        yield PlainRows.of(window, first + np.arange(len(window.keys)), unread)
 
 
 def entries_in(window: Window) -> list[Entry]:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
@@ -15,7 +15,7 @@ from ...db.runs import NewRun, RunState
 from ...db.schema import LISTED, Mode, State
 from ...outputs.tables import adoption
 from ...results.notes import differs
-from ...storage.formats.chunk import NewChunk
+from ...storage.formats.chunk import NewChunk, PlainFacts, Positioned
 from ...storage.scratch import Scratch
 from ..diff.findings import Finding, state_for
 from ..diff.row_diff import RowWindow
@@ -29,7 +29,7 @@ _DONE = (State.DONE, Mode.COMPUTE)
 
 class _PlannedChunk(NamedTuple):
     chunk: NewChunk
-    runs: list[tuple[int | str, RunState, list[int]]]
+    runs: Sequence[tuple[int | str, RunState, Positioned]]
     """Each run's shard, its state and its positions. A shard that is yet to be added is a path."""
 
 
@@ -123,16 +123,19 @@ class RowChanges:
         counts = shards.counts(db, table.id)
         if (window.new_shards or window.extended) and counts != table.shard_counts:
             raise WriteConflict
-        if runs.chunk_ids(db, window.source_id, *window.chunk_numbers) != window.chunk_ids:
+        around = runs.in_chunks(db, window.source_id, *window.chunk_numbers)
+        if runs.placements(around) != window.placements:
             raise WriteConflict
         # A row that was found current may be on its way out of a shard that is being written.
         checksums = {id_: table.contents_of(id_).checksum for id_ in window.shard_ids}
         unwritten = window.unwritten | shards.lock_changed(db, checksums)
-        if table.is_whole and (chunks or window.replaced):
+        if table.is_whole and (chunks or window.moved or window.replaced):
             unwritten = set(table.shards)
             writes.revoke_writers(db, job_id, table.shards)
         runs.isolate(db, window.straddling, LISTED)
-        runs.remove(db, runs.isolate(db, window.replaced, LISTED))
+        runs.make_way(db, window.replaced, [chunk.id for chunk in window.moved])
+        for moved in window.moved:
+            runs.move(db, job_id, window.source_id, min(window.shard_ids), moved)
         set_aside(db, window.displaced)
         ids: dict[Any, Any] = {
             path: shards.add(db, table.id, path, shards.pack_keys(keys))
@@ -216,6 +219,8 @@ def _chunk_of_plain_rows(rows: PlainRows, shard_id: int, state: State, mode: Mod
     positions, nothing = rows.positions.tolist(), [None] * len(rows)
     columns = [positions, rows.keys, rows.digests, rows.lines, nothing, nothing, nothing]
     chunk = NewChunk.of(columns, b"\n".join(rows.data))
-    chunk = chunk._replace(hashes=rows.hashes.tobytes(), window=rows.window)
+    first = positions[0] if positions[-1] - positions[0] < len(rows) else None
+    window = (rows.window.digest, rows.window.positions.start) if rows.window else (None, None)
+    chunk = chunk._replace(plain=PlainFacts(rows.hashes.tobytes(), first, *window))
     common = RunState(state.value, mode.value, None, None, 0)
-    return _PlannedChunk(chunk, [(shard_id, common, positions)])
+    return _PlannedChunk(chunk, [(shard_id, common, rows.positions)])

@@ -230,6 +230,8 @@ class Scanner(WholeDiff):
         is_listed = {table.id for table in self.tables.values()}
         unlisted = [write.id for write in own.values() if write.table_id not in is_listed]
         self.ledger.write(writes.drop, self.job_id, unlisted)
+        if whole_tables and self.readings:
+            self.ledger.write(runs.drop_unused_chunks, self.job_id)
         for source in self.known.values() if own and self.readings else ():
             for run, _, met in self.unmet_rows(source.id, [State.GONE]):
                 if met:

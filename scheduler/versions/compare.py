@@ -64,7 +64,7 @@ class Comparison:
     def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """An edited row says nothing of the change, and rows without ids may have moved."""
         old, new = self.old, self.new
-        found = HashIndex([old.keys]).find_in_order(new.keys)
+        found = HashIndex([old.keys]).find(new.keys)
         if self.is_by_content and len(old.keys):
             in_packs = old.is_kept[found] & new.is_kept & (not (old.in_files or new.in_files))
             is_same = old.digests[found] == new.digests

@@ -8,9 +8,8 @@ import numpy as np
 import xxhash
 
 from ...db import Ledger, scans
-from ...storage.inputs.columns import Unread
 from ...tasks import Record, Source
-from ...tasks.contract.records import PlainRecords
+from ...tasks.contract.records import PlainRecords, Unread
 from ..diff.numbering import choose_prefix
 from ..job_spec import JobSpec
 from ..scan.reading import InputReader

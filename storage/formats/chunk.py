@@ -12,7 +12,8 @@ from isal import isal_zlib
 from ...common import chunk_size
 from ..hashing import hashes_of
 
-_PARTS = ("listing", "data", "hashes", "window")
+Positioned = Sequence[int] | np.ndarray
+"""Records, as their positions."""
 
 
 class Listed(NamedTuple):
@@ -27,13 +28,43 @@ class Listed(NamedTuple):
     signature: str | None
 
 
+class PlainFacts(NamedTuple):
+    """What can be had of a chunk of plain rows without unpacking it."""
+
+    hashes: bytes
+    """Those of the keys, and then those of the digests."""
+    first_position: int | None
+    """None if there are gaps between its rows."""
+    window: str | None
+    """The digest of the window of the input that it was made from, if that had one."""
+    window_start: int | None
+
+
+_PARTS = ("listing", "data", *PlainFacts._fields)
+
+
+class MovedChunk(NamedTuple):
+    id: int
+    shift: int
+    """From the positions that it lists."""
+    positions: np.ndarray
+    chars: int
+
+    @property
+    def chunk_number(self) -> int:
+        return int(self.positions[0]) // chunk_size.ROWS
+
+    @property
+    def runs(self) -> list[np.ndarray]:
+        return by_chunk_number(self.positions, self.positions)
+
+
 class NewChunk(NamedTuple):
     chunk_number: int
     listing: bytes
     data: bytes
     chars: int
-    hashes: bytes | None = None
-    window: str | None = None
+    plain: PlainFacts | None = None
 
     @classmethod
     def of(cls, columns: Sequence[Sequence[Any]], data: bytes) -> "NewChunk":
@@ -75,27 +106,39 @@ class Chunk:
         return dict(zip(self._columns["position"], listed, strict=True))
 
     @functools.cached_property
-    def data(self) -> dict[int, str]:
-        """By position."""
-        return dict(zip(self._columns["position"], self._lines, strict=True))
-
-    @property
-    def window(self) -> str | None:
-        """The digest of the window of the input that it was made from, if that had one."""
-        self.load("window", "hashes")
-        return self._stored["window"]
+    def _plain(self) -> PlainFacts:
+        self.load(*PlainFacts._fields)
+        return PlainFacts._make(self._stored[name] for name in PlainFacts._fields)
 
     @property
     def is_plain(self) -> bool:
         """Whether it was listed by column, so that its records have nothing but keys and data."""
-        return bool(self._read("hashes"))
+        return bool(self._plain.hashes)
+
+    @functools.cached_property
+    def positions(self) -> np.ndarray:
+        """As listed. Its runs have their `shift` added."""
+        if (first := self._plain.first_position) is None:
+            return np.array(self._columns["position"])
+        return np.arange(first, first + self.all_hashes.shape[1])
+
+    @property
+    def window_start(self) -> int:
+        return self._plain.window_start or 0
+
+    @property
+    def all_hashes(self) -> np.ndarray:
+        """Of a plain chunk, as `hashes` gives them."""
+        return np.frombuffer(self._plain.hashes, np.uint64).reshape(2, -1)
 
     @property
     def has_files(self) -> bool:
         return not self.is_plain and any(self._columns["files"])
 
     def members(self, run: Any) -> list[Listed]:
-        listed = list(map(self._listed.__getitem__, positions_of(run)))
+        listed = list(map(self._listed.__getitem__, (positions_in(run) - run.shift).tolist()))
+        if run.shift:
+            listed = [member._replace(position=member.position + run.shift) for member in listed]
         # The run's input files changed during an attempt, which noted the new digest in the run.
         if run.signature:
             return [
@@ -107,22 +150,29 @@ class Chunk:
         """A field of `Listed`, or the "data", of a run's records, by ascending position."""
         if run.signature and name in ("signature", "digest"):
             return [getattr(run, name)] * run.size
+        if name == "position":
+            return sorted(positions_of(run))
         whole = self._lines if name == "data" else self._columns[name]
         return whole if len(whole) == run.size else [whole[n] for n in self._rows_of(run).tolist()]
 
+    def data(self, run: Any) -> dict[int, str]:
+        """By position."""
+        return dict(zip(self.column(run, "position"), self.column(run, "data"), strict=True))
+
     def _rows_of(self, run: Any) -> np.ndarray:
-        return np.searchsorted(self._columns["position"], np.sort(positions_in(run)))
+        positions, first = np.sort(positions_in(run)) - run.shift, self._plain.first_position
+        return self.positions.searchsorted(positions) if first is None else positions - first
 
     def hashes(self, run: Any) -> np.ndarray:
         """Two rows: the hashes of the run's keys, and of its digests."""
-        if not (stored := self._read("hashes")):
+        if not self.is_plain:
             return np.stack([hashes_of(self.column(run, name)) for name in ("key", "digest")])
-        whole = np.frombuffer(stored, np.uint64).reshape(2, -1)
-        return whole if whole.shape[1] == run.size else whole[:, self._rows_of(run)]
+        whole = self.all_hashes
+        return whole if whole.shape[1] == run.size else whole.take(self._rows_of(run), axis=1)
 
     def cells(self, run: Any) -> list[Any]:
         """The data of a run's records, parsed."""
-        if len(self._read("hashes") or b"") == 16 * run.size:  # All of the chunk.
+        if self.is_plain and len(self.positions) == run.size:
             lines = isal_zlib.decompress(self._read("data"))
             return orjson.loads(b"[%b]" % lines.replace(b"\n", b","))
         return orjson.loads(f"[{','.join(self.column(run, 'data'))}]")
@@ -141,8 +191,15 @@ def positions_of(run: Any) -> list[int]:
     return positions_in(run).tolist()
 
 
-def as_members(positions: Sequence[int]) -> dict[str, Any]:
-    """The columns of a run that has these positions."""
-    array = np.array(positions)
-    members = (array % chunk_size.ROWS).astype(np.uint16).tobytes()
-    return {"members": members, "size": len(array), "position": int(array.min())}
+def as_members(positions: Positioned) -> dict[str, Any]:
+    """The columns of a run that has these positions, which share a chunk number."""
+    array = np.asarray(positions)
+    number = (first := int(array.min())) // chunk_size.ROWS
+    members = (array - number * chunk_size.ROWS).astype(np.uint16).tobytes()
+    return {"members": members, "size": len(array), "position": first, "chunk_number": number}
+
+
+def by_chunk_number(values: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
+    """Split the values of some records, whose positions are in ascending order."""
+    edges = np.flatnonzero(np.diff(positions // chunk_size.ROWS)) + 1
+    return np.split(values, edges) if len(values) else []

@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..digests import digest_bytes, digest_value
 from .arrow_cells import python_cells
 from .arrow_files import batches_of, holds_bytes, schema_of
 from .columns import (
     ABSENT,
+    ArrowGroup,
     Column,
     Row,
     RowGroup,
-    Unread,
     distinct_names,
     find_nested,
     missing_column,
@@ -62,26 +61,19 @@ def read_arrow(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
             yield Row(None, values, header, whole.cells(number))
 
 
-def arrow_groups(path: Path, columns: Sequence[Column]) -> Iterator[RowGroup | Unread[RowGroup]]:
+def arrow_groups(path: Path, columns: Sequence[Column]) -> Iterator[RowGroup | ArrowGroup]:
     import pyarrow
 
     header = schema_of(path).names
     places = [find_nested(column, header, path) for column in columns]
     names = [None if index is None else header[index] for index, _ in places]
-    has_parts = any(steps for _, steps in places)
+    is_whole = bool(columns) and not any(steps for _, steps in places)
     for _, batch, by_column in _read_columns(path, columns):
-
-        def read(count: int = len(batch), by_column: Any = by_column) -> RowGroup:
-            return RowGroup([None] * count, by_column(), [None] * count)
-
         # The bytes of other batches may not hold all their content, such as a dictionary's values.
-        if all(_FLAT.fullmatch(str(kind)) for kind in batch.schema.types):
-            content = digest_bytes(memoryview(batch.serialize()))
-            digest = digest_value([batch.schema.names, list(map(str, batch.schema.types)), content])
-            arrays = [pyarrow.nulls(len(batch)) if n is None else batch[n] for n in names]
-            yield Unread(len(batch), batch.nbytes, digest, read, () if has_parts else arrays)
+        if is_whole and all(_FLAT.fullmatch(str(kind)) for kind in batch.schema.types):
+            yield ArrowGroup([pyarrow.nulls(len(batch)) if n is None else batch[n] for n in names])
         else:
-            yield read()
+            yield RowGroup([None] * len(batch), by_column(), [None] * len(batch))
 
 
 class _WholeRows:

@@ -2,19 +2,19 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ...common.errors import InputError
+from ..digests import digest_bytes, digest_value
 
 # How far down a header may stand, below titles and notes.
 HEADER_SEARCH_ROWS = 30
 ABSENT = object()
 
 _COLUMNS_SHOWN = 20
-Content = TypeVar("Content")
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,37 @@ class RowGroup(NamedTuple):
         return (Row(line, values, (), (), problem) for line, values, problem in fields)
 
 
-class Unread(NamedTuple, Generic[Content]):
-    """Rows that are known by a digest, and become Python objects only on demand."""
+class ArrowGroup(NamedTuple):
+    """The wanted columns of some rows, each of which `to_pylist` gives as its cells."""
 
-    length: int
-    size: int
-    """In bytes."""
-    digest: str
-    read: Callable[[], Content]
-    arrays: Sequence[Any] = ()
-    """The wanted columns in Arrow, if `to_pylist` gives the cells of each."""
+    arrays: Sequence[Any]
+
+    @property
+    def length(self) -> int:
+        return len(self.arrays[0])
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(array.nbytes for array in self.arrays)
+
+    @property
+    def types(self) -> list[str]:
+        return [str(array.type) for array in self.arrays]
+
+    def read(self) -> RowGroup:
+        nothing = [None] * self.length
+        return RowGroup(nothing, [array.to_pylist() for array in self.arrays], nothing)
+
+    @staticmethod
+    def digest_of(groups: Sequence["ArrowGroup"]) -> str:
+        """Of the cells of groups with the same types, wherever one ends and the next begins."""
+        import pyarrow
+
+        by_column = zip(*(group.arrays for group in groups), strict=True)
+        joined = [pyarrow.concat_arrays(list(arrays)) for arrays in by_column]
+        contents = [[digest_bytes(part or b"") for part in array.buffers()] for array in joined]
+        return digest_value([[(array.offset, len(array)) for array in joined], contents])
 
 
 class Stretch(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from . import Skipped
 from .arrow_cells import python_cells
-from .columns import Column, Row, RowGroup, Stretch, Unread, distinct_names
+from .columns import ArrowGroup, Column, Row, RowGroup, Stretch, distinct_names
 from .in_memory import lasting_name
 
 Media = Literal["image", "audio"]
@@ -65,7 +65,7 @@ class Table(ABC):
         """The same rows as `rows`, many at a time where the format allows."""
         return self.rows(columns)
 
-    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup | Unread[RowGroup]]:
+    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup | ArrowGroup]:
         """The same rows as `rows` but without their other cells, some at a time and by column."""
         rows = self.rows(columns)
         while some := list(itertools.islice(rows, _ROWS_PER_GROUP)):

@@ -14,11 +14,11 @@ from .arrow_files import schema_of
 from .arrow_rows import arrow_frames, arrow_groups, arrow_media_columns, read_arrow
 from .columns import (
     HEADER_SEARCH_ROWS,
+    ArrowGroup,
     Column,
     Row,
     RowGroup,
     Stretch,
-    Unread,
     holds_all,
     missing_column,
     names_within,
@@ -169,7 +169,7 @@ class TableFile(Table):
                 with self._delimited(columns) as table:
                     yield from table.rows()
 
-    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup | Unread[RowGroup]]:
+    def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup | ArrowGroup]:
         is_arrow = self.format in ("parquet", "arrow")
         return arrow_groups(self.path, columns) if is_arrow else super().row_groups(columns)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ...storage.inputs import Skipped
-from ...storage.inputs.columns import Column, Unread
+from ...storage.inputs.columns import ArrowGroup, Column, RowGroup
 from ...storage.inputs.table import Table
 from ...storage.paths import as_path
 
@@ -62,6 +62,31 @@ class PlainRecords(NamedTuple):
     keys: list[str]
     data: list[Any]
     lines: list[int | None]
+
+
+class Unread(NamedTuple):
+    """Rows of a table that are still in Arrow, and become records only on demand."""
+
+    rows: ArrowGroup
+    """Their ids are the last column."""
+    number: int
+    """That of the first row. Without ids, it gives the keys."""
+    has_ids: bool
+    manner: str
+    """All else that decides the records, such as the columns' names."""
+    to_records: Callable[[RowGroup, int], Sequence[PlainRecords | Record]]
+
+    def read(self) -> Sequence[PlainRecords | Record]:
+        return self.to_records(self.rows.read(), self.number)
+
+    def between(self, start: int, stop: int) -> "Unread":
+        rows = ArrowGroup([array[start:stop] for array in self.rows.arrays])
+        return self._replace(rows=rows, number=self.number + start)
+
+    def names(self) -> Iterable[str]:
+        """The rows' ids, or else their numbers."""
+        numbers = range(self.number, self.number + self.rows.length)
+        return map(str, self.rows.arrays[-1].to_pylist() if self.has_ids else numbers)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from pydantic import PositiveInt
 from ...storage import cells
 from ...storage.digests import digest_value
 from ...storage.formats.tables import is_table_name, names_a_file
-from ...storage.inputs.columns import Row, RowGroup, Unread, holds_all
+from ...storage.inputs.columns import ArrowGroup, Row, RowGroup, holds_all
 from ...storage.inputs.datasets import TableOpener
 from ...storage.inputs.in_memory import is_saved_copy
 from ...storage.inputs.media import file_in
@@ -39,7 +39,7 @@ from .. import (
     Source,
     Tuning,
 )
-from ..contract.records import PlainRecords
+from ..contract.records import PlainRecords, Unread
 from ..contract.task import Cells
 from ..reading import ReadsTables, media_column
 from ..watching.dependencies import dependencies_of
@@ -272,15 +272,14 @@ class RowTask(ReadsTables):
                 for row in part.rows(columns):
                     yield self._record_of(row, number := number + 1, shape)
                 continue
+            to_records = functools.partial(self._records_in, shape)
+            manner = repr([columns, has_ids, self._decimal_mark])
             for group in part.row_groups(columns):
-                read = functools.partial(self._records_in, group, number + 1, shape)
-                if isinstance(group, Unread):
-                    reading = repr(columns) + (self._decimal_mark or "")
-                    digest = digest_value([group.digest, number, has_ids, reading])
-                    yield Unread(group.length, group.size, digest, read)
+                if isinstance(group, ArrowGroup):
+                    yield Unread(group, number + 1, has_ids, manner, to_records)
                     number += group.length
                 else:
-                    yield from read()
+                    yield from to_records(group, number + 1)
                     number += len(group.lines)
         yield from table.skipped()
 
@@ -299,9 +298,8 @@ class RowTask(ReadsTables):
         }
 
     def _records_in(
-        self, group: RowGroup | Unread[RowGroup], first: int, shape: _Shape
+        self, shape: _Shape, rows: RowGroup, first: int
     ) -> Sequence[PlainRecords | Record]:
-        rows = group.read() if isinstance(group, Unread) else group
         is_as_written = all(each.are_plain(rows.values[n]) for n, each in shape.numbers.items())
         if is_as_written and (plain := plain_records(rows, first, has_ids=shape.has_ids)):
             return [plain]

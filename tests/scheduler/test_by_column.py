@@ -147,4 +147,4 @@ def test_hashes_that_are_sought_in_order_are_found_as_any_others():
     index.add(known[15_000:])
     sought = np.concatenate([known[9_000:], np.arange(500, dtype=np.uint64), known[:5_000]])
     firsts = {hash_: number for number, hash_ in reversed(list(enumerate(known.tolist())))}
-    assert index.find_in_order(sought).tolist() == [firsts.get(h, -1) for h in sought.tolist()]
+    assert index.find(sought).tolist() == [firsts.get(h, -1) for h in sought.tolist()]

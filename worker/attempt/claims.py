@@ -121,7 +121,7 @@ def _records_of(job: JobContext, claimed: list[Claimed]) -> list[Claimed]:
         if row.chunk_id is None:
             rows.append(row)
             continue
-        data, of_run = job.chunks.of(row).data, row[Claimed._fields.index("id") :]
+        data, of_run = job.chunks.of(row).data(row), row[Claimed._fields.index("id") :]
         members = job.chunks.members(row)
         rows += [
             new(
