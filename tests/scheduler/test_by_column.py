@@ -17,8 +17,14 @@ from batchmill.scheduler.chains.rows import (
 )
 from batchmill.scheduler.chains.sections import CHUNKS_PER_SECTION, cut
 from batchmill.scheduler.diff.verdicts import InputHashes, RowVerdict, Standing, Stored, compare
-from batchmill.storage import cells
-from batchmill.storage.formats.flat_parts import FEWEST_PARTS, flat_columns
+from batchmill.storage import cells, hashing
+from batchmill.storage.formats.flat_parts import (
+    FEWEST_PARTS,
+    exact_columns,
+    flat_columns,
+    pack_columns,
+    unpack_columns,
+)
 from batchmill.storage.hashing import HashIndex, hashes_of, paired
 
 ROWS = st.lists(st.tuples(st.sampled_from("abcdefgh"), st.sampled_from("xy")), max_size=8)
@@ -135,9 +141,18 @@ def test_flat_columns_are_what_the_cells_would_give_or_nothing(usual, other, kee
             assert repr(column.to_pylist()) == repr(wanted.to_pylist())
 
 
+@settings(max_examples=300)
+@given(usual=MADE, other=MADE)
+def test_exact_columns_give_the_very_cells_or_nothing(usual, other):
+    rows = [usual, usual | dict(zip(usual, other.values(), strict=False))]
+    if columns := exact_columns(list(map(cells.dumps, rows))):
+        assert repr(pa.table(unpack_columns(pack_columns(columns))).to_pylist()) == repr(rows)
+
+
 def test_plain_cells_become_flat_columns():
     parts = [cells.dumps({"n": n, "x": n / 7, "s": "2020-01-01", "b": True}) for n in range(99)]
     assert pa.table(flat_columns(parts)).to_pylist() == list(map(cells.loads, parts))
+    assert exact_columns(parts[1:7]) and not exact_columns([b'{"x":0.5}', b'{"x":1}'])
 
 
 def test_hashes_that_are_sought_in_order_are_found_as_any_others():
@@ -148,3 +163,9 @@ def test_hashes_that_are_sought_in_order_are_found_as_any_others():
     sought = np.concatenate([known[9_000:], np.arange(500, dtype=np.uint64), known[:5_000]])
     firsts = {hash_: number for number, hash_ in reversed(list(enumerate(known.tolist())))}
     assert index.find(sought).tolist() == [firsts.get(h, -1) for h in sought.tolist()]
+
+
+def test_hashes_that_the_index_sorts_alike_are_told_apart():
+    inverse = pow(int(hashing._ODD_MULTIPLIER), -1, 1 << 64)
+    alike = np.array([n * inverse % (1 << 64) for n in (5, 3, 5, 4, 1, 2)], np.uint64)
+    assert HashIndex([alike[:5]]).find(alike).tolist() == [0, 1, 0, 3, 4, -1]
