@@ -56,7 +56,7 @@ def open_engine(url: URL, create: bool) -> Engine:
         # WAL needs shared memory, which a network file system does not give.
         _set_journal(connection, "delete" if host else "wal")
         connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA cache_size = -32768")
+        connection.execute("PRAGMA cache_size = -4096")  # Blobs would fill any, and are read once.
         (page_size,) = connection.execute("PRAGMA page_size").fetchone()
         connection.execute(f"PRAGMA wal_autocheckpoint = {_LOG_BYTES // page_size}")
 

@@ -70,6 +70,7 @@ class ColumnSpool:
         self._ends: dict[str, list[int]] = collections.defaultdict(list)
         self._offsets: dict[str, list[list[int]]] = collections.defaultdict(list)
         self._loaded: dict[int, tuple[int, list[Any]]] = {}
+        self._end = 0
 
     def add(self, table: str, columns: Sequence[Any]) -> str:
         """A column is a list or an Arrow array. Gives the digest of the cells."""
@@ -78,12 +79,18 @@ class ColumnSpool:
             pickler = pickle.Pickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
             pickler.fast = True  # Equal cells then give equal bytes, whichever are one object.
             pickler.dump(column)
-            offsets.append(self._file.seek(0, io.SEEK_END))
-            self._file.write(content.getbuffer())
+            offsets.append(self._file.seek(self._end))
+            self._end += self._file.write(content.getbuffer())
             hasher.update(content.getbuffer())
         self._offsets[table].append(offsets)
         self._ends[table].append(sum(self._ends[table][-1:]) + len(columns[0]))
         return hasher.hexdigest()
+
+    def drop_last(self, table: str) -> None:
+        """Let the next table take the room of the one that was added last."""
+        self._ends.pop(table, None)
+        if offsets := self._offsets.pop(table, None):
+            self._end, self._loaded = offsets[0][0], {}
 
     def take(self, table: str, column: int, rows: np.ndarray) -> list[Any]:
         """The `rows` are in ascending order, and may repeat."""

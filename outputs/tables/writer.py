@@ -164,9 +164,12 @@ class Writer:
         return False
 
     def _open_results(self, *recipes: str) -> StoredResults:
+        # With `self` in it, the function would make a cycle that keeps all results in memory.
+        ledger, shard_id, old = self._ledger, self._write.id, self._old
+
         def list_packs() -> list[PackRow]:
-            listed = self._ledger.read(packs.of_shard, self._write.id)
-            return [pack for pack in listed if pack.recipe in recipes and self._old.has(pack)]
+            listed = ledger.read(packs.of_shard, shard_id)
+            return [pack for pack in listed if pack.recipe in recipes and old.has(pack)]
 
         return StoredResults(self._ledger, list_packs, self._job.options, self._task, self._recipe)
 

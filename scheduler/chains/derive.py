@@ -6,7 +6,7 @@ is stored, as for a plan, the rows are derived and listed in memory.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -83,6 +83,12 @@ class Deriver:
         for other in self._others.values() if is_settled else ():
             other.look()
 
+    def forget_results(self) -> None:
+        """They are large, and would stay until the collector finds their cycles."""
+        self._memo, self._inputs = {}, {}
+        for results in self._results.values():
+            results.in_shard.cache_clear()
+
     def digest(self, steps: Sequence[Step]) -> str:
         """It changes whenever a cell may have that the input or one of these steps gives."""
         versions = self.origins.versions if isinstance(self.origins, ScannedOrigins) else None
@@ -103,10 +109,28 @@ class Deriver:
 
     def version(self, step: Step, section: Section) -> str:
         """It changes whenever the rows that come to a step may have. No result is read for this."""
+        return self._version(step, section, self._input(step).digests[section.name])
+
+    def versions_now(self, step: Step, known: Mapping[str, str]) -> dict[str, str]:
+        """Of some sections. Where one is as `known`, the input's cells are not kept."""
+        found: dict[str, str] = {}
+
+        def has_changed(section: Section, given: str) -> bool:
+            if section.name not in known:
+                return True
+            found[section.name] = self._version(step, section, given)
+            return found[section.name] != known[section.name]
+
+        if step not in self._inputs:
+            self._inputs[step] = InputCells(self.origins, step.columns, has_changed)
+        sections = self.origins.sections
+        return {name: found.get(name) or self.version(step, sections[name]) for name in known}
+
+    def _version(self, step: Step, section: Section, given: str) -> str:
         before = [self._version_from(branch, section) for branch in step.before]
         before += [b.number for b in step.before if self._leaves_rows_out(b, section)]
         before += [self.duplicates(step).digest(section)] if step.compares else []
-        given, numbers = self._input(step).digests[section.name], [s.number for s in step.earlier]
+        numbers = [each.number for each in step.earlier]
         return digest_value([section.first_position, given, numbers, before])
 
     def _version_from(self, step: Step, section: Section) -> Any:
@@ -224,7 +248,7 @@ class Deriver:
 
     def _input(self, step: Step) -> InputCells:
         if step not in self._inputs:
-            self._inputs[step] = InputCells(self.origins, step.columns)
+            self._inputs[step] = InputCells(self.origins, step.columns, lambda *_: True)
         return self._inputs[step]
 
     def _input_rows(self, step: Step, section: Section) -> SectionRows:

@@ -1,7 +1,7 @@
 """The cells of a chain's input that a step reads. The input is read once, into a spool."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +30,22 @@ def id_column_of(columns: Sequence[Column]) -> Column:
 
 
 class InputCells:
-    def __init__(self, origins: Origins, columns: Iterable[Column]) -> None:
+    def __init__(
+        self, origins: Origins, columns: Iterable[Column], is_needed: Callable[[Section, str], bool]
+    ) -> None:
+        """`is_needed` tells by a section's digest whether its cells are likely to be asked for."""
         self._origins = origins
         self.id_column = id_column_of(origins.step.columns)
         self._columns = list(dict.fromkeys([self.id_column, *map(as_given, columns)]))
-        self._spool, self._reader = ColumnSpool(), ColumnReader(self._columns)
+        self._reader = ColumnReader(self._columns)
         self.digests: dict[str, str] = {}
         self.row_sizes: dict[str, int] = {}
         """By section, as the `digests` are."""
+        self._read(is_needed)
+
+    def _read(self, is_needed: Callable[[Section, str], bool]) -> None:
+        origins, self._spool = self._origins, ColumnSpool()
+        self._dropped: set[str] = set()
         origins.require_unchanged()
         for name, sections in itertools.groupby(origins.sections.values(), lambda s: s.source):
             source = origins.step.sources[name]
@@ -47,9 +55,14 @@ class InputCells:
                 self._add(
                     section, groups.take(section.length) if groups else [self._listed(section)]
                 )
+                if not is_needed(section, self.digests[section.name]):
+                    self._spool.drop_last(section.name)
+                    self._dropped.add(section.name)
         origins.require_unchanged()
 
     def take(self, section: Section, column: Column, places: np.ndarray) -> list[Any]:
+        if section.name in self._dropped:
+            self._read(lambda *_: True)
         return self._spool.take(section.name, self._columns.index(column), places)
 
     def _add(self, section: Section, groups: Iterable[SizedColumns]) -> None:
@@ -169,7 +182,7 @@ def _has_blanks(ids: Any) -> bool:
 
     if ids.null_count or "string" not in str(ids.type):
         return ids.null_count > 0
-    return not call_function("binary_length", [ids]).to_numpy().all()
+    return not np.from_dlpack(call_function("binary_length", [ids])).all()
 
 
 def _sized(columns: Sequence[Sequence[Any]]) -> SizedColumns:

@@ -99,21 +99,23 @@ class StepScanner(Scanner):
 
     def _sort_out(self) -> tuple[list[str], list[str]]:
         """Of the sections that are due, those to visit and those that have not changed."""
-        changed, unchanged = [], []
-        for name in self._due():
-            visit, known = self._visits[name], self.known.get(name)
-            if known and known.digest and not visit.reading:
-                with exclusive_bulk_work():
-                    version = known.digest if self._is_as_before else self._version_of(name)
-                if self._is_unchanged(name, {"digest": version}, self._table_of(name)):
-                    unchanged += [] if visit.is_complete else [name]
-                    visit.is_complete = True
-                    continue
-            changed.append(name)
+        due, changed, unchanged = self._due(), [], []
+        versions = {
+            name: known.digest
+            for name in due
+            if (known := self.known.get(name)) and known.digest and not self._visits[name].reading
+        }
+        if versions and not self._is_as_before:
+            with exclusive_bulk_work():
+                versions = self._deriver.versions_now(self._step, versions)
+        for name in due:
+            visit, fingerprint = self._visits[name], {"digest": versions.get(name, "")}
+            if name in versions and self._is_unchanged(name, fingerprint, self._table_of(name)):
+                unchanged += [] if visit.is_complete else [name]
+                visit.is_complete = True
+            else:
+                changed.append(name)
         return changed, unchanged
-
-    def _version_of(self, name: str) -> str:
-        return self._deriver.version(self._step, self._deriver.origins.sections[name])
 
     def _due(self) -> list[str]:
         if self._is_as_before:
@@ -209,6 +211,8 @@ class StepScanner(Scanner):
                 self.remove_rows(reading.id, kept, whole)
         if sees_all:
             self.handle_departed()
+        self._deriver.forget_results()
+        self.forget_results()
 
     def close(self, db: Connection) -> None:
         for table in self.tables.values() if self._is_table else ():

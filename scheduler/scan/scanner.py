@@ -102,6 +102,9 @@ class Scanner(WholeDiff):
     def scan(self) -> None:
         self.check_unchanged(self.read_sources())
         self.handle_departed()
+        self.forget_results()
+
+    def forget_results(self) -> None:
         for table in self.tables.values():
             table.forget_results()
 
