@@ -1,5 +1,6 @@
 """What each job owes each shard, and the lock that gives a shard one writer at a time."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +52,8 @@ class Written:
     checksum: str | None = None
     signature: str | None = None
     types: WrittenTypes | None = None
+    emptied_under: str | None = None
+    """The job's recipe, if the shard has lost its last row."""
     trouble: Trouble | None = None
     message: str | None = None
     error: str | None = None
@@ -242,6 +245,8 @@ def finish(db: Connection, written: Written) -> None:
         db.execute(_change(write).values(values))
     if written.is_settled and written.types:
         _align_types(db, write, written.types)
+    elif written.is_settled and written.emptied_under:
+        _narrow_types(db, write, written.emptied_under)
 
 
 def _align_types(db: Connection, write: WriteRow, types: WrittenTypes) -> None:
@@ -260,8 +265,24 @@ def _align_types(db: Connection, write: WriteRow, types: WrittenTypes) -> None:
     unfit = [write.id] if wanted != types.written and beside != set(types.beside) else []
     if before is None or before.own_types != types.own:
         unfit += [shard.id for shard in others.values() if shard.written_types != wanted]
-    register(db, write.job_id, dict.fromkeys(unfit), schema=write.schema)
-    request(db, write.job_id, unfit, must_rewrite=True)
+    _request_rewrites(db, write, unfit)
+
+
+def _narrow_types(db: Connection, write: WriteRow, recipe: str) -> None:
+    """A shard has gone, so the others may have types that only it needed."""
+    from ..storage.formats.column_types import TypeClash, common_types, pack_types
+
+    shard_rows.lock_table(db, write.root_id, write.table_name)
+    shard_rows.forget_types(db, [write.id])
+    others = shard_rows.types_in(db, write.table_id, recipe)
+    with contextlib.suppress(TypeClash):
+        wanted = pack_types(common_types({shard.own_types for shard in others}))
+        _request_rewrites(db, write, [s.id for s in others if s.written_types != wanted])
+
+
+def _request_rewrites(db: Connection, write: WriteRow, shard_ids: Collection[int]) -> None:
+    register(db, write.job_id, dict.fromkeys(shard_ids), schema=write.schema)
+    request(db, write.job_id, shard_ids, must_rewrite=True)
 
 
 def charge(db: Connection, write: WriteRow, error: str) -> None:

@@ -210,6 +210,7 @@ class Writer:
         if not (self._rows.chunks or write.is_whole_table):
             self._secure_old_file()
             self._vacate(keeps_copy=bool(self._backup_reason))
+            self._written.emptied_under = self._recipe if self._is_own_edition() else None
             return True
         members = Members.of_chunks(
             self._chunks, write.table_schema, self._label, self._types_beside()

@@ -113,6 +113,9 @@ class _Shown:
     def given(self, column: Column) -> list[Any]:
         return [self.input.column(column)[row.origin] for row in self.rows]
 
+    def carried(self, name: str) -> None:
+        return None
+
     def made_under(self, name: str) -> Iterable[list[Cells]]:
         return [self.made()]
 

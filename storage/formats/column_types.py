@@ -266,6 +266,9 @@ def common_types(packed: Iterable[str]) -> dict[str, Any]:
     for each in sorted(packed):
         for field in pyarrow.ipc.read_schema(pyarrow.py_buffer(base64.b64decode(each))):
             known = found.get(field.name, field.type)
+            if field.name == "id" and pyarrow.string() in (known, field.type):
+                found["id"] = pyarrow.string()  # Integers, beside the ids of pieces.
+                continue
             try:
                 found[field.name] = _unified(known, field.type)
             except _UNFIT:

@@ -29,7 +29,7 @@ from ...storage.inputs.arrow_files import batches_of
 from ...storage.inputs.compression import open_bytes, open_seekable
 from ...storage.inputs.folders import listing_of
 from ...storage.inputs.table import Frame, Table, as_list, length_of
-from ...storage.inputs.tables import suffix_of
+from ...storage.inputs.tables import cell_text, suffix_of
 from .. import Column, InputError, Member, Members
 from . import webdataset
 from .pieces import SOURCE_ID
@@ -83,7 +83,7 @@ def write_shard(members: Members, text_columns: Collection[str]) -> Iterator[byt
     with contextlib.closing(MadeRows(members, text_columns)) as results:
         own = {name: each.type for name, each in results.types.items()}
         has_rows = any(count for count, _ in results.counts)
-        if results.has_split or (has_rows and "id" not in own):
+        if results.has_split or results.keeps_input_cells("id") or (has_rows and "id" not in own):
             own["id"] = pyarrow.string()
         texts = dict.fromkeys(text_columns, pyarrow.string())
         beside = (common_types([packed]) for packed in members.types_beside)
@@ -93,6 +93,8 @@ def write_shard(members: Members, text_columns: Collection[str]) -> Iterator[byt
         types = {"id": pyarrow.string()} | {name: common[name] for name in own | common}
         members.layout = results.layout("parquet", results.keys())
         frames = results.beside(({"id": list(keys)} for keys in results.key_groups), "id")
+        if types["id"] == pyarrow.string() and "id" in results.types:
+            frames = (f | {"id": list(map(cell_text, as_list(f["id"])))} for f in frames)
         metadata = _with_features({}, results.types)
         yield from _parquet(
             frames, types, metadata, lambda: {_LAYOUT: members.layout, LABEL: members.label()}

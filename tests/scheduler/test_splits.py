@@ -273,3 +273,24 @@ def test_append_keeps_what_has_left_the_input_and_not_what_a_step_has_replaced(o
     ids_after({"x": "p q r", "y": "s t", "z": "k l", "w": "one", "w#5": "one"})
     assert ids_after({"x": "new", "y": "", "w": "one"}) == ["w", "w#5", "x#0", "z#0", "z#1"]
     assert ids_after({"z": "one"}) == ["w", "w#5", "x#0", "z"]
+
+
+@pytest.mark.parametrize("shard_size", [2, 100])
+def test_integer_ids_become_text_in_shards_while_there_are_pieces_beside_them(shard_size):
+    @task
+    def upper(word):
+        return {"upper": word.upper()}
+
+    def ids_after(texts):
+        write(dict(enumerate(texts)))
+        first = words(input="rows.jsonl", output="a", shard_size=shard_size)
+        job = run(upper(input=first, output="b", shard_size=shard_size))
+        assert not job.verify().damaged
+        assert columns("b", "id", "upper") == [
+            (i, w.upper()) for i, w in columns("a", "id", "word")
+        ]
+        return [id_ for (id_,) in columns("b", "id")]
+
+    assert ids_after(["p", "q", "r", "s"]) == [0, 1, 2, 3]
+    assert ids_after(["p", "q", "r", "s t"]) == ["0", "1", "2", "3#0", "3#1"]
+    assert ids_after(["p", "q", "r", "u"]) == [0, 1, 2, 3]
