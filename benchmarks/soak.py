@@ -30,8 +30,9 @@ from services import S3, Postgres, Redis  # noqa: E402
 # The share of the faults that each way, place and workload gets. The slow ones get fewer.
 WAYS = {"runs": 0.98, "workers": 0.02}
 PLACES = {"sqlite": 0.6, "postgres": 0.32, "bucket": 0.08}
-SHARES = {"files": 0.2, "shards": 0.2, "tables": 0.2, "chains": 0.1, "sql": 0.15}
+SHARES = {"files": 0.2, "shards": 0.2, "tables": 0.12, "chains": 0.07, "sql": 0.15}
 SHARES |= {soak_runs.NUMBERED + name: 0.05 for name in ("files", "shards", "tables")}
+SHARES |= {soak_runs.PARQUET + "tables": 0.08, soak_runs.PARQUET + "chains": 0.03}
 KINDS = {"runs": soak_runs.WEIGHTS, "workers": soak_workers.WEIGHTS}
 
 
@@ -84,7 +85,7 @@ def main():
         (way, workload, place): WAYS[way] * SHARES[workload] * PLACES[place]
         for way, workload, place in parts
         if (workload, place) != ("sql", "bucket")
-        and (way == "runs" or not workload.startswith(soak_runs.NUMBERED))
+        and (way == "runs" or not workload.startswith((soak_runs.NUMBERED, soak_runs.PARQUET)))
         and (not options.kinds or KINDS[way].keys() & options.kinds)
     }
     with (

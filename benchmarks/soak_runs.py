@@ -15,14 +15,19 @@ import signal
 import time
 import traceback
 
+import pyarrow.parquet
 from soak_outputs import Files, Tables
 from soak_workloads import Workload, database_at
 
 from batchmill import api
+from batchmill.common import chunk_size
 from batchmill.common.failpoints import Failpoint
+from batchmill.scheduler.scan import cutting
 
 NUMBERED = "numbered_"
 """Before a workload's name: its rows have no ids, so most edits renumber them."""
+PARQUET = "parquet_"
+"""Likewise: its input is Parquet, cut into windows of a few rows, so most edits move some."""
 RECORDS = 12
 BATCH_SIZE = 3  # Below a shard's size, so that there are small packs to merge.
 FAULTS_BETWEEN_RESTS = 12
@@ -86,6 +91,10 @@ class RunSoak:
 
     def __init__(self, name, output, mill, seed):
         self.has_ids, name = not name.startswith(NUMBERED), name.removeprefix(NUMBERED)
+        self.is_parquet, name = name.startswith(PARQUET), name.removeprefix(PARQUET)
+        if self.is_parquet:  # Each part of the soak has a process of its own.
+            chunk_size.ROWS, cutting.CHUNKS_PER_WINDOW = 2, 2
+        self.input_name = "rows.parquet" if self.is_parquet else "rows.jsonl"
         self.name, self.mill, self.chance = name, mill, random.Random(seed)
         self.root = database_at(output) if name == "sql" else output
         self.output, self.script = self.root + LAST[name][1], mill.folder / "steps.py"
@@ -142,7 +151,7 @@ class RunSoak:
         step, suffix = LAST[self.name]
         paths = {
             "calls": str(script.with_name("calls.log")),
-            "rows": str(script.with_name("rows.jsonl")),
+            "rows": str(script.with_name(self.input_name)),
         }
         last = f"{step}, output=out + {suffix!r})"
         script.write_text(STEPS.format(mark=self.mark, output=root, last=last, **paths))
@@ -150,7 +159,12 @@ class RunSoak:
 
     def _write_rows(self, folder, texts):
         rows = ({"id": k, "text": t} if self.has_ids else {"text": t} for k, t in texts.items())
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        if self.is_parquet:
+            pyarrow.parquet.write_table(
+                pyarrow.Table.from_pylist([*rows]), folder / self.input_name
+            )
+        else:
+            (folder / self.input_name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def _edit(self, count=3):
         """Rows change, leave, come back, or go back to an earlier text."""
