@@ -218,6 +218,15 @@ class StoredResults:
         measured.describe([part or b"" for part in self.read(numbers[unknown])])
         entries.fields[unknown] = measured.fields
 
+    def in_packs(self) -> np.ndarray:
+        """The results that packs are listed with."""
+        found = [
+            start + np.flatnonzero(entries.is_live)
+            for (entries, pack, _), start in zip(self.loaded, self._starts, strict=False)
+            if pack and pack.file
+        ]
+        return np.concatenate([np.empty(0, int), *found])
+
     def only_in_editions(self) -> np.ndarray:
         """The results that a published file has, and no pack."""
         in_packs = HashIndex(

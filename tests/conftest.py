@@ -14,6 +14,7 @@ from harness import Mill
 from hypothesis.internal.conjecture import providers
 from services import S3, Postgres, PostgresWithVectors, Redis
 
+from batchmill.common import chunk_size
 from batchmill.db import Ledger
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -98,6 +99,13 @@ def any_mill(request, mill, monkeypatch):
         monkeypatch.setenv("BATCHMILL_LEDGER", mill.ledger_url)
     Ledger(mill.ledger_url).close()  # Here, Alembic is imported already.
     return mill
+
+
+@pytest.fixture
+def small_chunks_in_a_folder_of_its_own(mill, monkeypatch):
+    monkeypatch.chdir(mill.folder)
+    monkeypatch.setattr(chunk_size, "ROWS", 4)
+    monkeypatch.setenv("BATCHMILL_CHUNK_ROWS", "4")
 
 
 @pytest.fixture

@@ -230,15 +230,13 @@ class Writer:
         if is_only_copy:
             self._files.only_copies[write.id] = HashIndex([entries.hashes("content")])
         self._secure_old_file(staged.checksum.digest)
-        if self._backup_reason:
-            self._files.retired.append(write.path)
         if members.types:
             self._written.types = WrittenTypes(self._recipe, *members.types, members.types_beside)
         if write.is_whole_table and self._old.checksum == staged.checksum.digest:
-            self._written.signature = (
-                self._old.signature
-            )  # It comes out the same, so it keeps its time.
+            # It comes out the same, so it stays, and keeps its time.
+            self._written.signature, self._backup_reason = self._old.signature, None
         else:
+            self._files.retired += [write.path] if self._backup_reason else []
             self._files.shards.append(staged)
         self._reserve(*staged.checksum)
         self._written.edition, self._written.checksum = token, staged.checksum.digest
@@ -340,6 +338,10 @@ class Writer:
         edition = old.edition[0]
         is_used = used is not None and edition.recipe in (self._recipe, UNPROVEN)
         results = used if used is not None and is_used else self._open_results(edition.recipe)
+        # The file may have given the results of a pack that is lost too, and nobody has noticed.
+        listed = results.in_packs()
+        for some in bounded(results.entries(listed).fields["size"], _CHUNK_BYTES):
+            results.read(listed[some])
         numbers = results.only_in_editions()
         entries = results.entries(numbers)
         is_needed = np.full(len(numbers), True)

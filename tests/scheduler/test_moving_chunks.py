@@ -11,7 +11,6 @@ from chain_tasks import rows_in
 from sqlalchemy import func, select
 
 from batchmill import api
-from batchmill.common import chunk_size
 from batchmill.common.failpoints import Failpoint
 from batchmill.db import schema
 from batchmill.scheduler.scan import cutting
@@ -23,13 +22,7 @@ from batchmill.tasks.rows import base
 
 WINDOW = 4 * CHUNKS_PER_WINDOW
 CALLS = []
-
-
-@pytest.fixture(autouse=True)
-def small_chunks_in_a_folder_of_its_own(mill, monkeypatch):
-    monkeypatch.chdir(mill.folder)
-    monkeypatch.setattr(chunk_size, "ROWS", 4)
-    monkeypatch.setenv("BATCHMILL_CHUNK_ROWS", "4")
+pytestmark = pytest.mark.usefixtures("small_chunks_in_a_folder_of_its_own")
 
 
 @task

@@ -12,7 +12,6 @@ import pytest
 from chain_tasks import rows_in
 
 from batchmill import api
-from batchmill.common import chunk_size
 from batchmill.common.failpoints import Failpoint
 from batchmill.storage.places.folder import LocalFolder
 from batchmill.tasks import Artifact, Drop, InputError, Part, Record, Source, Task, task
@@ -23,13 +22,7 @@ TABLE, SHARDS, FILES = "out.jsonl", "out", "out/{id}.json"
 each_output = pytest.mark.parametrize("output", [TABLE, SHARDS, FILES])
 each_folder = pytest.mark.parametrize("output", [SHARDS, FILES])
 CALLS = []
-
-
-@pytest.fixture(autouse=True)
-def small_chunks_in_a_folder_of_its_own(mill, monkeypatch):
-    monkeypatch.chdir(mill.folder)
-    monkeypatch.setattr(chunk_size, "ROWS", 4)
-    monkeypatch.setenv("BATCHMILL_CHUNK_ROWS", "4")
+pytestmark = pytest.mark.usefixtures("small_chunks_in_a_folder_of_its_own")
 
 
 def sample(text, prompt):
@@ -562,6 +555,33 @@ def test_a_parquet_input_is_followed_through_edits_while_known_windows_are_skipp
         else:
             rows.append({"id": other["id"], "text": f"new {number}", "other": 0})
         assert bring_up_to_date() == (number % 4 in (0, 3))
+
+
+@pytest.mark.parametrize("output", [TABLE, SHARDS])
+def test_the_first_write_after_the_store_is_lost_puts_all_of_its_results_back(output):
+    texts = write(12)
+    run(output, shard_size=20)
+    before = numbers(output)
+    shutil.rmtree(".batchmill")
+    write(texts | {"r0": "edited"})
+    assert run(output, shard_size=20) == 1
+    write(texts)
+    delete(output)
+    assert run(output, shard_size=20) == 0
+    assert numbers(output) == before
+
+
+def test_a_table_that_comes_out_the_same_stays_when_its_job_was_forgotten():
+    @task
+    def keep(text):
+        return Drop("unwanted") if text.startswith("drop") else {"kept": True}
+
+    for text in ("drop one", "drop another"):
+        write({"a": "text", "b": text})
+        job = api.run(keep, input="in.jsonl", output=TABLE, workers=0)
+        assert job.outcome.exit_code == 0
+        assert [*Path().glob("out*")] == [Path(TABLE)] and [*read(TABLE)] == ["a"]
+        job.forget()
 
 
 def interrupt():
