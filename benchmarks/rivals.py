@@ -295,7 +295,8 @@ def bare_inserts(folder, ledger):
     database.execute("PRAGMA cache_size = -32768")
     with database:
         database.executemany(
-            "INSERT INTO records (job_id, source_id, key, position, band, data, digest, outputs) "
+            "INSERT INTO records "
+            "(job_id, source_id, key, position, chunk_number, data, digest, outputs) "
             "VALUES (1, 1, ?, ?, ?, ?, '0123456789abcdef', ?)",
             (
                 (
