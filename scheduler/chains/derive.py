@@ -177,7 +177,7 @@ class Deriver:
 
     def rows_from(self, step: Step, section: Section) -> SectionRows:
         rows, outcomes = self.rows_into(step, section), self.outcomes(step, section)
-        columns = outcomes.to_carry(rows)
+        columns = outcomes.to_carry(rows) if step.makers.columns != set() else None
         shape = self._shape(step, section, outcomes, columns)
         made = rows.through(step.number, str(step), outcomes.endings, shape)
         if columns:
