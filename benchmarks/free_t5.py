@@ -21,8 +21,8 @@ class FreeT5(T5Encode):
     def decode_records(self, records):
         return [True] * len(records)
 
-    def _start(self, model, batch):
+    def prepare(self, model, batch):
         return batch
 
-    def _compute(self, model, started):
-        return (Result(record, model) for record, _ in started)
+    def process(self, model, started):
+        return (Result(record, model) for record in started)
