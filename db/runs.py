@@ -143,8 +143,8 @@ def add(
 
 def move(db: Connection, job_id: int, source_id: int, shard_id: int, chunk: MovedChunk) -> None:
     """Give the done records of a chunk without runs their new positions."""
-    own = select(chunks.c.chunk_number).filter_by(id=chunk.id).with_for_update(key_share=True)
-    if (number := db.scalar(own)) is None:
+    locked = select(chunks.c.chunk_number).filter_by(id=chunk.id).with_for_update(key_share=True)
+    if (number := db.scalar(locked)) is None:
         raise WriteConflict
     if number != chunk.chunk_number:  # SQLite would go through all of the row.
         db.execute(update(chunks).filter_by(id=chunk.id).values(chunk_number=chunk.chunk_number))

@@ -218,17 +218,12 @@ class StoredResults:
         measured.describe([part or b"" for part in self.read(numbers[unknown])])
         entries.fields[unknown] = measured.fields
 
-    def in_packs(self) -> np.ndarray:
-        """The results that packs are listed with."""
-        found = [
-            start + np.flatnonzero(entries.is_live)
-            for (entries, pack, _), start in zip(self.loaded, self._starts, strict=False)
-            if pack and pack.file
-        ]
-        return np.concatenate([np.empty(0, int), *found])
-
     def only_in_editions(self) -> np.ndarray:
-        """The results that a published file has, and no pack."""
+        """The results that a published file has, and no pack that can be read."""
+        # A pack may be lost unnoticed, since the file has given its results so far.
+        for (entries, pack, _), start in zip(self.loaded, self._starts, strict=False):
+            if pack and pack.file:
+                self.read(start + np.flatnonzero(entries.is_live))
         in_packs = HashIndex(
             self._hashes(each, "digest") for each in self.loaded if each.pack and each.pack.file
         )

@@ -338,10 +338,6 @@ class Writer:
         edition = old.edition[0]
         is_used = used is not None and edition.recipe in (self._recipe, UNPROVEN)
         results = used if used is not None and is_used else self._open_results(edition.recipe)
-        # The file may have given the results of a pack that is lost too, and nobody has noticed.
-        listed = results.in_packs()
-        for some in bounded(results.entries(listed).fields["size"], _CHUNK_BYTES):
-            results.read(listed[some])
         numbers = results.only_in_editions()
         entries = results.entries(numbers)
         is_needed = np.full(len(numbers), True)

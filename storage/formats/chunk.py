@@ -160,8 +160,7 @@ class Chunk:
         return dict(zip(self.column(run, "position"), self.column(run, "data"), strict=True))
 
     def _rows_of(self, run: Any) -> np.ndarray:
-        positions, first = np.sort(positions_in(run)) - run.shift, self._plain.first_position
-        return self.positions.searchsorted(positions) if first is None else positions - first
+        return self.positions.searchsorted(np.sort(positions_in(run)) - run.shift)
 
     def hashes(self, run: Any) -> np.ndarray:
         """Two rows: the hashes of the run's keys, and of its digests."""
