@@ -86,8 +86,8 @@ class PartReader:
     def _from_pack(self, pack: PackRow, entries: Entries, rows: np.ndarray) -> Sequence[bytes]:
         folder, name = file_of(pack)
         if not pack.is_migrated:
-            with _outages(folder), (remap(folder) / name).open("rb") as file:
-                return read_parts(file, entries, rows)
+            with _outages(folder):
+                return read_parts(remap(folder) / name, entries, rows)
         content, listing = (
             self._ledger.read(packs.blob, pack.id, c) for c in ("content", "listing")
         )

@@ -1,11 +1,14 @@
 """A pack is an Arrow file with a row for each result. It never changes."""
 
 import functools
+import os
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ..paths import is_url
 from .entries import Entries
 
 SUFFIX = ".arrow"
@@ -36,11 +39,14 @@ def pack_bytes(entries: Entries, parts: Sequence[bytes]) -> Iterator[bytes]:
     yield from sink.take()
 
 
-def read_parts(file: IO[bytes], entries: Entries, rows: np.ndarray) -> list[bytes]:
+def read_parts(path: Path, entries: Entries, rows: np.ndarray) -> list[bytes]:
     """The parts in these rows, which are in ascending order."""
     import pyarrow
 
-    reader: Any = pyarrow.ipc.open_file(file)
+    # Never a Python file: a thread of Arrow's would let go of it later, and if Python is ending
+    # by then, the process aborts.
+    source = path.read_bytes() if is_url(path) else pyarrow.OSFile(os.fsencode(path))
+    reader: Any = pyarrow.ipc.open_file(source)
     starts, parts = _batch_starts(entries), []
     batches = starts.searchsorted(rows, "right") - 1
     for own in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(batches)) + 1):

@@ -40,6 +40,23 @@ def batches_of(
         yield from file.batches(columns, first_row)
 
 
+def whole_batches(file: IO[bytes], size: int = 65_536) -> Iterator[Any]:
+    """The batches of an open Parquet file."""
+    return _reader(file).iter_batches(size, use_threads=False)
+
+
+def _reader(file: IO[bytes], int96_unit: str | None = None) -> Any:
+    """It reads a row group in pieces.
+
+    Read without threads: one that still held the file when Python ends would abort the process.
+    """
+    import pyarrow.parquet
+
+    return pyarrow.parquet.ParquetFile(
+        file, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit
+    )
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator["_Parquet | _Arrow"]:
     import pyarrow
@@ -74,12 +91,9 @@ def _int96_unit(file: Any, path: Path) -> str | None:
 
 @functools.lru_cache(4096)
 def _unit_of(path: Path, signature: str, names: tuple[str, ...]) -> str:
-    import pyarrow.parquet
-
     def values(unit: str) -> Iterator[Any]:
         with open_seekable(path) as file:
-            reader = pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit=unit)
-            for batch in reader.iter_batches(columns=names):
+            for batch in _reader(file, unit).iter_batches(columns=names, use_threads=False):
                 yield from (times for column in batch.columns for times in _times_in(column))
 
     is_finer = any((times % 1000).any() for times in values("ns"))
@@ -98,15 +112,9 @@ def _times_in(column: Any) -> Iterator[Any]:
 
 class _Parquet:
     def __init__(self, file: IO[bytes], path: Path) -> None:
-        import pyarrow.parquet
-
-        # Without these settings, pyarrow would read each row group whole.
-        opened = functools.partial(
-            pyarrow.parquet.ParquetFile, file, buffer_size=_BUFFER_BYTES, pre_buffer=False
-        )
-        self._file = opened()
+        self._file = _reader(file)
         if unit := _int96_unit(self._file, path):
-            self._file = opened(coerce_int96_timestamp_unit=unit)
+            self._file = _reader(file, unit)
         self.schema = self._file.schema_arrow
 
     def batches(self, columns: Sequence[str] | None, first_row: int) -> Iterator[tuple[int, Any]]:

@@ -1,6 +1,7 @@
 """The Parquet shards that a SQL table is to equal."""
 
 import functools
+import io
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import pyarrow.parquet
 
 from ..digests import digest_bytes
 from ..formats.column_types import common_types, pack_types
+from ..inputs.arrow_files import whole_batches
 from .columns import SqlColumn, is_vector
 
 
@@ -48,7 +50,7 @@ class ShardSet:
             content = file.read()
         if digest_bytes(content) != self.checksums[name]:
             raise ShardReplaced
-        for batch in pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches():
+        for batch in whole_batches(io.BytesIO(content)):
             arrays = [
                 batch[n].cast(kind) if n in batch.schema.names else pyarrow.nulls(len(batch), kind)
                 for n, kind in self._types.items()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from ...storage.inputs.arrow_files import whole_batches
 from .. import Member, Members
 from . import cells
 from .parts import STORED_AS, PartFormat
@@ -38,12 +39,10 @@ def label(shard: Path) -> str | None:
 
 
 def read(shard: Path, layout: PartFormat) -> Iterator[Member]:
-    import pyarrow.parquet
-
     schema = orjson.loads(label(shard) or "")["schema"] if layout.has_cells else {}
     kept = cells.fields_of(schema)
     with shard.open("rb") as file:
-        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256):
+        for batch in whole_batches(file, size=256):
             columns = [batch["id"].to_pylist(), _arrays(batch[layout.column])]
             columns += [[cells.encode(v, f.type) for v in batch[f.name].to_pylist()] for f in kept]
             for key, array, *own in zip(*columns, strict=True):
