@@ -23,7 +23,7 @@ import orjson
 import pydantic
 
 _TAG = "$"
-_U, _DOLLAR = b"u$"
+_N, _U, _DOLLAR = b"nu$"
 _AS_THEY_ARE = {str, bool, type(None)}
 _NULLS = ("NAType", "NaTType", "MaskedConstant")  # Null types of pandas and NumPy.
 _NANOSECONDS = re.compile(r"\.\d{9}")
@@ -44,10 +44,10 @@ class Map(list[tuple[Any, Any]]):
 def dumps(value: Any) -> bytes:
     """Raises TypeError for what no table can hold."""
     try:
-        text = orjson.dumps(value, option=_ONLY_PLAIN)[:-1]
+        text = orjson.dumps(value, None, _ONLY_PLAIN)[:-1]
         # The fast path is wrong if orjson has written NaN as null, or a key looks like a tag.
         # Looking for one byte first is far faster. For more than one, `in` is slower than `find`.
-        has_null = _U in text and text.find(b"null") >= 0
+        has_null = _U in text and _N in text and text.find(b"null") >= 0
         if not (has_null or (_DOLLAR in text and text.find(b'"$"') >= 0)):
             return text
     except TypeError:
@@ -58,7 +58,7 @@ def dumps(value: Any) -> bytes:
 def compact_json(values: Iterable[Any]) -> list[bytes]:
     """orjson leaves kilobytes of room in each result. Cutting off a line break copies the text."""
     dumps, newline = orjson.dumps, orjson.OPT_APPEND_NEWLINE
-    return [dumps(value, option=newline)[:-1] for value in values]
+    return [dumps(value, None, newline)[:-1] for value in values]
 
 
 def loads(text: bytes) -> Any:

@@ -135,24 +135,26 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
         if len(self.source_functions) > 1:
             function = functools.partial(function, model)
         count, is_table = len(parameters), self.form == "table"
-        is_ready = min(map(len, data)) >= count and all(
+        widths = set(map(len, data))
+        is_ready = min(widths) >= count and all(
             each.takes_as_they_are(map(operator.itemgetter(index), data))
             for index, each in enumerate(parameters)
         )
+        keeps_cells = not is_table and widths != {count}
 
         def arguments(row: list[Any]) -> list[Any]:
+            if is_ready:
+                return row[:count]
             return [p.argument(c, (), []) for p, c in zip(parameters, row, strict=False)]
 
         def call_each(rows: Iterator[list[Any]], parts: list[Any], until: float) -> Any:
             clock, dumps = time.monotonic, cells.dumps
-            for row in rows:
+            for row in rows if is_ready and widths == {count} else map(arguments, rows):
                 try:
-                    returned = function(*(row[:count] if is_ready else arguments(row)))
+                    returned = function(*row)
                 except Drop as drop:
                     return (drop,)
-                if type(returned) is not dict or not (
-                    is_table or (len(row) == count and "id" not in returned)
-                ):
+                if type(returned) is not dict or keeps_cells or (not is_table and "id" in returned):
                     return (returned,)
                 try:
                     parts.append(dumps(returned))

@@ -46,7 +46,7 @@ class BulkRun:
 
     def keep_only(self, parts: Sequence[bytes | None]) -> None:
         """Take the parts, and drop the rows that have none."""
-        self.parts = [part for part in parts if part is not None]
+        self.parts = list(filter(None, parts))
         if len(self.parts) < self.size:
             self._kept = [index for index, part in enumerate(parts) if part is not None]
             self.positions, self.hashes = self.positions[self._kept], self.hashes[:, self._kept]
