@@ -5,7 +5,8 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..common.errors import InputError, WorkerFault
 from ..common.settings import helper_setting
@@ -59,13 +60,14 @@ class LocalWorker:
         self._ledger, self._is_chain = ledger, len(kinds) > 1
         self._kinds = kinds
         self._workers: list[_QueueWorker] = []
-        self._on_all_cores: list[_QueueWorker] = []
+        self._reads_input = False
+        self._began = time.process_time(), time.monotonic()
         for queue, own in groups.items():
             usual = _usual_children(queue, own[0], kinds[own[0].id])
             count = usual if children is None else children
-            self._workers.append(_QueueWorker(ledger, own, kinds, count, helpers, debug))
+            self._workers.append(worker := _QueueWorker(ledger, own, kinds, count, helpers, debug))
             if children is None and queue == "cpu" and count > 1:
-                self._on_all_cores.append(self._workers[-1])
+                worker.leaves_a_core = self._is_scanning
         self.ids = [worker.id for worker in self._workers]
 
     @contextlib.contextmanager
@@ -83,10 +85,17 @@ class LocalWorker:
             yield
 
     def work_on(self, scope: Scope, *, is_scanning: bool = False) -> None:
-        """Children that would take all cores by default leave one to a scan."""
+        self._reads_input = is_scanning
         for worker in self._workers:
-            scopes = {job.id: self._scope_of(job, scope) for job in worker.jobs}
-            worker.work_on(scopes, held_back=int(is_scanning and worker in self._on_all_cores))
+            worker.work_on({job.id: self._scope_of(job, scope) for job in worker.jobs})
+
+    def _is_scanning(self) -> bool:
+        """Children that would take all cores by default leave one to a scan.
+
+        The scans of later steps last the whole run, so they count only while they fill half a core.
+        """
+        busy, passed = time.process_time() - self._began[0], time.monotonic() - self._began[1]
+        return self._reads_input or (self._is_chain and busy > passed / 2)
 
     def _scope_of(self, job: JobRow, scope: Scope) -> Scope:
         """A selection is of a chain's input. Later steps do all that comes to them."""
@@ -135,7 +144,7 @@ class _QueueWorker:
     ) -> None:
         self._ledger, self.jobs, self._kinds, self._debug = ledger, own, kinds, debug
         self._scopes: Mapping[int, Scope] = {}
-        self._held_back = 0
+        self.leaves_a_core: Callable[[], bool] = lambda: False
         self._pool = LocalPool(ledger, kinds) if children else None
         self._turns: Turns | None = None
         self._supervisor = Supervisor(
@@ -164,8 +173,8 @@ class _QueueWorker:
                 if self._turns:
                     self._turns.close()
 
-    def work_on(self, scopes: Mapping[int, Scope], held_back: int) -> None:
-        self._scopes, self._held_back = scopes, held_back
+    def work_on(self, scopes: Mapping[int, Scope]) -> None:
+        self._scopes = scopes
         self._supervisor.wake()
 
     def step(self, scopes: Mapping[int, Scope]) -> None:
@@ -185,7 +194,7 @@ class _QueueWorker:
         later = (self._ledger.read(jobs.get, job.id) for job in self.jobs if job.follow is not None)
         self._later_scans.start_for(filter(None, later))
         if self._pool and self._scopes:
-            self._pool.fill(self._supervisor, self._scopes, self._held_back)
+            self._pool.fill(self._supervisor, self._scopes, held_back=self.leaves_a_core())
 
 
 def task_of(job: JobRow) -> type[Task]:

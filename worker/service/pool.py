@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection
 
@@ -26,6 +26,9 @@ class LocalPool:
     def __init__(self, ledger: Ledger, kinds: Mapping[int, type[Task]]) -> None:
         self._ledger = ledger
         self._tasks = {job_id: pack_class(kind) for job_id, kind in kinds.items()}
+        earlier = ledger.read(jobs.progress_of, kinds)
+        self._large = [job.id for job in earlier if job.done > _ROWS_WRITTEN_IN_A_START]
+        """After an edit, their outputs are all due at once. Those of new jobs come in turn."""
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._died_at_work: set[int] = set()
         self._failed_starts = 0
@@ -58,7 +61,7 @@ class LocalPool:
     ) -> list[int]:
         read, most = self._ledger.read, supervisor.worker_info.concurrency
         free = [index for index in range(most) if index not in self._children]
-        if (writers := read(_long_writes, scopes)) > max(len(self._children), 1):
+        if (writers := read(_long_writes, self._large, scopes)) > max(len(self._children), 1):
             return free[: writers - len(self._children)]
         if self._children and not read(_would_outlast_a_start, scopes):
             return []
@@ -95,11 +98,10 @@ def _would_outlast_a_start(db: Connection, scopes: Mapping[int, Scope]) -> bool:
     return False
 
 
-def _long_writes(db: Connection, scopes: Mapping[int, Scope]) -> int:
+def _long_writes(db: Connection, large: Sequence[int], scopes: Mapping[int, Scope]) -> int:
     """How many large outputs are to be written, if the steps after a changed one change too."""
-    large = [job for job in jobs.progress_of(db, scopes) if job.total > _ROWS_WRITTEN_IN_A_START]
-    is_owed = any(writes.any_owed(db, job.id, scopes[job.id]) for job in large)
-    return len(large) * is_owed
+    own = [job_id for job_id in large if job_id in scopes]
+    return len(own) * any(writes.any_owed(db, job_id, scopes[job_id]) for job_id in own)
 
 
 def _start(config: ChildConfig) -> subprocess.Popen[bytes]:
