@@ -20,6 +20,8 @@ from .steps import Step
 class StepInput(InputReader):
     """Only a plan reads its windows, in which a row that has yet to come counts as changed."""
 
+    is_derived = True
+
     def __init__(
         self, step: Step, deriver: Deriver, names: Iterable[str], settings: Settings
     ) -> None:
@@ -31,6 +33,10 @@ class StepInput(InputReader):
             for name in names
         )
         super().__init__(settings.model_copy(update={"limit": None}), sources)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._deriver.is_settled
 
     def _read(self, name: str) -> Iterator[Record]:
         step, deriver, section = self._step, self._deriver, self._deriver.origins.sections[name]

@@ -49,6 +49,8 @@ class _Visit:
     lineages: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     identities: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     """By place, as the `lineages` are. Both are 0 for a row that has not been listed."""
+    put_off: list[int] = field(default_factory=list)
+    """The places of the rows that are listed only once the steps before have ended."""
 
     def catch_up_with(self, rows: SectionRows) -> None:
         more = max(0, len(rows) - len(self.lineages))
@@ -58,6 +60,7 @@ class _Visit:
             raise Revised
         self.lineages = before[: len(rows)]
         self.identities = np.pad(self.identities, (0, more))[: len(rows)]
+        self.put_off = [place for place in self.put_off if place < len(rows)]
 
 
 class StepScanner(Scanner):
@@ -141,6 +144,7 @@ class StepScanner(Scanner):
         # Until the steps before are at rest, a record that has failed may be tried again.
         passing = [RowState.READY, RowState.BLOCKED] if deriver.is_settled else [RowState.READY]
         fresh = np.flatnonzero(np.isin(rows.states, passing) & (visit.identities == 0))
+        fresh = fresh if deriver.is_settled else np.setdiff1d(fresh, visit.put_off, True)
         if len(fresh) and not self.tables and step.source.schema:
             # A task needs the schema to list records, and a new folder's comes from the first rows.
             show(step, deriver.cells(step, section, rows.take(fresh[:_ROWS_FOR_TYPES])))
@@ -149,6 +153,10 @@ class StepScanner(Scanner):
             identities = identities_of(*hashes_in(window, with_times=False))
             self._take(window, self._reading_of(section, visit))
             visit.identities[places], visit.lineages[places] = identities, rows.lineages[places]
+            visit.put_off += [position - section.first_position for position in self.put_off]
+            self.put_off.clear()
+        if not deriver.is_settled:
+            visit.identities[visit.put_off] = visit.lineages[visit.put_off] = 0
         lacking = np.flatnonzero((visit.identities == 0) & (rows.states != RowState.DROPPED))
         visit.version, visit.is_complete = version, not len(lacking)
         if len(lacking) and deriver.is_settled:

@@ -33,6 +33,7 @@ from .numbering import prefixes_in
 from .origins import FileOrigins
 from .other_jobs import SameInput
 from .ownership import KeyResolution, Ownership
+from .renaming import Renaming
 from .renumbering import Renumbering
 from .row_diff import RowDiff, RowWindow
 from .table_view import TableView, refuse_files_among_shards
@@ -82,7 +83,14 @@ class InputDiff(ABC):
         self.known = {row.name: row for row in ledger.read(scans.sources_of, job_id)}
         self.same_input = SameInput(spec, self.sources)
         self.origins = FileOrigins(ledger, spec, job_id)
-        self.renumbering = Renumbering(ledger, spec, job_id)
+        may_rename = input_.is_derived and spec.task.parts_ignore_keys and self.known
+        self.renumbering = (
+            Renaming(ledger, spec, job_id, input_)
+            if may_rename
+            else Renumbering(ledger, spec, job_id)
+        )
+        self.put_off: list[int] = []
+        """The positions of rows that must be shown again once the input is complete."""
         root_ids, self.roots = ledger.read(scans.root_ids), {}
         for name, source in self.sources.items():
             folder = source.output or spec.task.output_folder()
@@ -349,8 +357,8 @@ class InputDiff(ABC):
                 new = [entry for entry in taken if not entry.problem] if findings else taken
             else:
                 new, findings = [], self.freshness.examine(taken, rows, reading.root)
-            if self.looks_for_results:
-                self._find_origins(findings, reading)
+            early = self._find_origins(findings, reading) if self.looks_for_results else set()
+            findings = [finding for finding in findings if finding.entry.position not in early]
             write = self.changes_for(FileWindow(reading, new, findings))
             if self._catch_up(reading):
                 continue
@@ -364,12 +372,18 @@ class InputDiff(ABC):
             if finding.row and finding.row.id <= self._last_old_id:
                 self._seen[finding.row.id] = 1
         reading.note(resolution)
+        self.put_off += early
 
-    def _find_origins(self, findings: Sequence[Finding], reading: Reading) -> None:
+    def _find_origins(self, findings: Sequence[Finding], reading: Reading) -> set[int]:
+        """Gives the positions of the rows for which it is too early to tell."""
         root, source = reading.root, reading.source
+        if isinstance(self.renumbering, Renaming):
+            self.origins.find(findings, root)
+            return self.renumbering.find_free(findings, root)
         if source.numbered and reading.name in self.known:
             self.renumbering.find(findings, root, source, reading.id, reading.prefix or "")
         self.origins.find(findings, root)
+        return set()
 
     def _catch_up(self, reading: Reading) -> bool:
         """Wait for the previous window's write. True if it conflicted, and so was diffed again."""

@@ -7,7 +7,7 @@ note of the content that it was made for.
 
 import collections
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,14 +32,14 @@ from ...results.store import open_store
 from ...storage.digests import digest_bytes
 from ...tasks import Record, Source
 from ..job_spec import JobSpec
-from ..scan.entries import entry_of, without_contents
+from ..scan.entries import Entry, entry_of, without_contents
 from .findings import Finding, Reason
 from .freshness import Root
 
-_REASONS = (Reason.NEW, Reason.INPUT_CHANGED, Reason.OUTPUT_MISSING)
+LACKING = (Reason.NEW, Reason.INPUT_CHANGED, Reason.OUTPUT_MISSING)
 
 
-class _Holder(NamedTuple):
+class Holder(NamedTuple):
     """The record that a result was last for."""
 
     key: str
@@ -93,8 +93,8 @@ class FileChanges(NamedTuple):
 class Renumbering:
     def __init__(self, ledger: Ledger, spec: JobSpec, job_id: int) -> None:
         self._ledger, self._spec, self._job_id = ledger, spec, job_id
-        self._free: dict[int, dict[str, list[_Holder]]] = {}
-        self._given: dict[str, _Holder] = {}
+        self._free: dict[int, dict[str, list[Holder]]] = {}
+        self._given: dict[str, Holder] = {}
         self._moves: dict[str, _Move] = {}
         """Of the latest window, by key."""
 
@@ -102,22 +102,30 @@ class Renumbering:
         self, findings: Sequence[Finding], root: Root, source: Source, source_id: int, prefix: str
     ) -> None:
         """Give rows the files that their content had under an earlier number."""
-        wanting = [f for f in findings if f.reason in _REASONS and f.entry.is_numbered]
-        self._moves = {}
+        wanting = [f for f in findings if f.reason in LACKING and f.entry.is_numbered]
         if not (root.id and (wanting := [f for f in wanting if not f.entry.problem])):
             return
         if source_id not in self._free:
             self._free[source_id] = self._free_results(root.id, source, source_id, prefix)
+        self._give(wanting, self._free[source_id], root, root.id)
+
+    def _may_move(self, entry: Entry) -> bool:
+        return entry.is_numbered
+
+    def _give(
+        self, wanting: Sequence[Finding], results: dict[str, list[Holder]], root: Root, root_id: int
+    ) -> None:
+        self._moves = {}
         for entry in (finding.entry for finding in wanting):  # A window may be compared twice.
-            free = self._free[source_id].get(content_of(entry.data, entry.digest))
+            free = results.get(content_of(entry.data, entry.digest))
             if entry.key not in self._given and free and entry.declared == 1:
                 self._given[entry.key] = free.pop()
         pairs = [(f, self._given[f.entry.key]) for f in wanting if f.entry.key in self._given]
         read, recipe = self._ledger.read, self._spec.recipe
-        known = read(artifacts.at, root.id, [row.path for _, row in pairs])
-        in_store = read(stored_files.of_keys, root.id, [row.key for _, row in pairs])
+        known = read(artifacts.at, root_id, [row.path for _, row in pairs])
+        in_store = read(stored_files.of_keys, root_id, [row.key for _, row in pairs])
         stored = {(f.key, f.digest): f for f in in_store if f.recipe == recipe}
-        store = read(scans.store_of, root.id) or ""
+        store = read(scans.store_of, root_id) or ""
         for finding, row in pairs:
             entry, file = finding.entry, known.get(row.path)
             is_own = file and file.checksum and (file.digest, file.recipe) == (row.digest, recipe)
@@ -126,7 +134,7 @@ class Renumbering:
                 continue
             path, checksum = entry.outputs or "", old.checksum or ""
             new = Described(
-                root.id, path, entry.key, entry.digest, recipe, old.size, checksum, old.result
+                root_id, path, entry.key, entry.digest, recipe, old.size, checksum, old.result
             )
             self._moves[entry.key] = _Move(new, stored.get((row.key, row.digest)), published)
             copy = Copy(path, store, stored_files.name_for(new), checksum)
@@ -135,43 +143,47 @@ class Renumbering:
 
     def _free_results(
         self, root_id: int, source: Source, source_id: int, prefix: str
-    ) -> dict[str, list[_Holder]]:
+    ) -> dict[str, list[Holder]]:
         """By content. The last of each is given first, so published results come last."""
         found = collections.defaultdict(list)
-        for page in stored_files.pages(self._ledger, root_id):
-            own = [f for f in page if f.content and f.recipe == self._spec.recipe]
-            own = [f for f in own if f.key.rstrip("0123456789") == prefix]
-            rows = self._ledger.read(records.by_key, self._job_id, [file.key for file in own])
-            for file in own:
-                if file.key not in rows or rows[file.key].digest != file.digest:
-                    found[file.content].append(_Holder(file.key, file.digest, file.path))
+        for content, holder in self._displaced(root_id):
+            if holder.key.rstrip("0123456789") == prefix:
+                found[content].append(holder)
         for row in reversed(self._rows_that_moved(source, source_id, prefix)):
-            holder = _Holder(row.key, row.digest, row.outputs or "")
+            holder = Holder(row.key, row.digest, row.outputs or "")
             # A row that went earlier may have handed its result on by now.
             same = found[content_of(row.data, row.digest)]
             same.insert(0 if row.state == State.GONE else len(same), holder)
         return found
+
+    def _displaced(self, root_id: int) -> Iterator[tuple[str, Holder]]:
+        """The stored files whose records have had other content since, each with its own."""
+        for page in stored_files.pages(self._ledger, root_id):
+            own = [f for f in page if f.content and f.recipe == self._spec.recipe]
+            rows = self._ledger.read(records.by_key, self._job_id, [file.key for file in own])
+            for file in own:
+                if file.key not in rows or rows[file.key].digest != file.digest:
+                    yield file.content or "", Holder(file.key, file.digest, file.path)
 
     def _rows_that_moved(self, source: Source, source_id: int, prefix: str) -> list[RecordRow]:
         """The records with a result whose numbers now have other content, or none."""
         listed = (item for item in source.read() if isinstance(item, Record))
         entries = (entry_of(record, position, source) for position, record in enumerate(listed))
         in_input = {hash((prefix + entry.key, entry.data, entry.files)) for entry in entries}
-        rows = []
+        own = (row for row in self._rows_with_results() if row.source_id == source_id)
+        return [row for row in own if hash((row.key, row.data, row.files)) not in in_input]
+
+    def _rows_with_results(self) -> Iterator[RecordRow]:
         columns = ("source_id", "key", "data", "files", "outputs", "digest", "state", "mode")
         for page in pages(self._ledger, self._job_id, [State.DONE, State.GONE, *OPEN], *columns):
-            rows += (
-                row
-                for row in page
-                if row.source_id == source_id and len(output_paths(row.outputs)) == 1
-                if row.state not in OPEN or row.mode == Mode.MOVE
-                if hash((row.key, row.data, row.files)) not in in_input
-            )
-        return rows
+            for row in page:
+                has_result = row.state not in OPEN or row.mode == Mode.MOVE
+                if has_result and len(output_paths(row.outputs)) == 1:
+                    yield row
 
     def store(self, findings: Sequence[Finding], root: Root) -> FileChanges | None:
         """Copy into the store the files that move, and those whose numbers other rows take."""
-        numbered = [finding for finding in findings if finding.entry.is_numbered]
+        numbered = [finding for finding in findings if self._may_move(finding.entry)]
         replaced = [f.row for f in numbered if f.row and f.row.digest != f.entry.digest]
         moving = [finding for finding in numbered if finding.is_renumbered]
         if not (root.id and (replaced or moving)):

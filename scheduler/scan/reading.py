@@ -72,6 +72,9 @@ def _names_of(source: Source) -> list[str]:
 class InputReader:
     """A task's sources. Windows that the check before a scan has read are spooled for the scan."""
 
+    is_derived = False
+    """Whether its rows come from earlier steps."""
+
     def __init__(self, settings: Settings, sources: Iterable[Source]) -> None:
         self._settings = settings
         self.sources = sources_by_name(sources)
@@ -94,6 +97,11 @@ class InputReader:
     def of(cls, spec: JobSpec) -> "InputReader":
         with _naming_the_line():
             return cls(spec.settings, map(spec.row_files.added_to, spec.task.sources()))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all of its rows can be read by now."""
+        return True
 
     def is_beyond_limit(self, name: str) -> bool:
         is_needed = name in self._unread or is_whole_table(self.sources[name])

@@ -24,7 +24,7 @@ FORMS = st.sampled_from(["{}", "{}|b", "a|{}|c", "drop {}"])
 TABLES = st.sampled_from(["{}.parquet", "{}.jsonl", "{}"])
 FILE_PATTERNS = st.just("{}/{{id}}.json")
 CHANGES = st.lists(
-    st.tuples(st.sampled_from(["edit", "pad", "add", "remove", "move"]), PICK, PICK, FORMS),
+    st.tuples(st.sampled_from(["edit", "pad", "turn", "add", "remove", "move"]), PICK, PICK, FORMS),
     max_size=3,
 )
 
@@ -58,6 +58,8 @@ class Machine(RuleBasedStateMachine):
                 rows[place][1] = self.new_row(form)[1]
             elif kind == "pad":  # The first step's result stays the same.
                 rows[place][1] += " "
+            elif kind == "turn":  # Its pieces change their ids.
+                rows[place][1] = "|".join(rows[place][1].split("|")[::-1])
             elif kind == "add":
                 rows.insert(place, self.new_row(form))
             elif len(rows) > 1:
@@ -218,6 +220,9 @@ class Line(Machine):
         before, self.drawn = self.drawn, {(id_, pieces[id_]): n for id_, n in drawn.items()}
         if not self.may_redraw:  # As when its file was lost.
             assert all(before.get(row, n) == n for row, n in self.drawn.items())
+            # No piece is drawn for while an equal one's draw is left over.
+            old, new = ({(row[1], n) for row, n in each.items()} for each in (before, self.drawn))
+            assert {piece for piece, _ in old - new}.isdisjoint(piece for piece, _ in new - old)
         self.done, self.may_redraw = self.inputs(), False
 
 

@@ -217,6 +217,62 @@ def test_a_piece_that_only_moves_keeps_its_result(output):
     assert columns(output, "id", "loud") == [*of_d, ("e#0", "G")]
 
 
+@task
+def saved(piece):
+    return {"text": piece.encode()}
+
+
+@task
+def drawn_for(saved: Path):
+    return {"said": saved.read_text(), "n": random.getrandbits(60)}
+
+
+def draws_in(folder):
+    return {file.stem: json.loads(file.read_text())["n"] for file in Path(folder).glob("*.json")}
+
+
+def drawing_files(*, reads_files=False):
+    pieces = cut(input=clean(input="rows.jsonl", output="clean"), output="pieces")
+    if reads_files:
+        return drawn_for(input=saved(input=pieces, output="texts/{id}.txt"), output="n/{id}.json")
+    return draw(input=loud(input=pieces, output="loud"), output="n/{id}.json", text_column="loud")
+
+
+@pytest.mark.parametrize("reads_files", [False, True])
+def test_the_file_of_a_piece_that_only_moves_goes_with_it(reads_files):
+    last = drawing_files(reads_files=reads_files)
+    write({"d": "a|b|c|d|e", "e": "f|g", "f": "g"})
+    run(last)
+    old = draws_in("n")
+    write({"d": "new|a|b|c|d|e", "e": "g", "f": "g", "g": "g"})
+    assert run(last).outcome.steps[-1].computed == 2
+    new = draws_in("n")
+    kept = {f"d#{n + 1}": old[f"d#{n}"] for n in range(5)} | {"e#0": old["e#1"], "f#0": old["f#0"]}
+    assert {id_: n for id_, n in new.items() if n in old.values()} == kept
+    assert new.keys() - kept.keys() == {"d#0", "g#0"}
+    assert not api.job().verify().damaged
+
+
+def test_later_files_follow_rows_without_ids_to_their_new_numbers():
+    last = draw(input=clean(input="rows.jsonl", output="clean"), output="n/{id}.json")
+    found = []
+    for texts in ("abcdefghij", "Zabcdefghij"):
+        Path("rows.jsonl").write_text("".join(f'{{"text": "{text}"}}\n' for text in texts))
+        computed = run(last).outcome.steps[-1].computed
+        found.append({texts[int(id_) - 1]: n for id_, n in draws_in("n").items()})
+    assert computed == 1 and found[0].items() < found[1].items()
+
+
+def test_a_row_that_stays_by_append_keeps_its_file_from_an_equal_one():
+    last = drawing_files()
+    write({"d": "a|b"})
+    run(last)
+    old = draws_in("n")
+    write({"e": "b"})
+    api.run(last, workers=0, append=True)
+    assert old.items() < draws_in("n").items() and len(set(draws_in("n").values())) == 3
+
+
 @pytest.mark.parametrize("between", ["n.parquet", "n"])
 def test_rows_with_equal_cells_each_carry_their_own_draw_on(between):
     last = double(input=draw(input="rows.jsonl", output=between), output="double.parquet")
