@@ -8,7 +8,7 @@ from pathlib import Path
 from ...common.errors import InputError
 from ...db import Ledger
 from ...results.store import store_for
-from ...storage.inputs.columns import Column, holds_all, missing_column
+from ...storage.inputs.columns import Column, fold, holds_all, missing_column
 from ...storage.paths import PLACEHOLDER
 from ...tasks import Task
 from ...tasks.contract.calls import CallingTask
@@ -25,6 +25,7 @@ from ..settings import Settings
 from ..sql_places import Placed, SqlPlaces
 from .all_columns import columns_to_keep
 from .derive import Deriver
+from .origins import table_of
 from .step_input import StepInput
 from .steps import Step, clash_of
 
@@ -75,6 +76,7 @@ def make_step_specs(
         for step in specs:
             _check_input(step)
             _check_that_all_rows_meet(step, settings)
+            _check_room_for_id(step)
     return specs
 
 
@@ -182,6 +184,21 @@ def _check_that_all_rows_meet(step: Step, settings: Settings) -> None:
         raise InputError(
             f"--limit would let duplicates into {step.output}, which was made from all rows. "
             "Leave it out, or use `batchmill try`."
+        )
+
+
+def _check_room_for_id(step: Step) -> None:
+    """A join promises all columns. One that has been made stays as it is."""
+    task = step.task
+    if not isinstance(task, Join) or task.form == "table" or step.job or "id" in task.keep_columns:
+        return
+    id_column = getattr(step.first.task, "id_column", None) or "id"
+    if fold(id_column) == "id" or not _can_be_read(step):
+        return
+    if any(map(table_of, step.first.sources.values())) and "id" in step.table.given:
+        raise InputError(
+            f'The input has a column "id", and join needs that name for its "{id_column}". '
+            "Rename the column, or name a single table, such as out.parquet, as its output."
         )
 
 

@@ -77,6 +77,26 @@ def test_workers_alone_carry_rows_on_while_the_first_step_works_and_through_kill
     mill("verify")
 
 
+def test_workers_keep_each_draw_of_rows_that_move_with_their_chunks(cluster):
+    mill = cluster
+    Path("pipeline.py").write_text(
+        "from chain_tasks import double, draw\n"
+        "last = double(input=draw(input='in.parquet', output='n.parquet'), output='2n/{id}.json')\n"
+    )
+    mill.settings["BATCHMILL_CHUNK_ROWS"] = "4"
+    mill.worker("cpu")
+    ids, drawn = [f"r{n}" for n in range(150)], {}
+    for new, gone in [([], 0), (["top"], 0), ([], 7)]:
+        ids = new + ids[gone:]
+        pq.write_table(pa.table({"id": ids, "text": ["equal"] * len(ids)}), "in.parquet")
+        mill("enqueue", LAST, "--wait")
+        before, drawn = drawn, {row["id"]: row["n"] for row in rows_in(Path("n.parquet"))}
+        assert list(drawn) == ids and len(set(drawn.values())) == len(ids)
+        assert all(before.get(id_, n) == n for id_, n in drawn.items())
+        doubled = {f.stem: json.loads(f.read_text())["double"] for f in Path("2n").glob("*.json")}
+        assert doubled == {id_: 2 * n for id_, n in drawn.items()}
+
+
 def test_the_commands_show_a_failed_row_and_retry_lets_it_go_on(mill):
     texts = write({"a": "one|two", "b": "fail me", "c": "drop me"})
     plan = mill("plan", LAST).out

@@ -217,6 +217,16 @@ def test_a_piece_that_only_moves_keeps_its_result(output):
     assert columns(output, "id", "loud") == [*of_d, ("e#0", "G")]
 
 
+def test_a_join_does_not_leave_out_a_column_that_is_called_id():
+    write({"a": "one"}, key="k")
+    first = clean(input="rows.jsonl", output="clean", id_column="key")
+    for output in ("all", "all/{id}.json"):
+        with pytest.raises(InputError, match='needs that name for its "key"'):
+            run(Join(input=[first], output=output))
+    run(Join(input=[first], output="all.parquet"))
+    assert columns("all.parquet", "id", "key", "clean") == [("a", "k", "one")]
+
+
 @task
 def saved(piece):
     return {"text": piece.encode()}
