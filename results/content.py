@@ -1,6 +1,7 @@
 """What a task has read of a record. Records with equal content could have the same result."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,13 +12,35 @@ from ..tasks import Task
 
 
 def content_hashes(
-    task: Task, data: Sequence[str], digests: Sequence[str], *, is_table: bool
+    task: Task,
+    data: Sequence[str],
+    digests: Sequence[str],
+    files: Sequence[str | None],
+    *,
+    is_table: bool,
 ) -> np.ndarray:
     """A record has the same in a table, in shards, under any key and with any kept columns."""
-    if is_table:  # There, a digest covers nothing else.
-        return hashes_of(digests)
-    contents = [digest_bytes(for_digest(each.encode())) for each in task.without_kept_cells(data)]
-    if "+" in "".join(digests):  # The digest of a record's files follows that sign.
-        pairs = zip(contents, digests, strict=True)
-        contents = [content + "".join(digest.partition("+")[1:]) for content, digest in pairs]
+    contents = digests  # In a table, a digest covers nothing else.
+    if not is_table:
+        own = task.without_kept_cells(data)
+        contents = [digest_bytes(for_digest(each.encode())) for each in own]
+        if "+" in "".join(digests):
+            contents = [a + _of_files(b) for a, b in zip(contents, digests, strict=True)]
+    if any(files):
+        each = zip(contents, data, files, strict=True)
+        contents = [content + _paths(task, cells, packed) for content, cells, packed in each]
     return hashes_of(contents)
+
+
+def content_of(task: Task, record: Any) -> str:
+    """The same for a record with files of its own, as text."""
+    paths = _paths(task, record.data, record.files)
+    return digest_bytes((record.data + paths).encode()) + _of_files(record.digest)
+
+
+def _of_files(digest: str) -> str:
+    return "".join(digest.partition("+")[1:])
+
+
+def _paths(task: Task, data: str, files: str | None) -> str:
+    return task.paths_seen(data, files) if files else ""

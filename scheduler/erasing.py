@@ -177,10 +177,11 @@ def _unfinished(ledger: Ledger, spec: JobSpec, job_id: int, table: TableRow) -> 
     reader = ChunkReader(ledger)
     for source in ledger.read(scans.sources_of, job_id):
         for run in runs.of_source(ledger, source.id, OPEN) if source.table_id == table.id else ():
-            keys, data, digests = (reader.of(run).column(run, n) for n in ("key", "data", "digest"))
+            chunk = reader.of(run)
+            keys, *read = (chunk.column(run, n) for n in ("key", "data", "digest", "files"))
             entries, is_table = Entries.blank(len(keys)), "{}" not in table.name
             entries.fields["key"] = hashes_of(keys)
-            entries.fields["content"] = content_hashes(spec.task, data, digests, is_table=is_table)
+            entries.fields["content"] = content_hashes(spec.task, *read, is_table=is_table)
             yield entries
 
 

@@ -14,7 +14,7 @@ import os
 import re
 import uuid
 import zoneinfo
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -221,6 +221,15 @@ def from_json(value: Any, files: Sequence[Any] = ()) -> Any:
     if kind == "map":
         return Map(map(tuple, from_json(parts[0], files)))
     return files[parts[0]] if kind == "file" else _READERS[kind](*parts)
+
+
+def files_in(value: Any) -> Iterator[int]:
+    """The indexes of the files in what `to_json` has made."""
+    if type(value) is dict and value.get(_TAG, ())[:1] == ["file"]:
+        yield value[_TAG][1]
+    elif type(value) in (dict, list):
+        for item in value.values() if type(value) is dict else value:
+            yield from files_in(item)
 
 
 def for_digest(text: bytes) -> bytes:

@@ -45,7 +45,14 @@ class Handover:
 
     def _hashes(self, entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
         data, digests = [e.data for e in entries], [e.digest for e in entries]
-        contents = content_hashes(self._task, data, digests, is_table=self._is_table)
+        files = [entry.files for entry in entries]
+        contents = content_hashes(self._task, data, digests, files, is_table=self._is_table)
+        if self._is_table and any(files):
+            # Adopted and migrated results lack their paths. They still follow rows without ids.
+            bare = hashes_of(digests)
+            is_numbered = [entry.key == str(entry.position + 1) for entry in entries]
+            is_adopted = (self._results.find(bare, "content alone") >= 0) & is_numbered
+            contents = np.where(is_adopted, bare, contents)
         return hashes_of([entry.key for entry in entries]), contents
 
     def meet(self, keys: np.ndarray, labels: np.ndarray) -> None:

@@ -8,12 +8,12 @@ from ...db import Ledger, artifacts, records, scans, stored_files
 from ...db.records import output_paths
 from ...db.schema import State
 from ...outputs.known import output_at
+from ...results.content import content_of
 from ...results.files import Copy, Origin
 from ...storage.scratch import Scratch
 from ..job_spec import JobSpec
 from .findings import Finding, Reason
 from .freshness import Root
-from .renumbering import content_of
 
 
 class FileOrigins:
@@ -97,7 +97,7 @@ class FileOrigins:
         """Of equal records with one file each, the first is computed, unless one is current."""
         current = [finding for finding in findings if not finding.reason]
         single = [f for f in (*current, *lacking) if f.entry.declared == 1]
-        contents = [content_of(finding.entry.data, finding.entry.digest) for finding in single]
+        contents = [content_of(self._spec.task, finding.entry) for finding in single]
         self._firsts.add(
             (content, f.entry.key, f.entry.digest, f.entry.outputs)
             for content, f in zip(contents, single, strict=True)

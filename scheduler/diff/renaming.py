@@ -11,13 +11,14 @@ from collections.abc import Iterator, Sequence
 from ...common import chunk_size
 from ...db import Ledger, records
 from ...db.schema import State
+from ...results.content import content_of
 from ...tasks import Record
 from ..job_spec import JobSpec
 from ..scan.entries import NOT_YET_KNOWN, Entry, entry_of, read_files
 from ..scan.reading import InputReader
 from .findings import Finding
 from .freshness import Root
-from .renumbering import LACKING, Holder, Renumbering, content_of
+from .renumbering import LACKING, Holder, Renumbering
 
 
 class Renaming(Renumbering):
@@ -38,14 +39,11 @@ class Renaming(Renumbering):
             if f.reason in LACKING and not (f.is_copy or f.entry.problem)
             if f.entry.declared == 1 and f.entry.digest != NOT_YET_KNOWN
         ]
-        # Rows beyond --limit hold their files unseen.
-        if not (wanting and root.id and self._spec.settings.selects_all):
+        if not (wanting and root.id):
             return set()
         if self._contents is None:
             self._contents = {hash(content) for content, _ in self._results(root.id)}
-        equal = [
-            f for f in wanting if hash(content_of(f.entry.data, f.entry.digest)) in self._contents
-        ]
+        equal = [f for f in wanting if hash(content_of(self._spec.task, f.entry)) in self._contents]
         if not (equal and self._input.is_complete):
             return {finding.entry.position for finding in equal}
         if self._unheld is None:
@@ -58,7 +56,7 @@ class Renaming(Renumbering):
         gone: list[tuple[str, Holder]] = []
         for row in self._rows_with_results():
             holder = Holder(row.key, row.digest, row.outputs or "")
-            result = content_of(row.data, row.digest), holder
+            result = content_of(self._spec.task, row), holder
             if row.state == State.GONE:
                 gone.append(result)
             else:
@@ -74,12 +72,22 @@ class Renaming(Renumbering):
             held.add(hash((entry.key, entry.digest)))
         unheld = [each for each in self._results(root_id) if hash(each[1][:2]) not in held]
         departed = {holder.key for _, holder in unheld if hash(holder.key) not in keys}
-        staying = departed - self._input.outdated(departed) if self._spec.settings.append else ()
+        staying = self._staying(departed)
         found = collections.defaultdict(list)
         for content, holder in reversed(unheld):
             if holder.key not in staying:
                 found[content].append(holder)
         return found
+
+    def _staying(self, unmet: set[str]) -> set[str]:
+        """Of some keys that the input lacks, those whose files stay in the output."""
+        settings = self._spec.settings
+        if not settings.selects_all:
+            return unmet
+        if not settings.append:
+            kept = (row.key for row in self._rows_with_results() if row.is_kept)
+            unmet = set() if settings.prune else unmet.intersection(kept)
+        return unmet - self._input.outdated(unmet)
 
     def _rows_of_input(self) -> Iterator[Entry]:
         for source in self._input.sources.values():

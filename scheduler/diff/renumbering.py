@@ -20,6 +20,7 @@ from ...db.records import output_paths
 from ...db.rows import ArtifactRow, RecordRow, StoredFileRow
 from ...db.schema import OPEN, Mode, State
 from ...db.stored_files import Described
+from ...results.content import content_of
 from ...results.files import (
     Copy,
     Origin,
@@ -29,14 +30,14 @@ from ...results.files import (
     store_once,
 )
 from ...results.store import open_store
-from ...storage.digests import digest_bytes
 from ...tasks import Record, Source
 from ..job_spec import JobSpec
-from ..scan.entries import Entry, entry_of, without_contents
+from ..scan.entries import Entry, entry_of
 from .findings import Finding, Reason
 from .freshness import Root
 
 LACKING = (Reason.NEW, Reason.INPUT_CHANGED, Reason.OUTPUT_MISSING)
+_COLUMNS = ("source_id", "key", "data", "files", "outputs", "digest", "state", "mode", "is_kept")
 
 
 class Holder(NamedTuple):
@@ -117,7 +118,7 @@ class Renumbering:
     ) -> None:
         self._moves = {}
         for entry in (finding.entry for finding in wanting):  # A window may be compared twice.
-            free = results.get(content_of(entry.data, entry.digest))
+            free = results.get(content_of(self._spec.task, entry))
             if entry.key not in self._given and free and entry.declared == 1:
                 self._given[entry.key] = free.pop()
         pairs = [(f, self._given[f.entry.key]) for f in wanting if f.entry.key in self._given]
@@ -152,7 +153,7 @@ class Renumbering:
         for row in reversed(self._rows_that_moved(source, source_id, prefix)):
             holder = Holder(row.key, row.digest, row.outputs or "")
             # A row that went earlier may have handed its result on by now.
-            same = found[content_of(row.data, row.digest)]
+            same = found[content_of(self._spec.task, row)]
             same.insert(0 if row.state == State.GONE else len(same), holder)
         return found
 
@@ -174,8 +175,7 @@ class Renumbering:
         return [row for row in own if hash((row.key, row.data, row.files)) not in in_input]
 
     def _rows_with_results(self) -> Iterator[RecordRow]:
-        columns = ("source_id", "key", "data", "files", "outputs", "digest", "state", "mode")
-        for page in pages(self._ledger, self._job_id, [State.DONE, State.GONE, *OPEN], *columns):
+        for page in pages(self._ledger, self._job_id, [State.DONE, State.GONE, *OPEN], *_COLUMNS):
             for row in page:
                 has_result = row.state not in OPEN or row.mode == Mode.MOVE
                 if has_result and len(output_paths(row.outputs)) == 1:
@@ -194,7 +194,7 @@ class Renumbering:
         known = self._ledger.read(artifacts.at, root.id, {*paths} - taken).values()
         settled = [file for file in known if not file.in_flight]
         displaced, _ = copy_to_store(self._ledger, root.output.root, settled)
-        contents = [(row.key, row.digest, content_of(row.data, row.digest)) for row in replaced]
+        contents = [(row.key, row.digest, content_of(self._spec.task, row)) for row in replaced]
         changes = FileChanges(root.id, moves, displaced, contents)
         handed_on = set(changes.old_copies)
         for finding in numbered:  # An equal row has taken the result that this one once had.
@@ -215,8 +215,3 @@ class Renumbering:
 
     def delete_old_copies(self, changes: FileChanges) -> None:
         delete_from_store(self._ledger, changes.root_id, changes.old_copies)
-
-
-def content_of(data: str, digest: str) -> str:
-    """A record's digest without its key: that of its data, and that of its files."""
-    return digest_bytes(data.encode()) + digest.removeprefix(without_contents(digest))

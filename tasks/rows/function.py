@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, overload
 
+import orjson
 from pydantic import Field, create_model
 
 from ...storage import cells
@@ -78,6 +79,13 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
     def made_columns(self) -> Sequence[str] | None:
         is_file = self.form == "files" and self._output.suffix.lower() != ".json"
         return [self.name] if is_file else returned_columns(type(self).function)
+
+    def paths_seen(self, data: str, files: str, /) -> str:
+        pairs = zip(self._parameters, orjson.loads(data) or (), strict=False)
+        stored = [cell for each, cell in pairs if not (each.media or each.kind is bytes)]
+        # A file within a table has no path, and its place there moves.
+        paths = [each if type(each) is str else "" for each in orjson.loads(files)]
+        return "".join(f"\0{paths[place]}" for place in cells.files_in(stored) if paths[place])
 
     def load_key(self) -> Any:
         options = self.options()

@@ -233,8 +233,8 @@ def saved(piece):
 
 
 @task
-def drawn_for(saved: Path):
-    return {"said": saved.read_text(), "n": random.getrandbits(60)}
+def drawn_for(saved: bytes):
+    return {"said": saved.decode(), "n": random.getrandbits(60)}
 
 
 def draws_in(folder):
@@ -273,14 +273,64 @@ def test_later_files_follow_rows_without_ids_to_their_new_numbers():
     assert computed == 1 and found[0].items() < found[1].items()
 
 
-def test_a_row_that_stays_by_append_keeps_its_file_from_an_equal_one():
+def test_a_piece_that_moves_within_a_limit_keeps_its_file_and_takes_none_from_beyond():
+    last = drawing_files()
+    write({"d": "a|b", "e": "x"})
+    run(last)
+    old = draws_in("n")
+    write({"d": "x|a|b", "e": "x"})
+    api.run(last, workers=0, limit=1)
+    run(last)
+    new = draws_in("n")
+    assert new.pop("d#0") not in old.values()
+    assert new == {"d#1": old["d#0"], "d#2": old["d#1"], "e#0": old["e#0"]}
+
+
+@pytest.mark.parametrize("output", ["named.parquet", "named", "named/{id}.json"])
+@pytest.mark.parametrize("pure", [False, True])
+def test_a_function_that_gets_a_path_takes_no_result_of_another_path(output, pure):
+    @task(pure=pure)
+    def named(saved: Path):
+        return {"name": saved.name}
+
+    pieces = cut(input=clean(input="rows.jsonl", output="clean"), output="pieces")
+    last = named(input=saved(input=pieces, output="texts/{id}.txt"), output=output)
+    for text in ("a|b", "x|a|b|a"):
+        write({"d": text})
+        run(last)
+        files = [(f.stem, json.loads(f.read_text())["name"]) for f in Path().glob("named/*.json")]
+        found = sorted(files) or columns(output, "id", "name")
+        assert [name for _, name in found] == [f"{id_}.txt" for id_, _ in found]
+        assert len(found) == len(text.split("|"))
+
+
+@pytest.mark.parametrize("output", ["named.parquet", "named", "named/{id}.json"])
+def test_rows_without_ids_keep_the_results_for_their_paths_as_they_move(output):
+    @task
+    def named(path: Path):
+        return {"name": path.name}
+
+    for names, computed in [("ab", 2), ("cab", 1)]:
+        for name in names:
+            Path(name).write_text(name)
+        Path("rows.jsonl").write_text("".join(f'{{"path": "{name}"}}\n' for name in names))
+        assert run(named(input="rows.jsonl", output=output)).outcome.computed == computed
+    files = [json.loads(file.read_text()) for file in sorted(Path().glob("named/*.json"))]
+    rows = files or sorted(rows_in(Path(output)), key=lambda row: row.get("id", ""))
+    assert [row["name"] for row in rows] == [*"cab"]
+
+
+@pytest.mark.parametrize("appends_again", [False, True])
+def test_a_row_that_stays_by_append_keeps_its_file_from_an_equal_one(appends_again):
     last = drawing_files()
     write({"d": "a|b"})
     run(last)
     old = draws_in("n")
-    write({"e": "b"})
+    write({"f": "c"})
     api.run(last, workers=0, append=True)
-    assert old.items() < draws_in("n").items() and len(set(draws_in("n").values())) == 3
+    write({"f": "c", "e": "b"})
+    api.run(last, workers=0, append=appends_again)
+    assert old.items() < draws_in("n").items() and len(set(draws_in("n").values())) == 4
 
 
 @pytest.mark.parametrize("between", ["n.parquet", "n"])

@@ -37,7 +37,8 @@ def _copy_parts(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None
     if not (shard := job.ledger.read(shards.get, rows[0].shard_id or 0)):
         return
     data, digests = [row.data for row in rows], [row.digest for row in rows]
-    contents = content_hashes(job.task, data, digests, is_table=shard.is_whole_table)
+    files = [row.files for row in rows]
+    contents = content_hashes(job.task, data, digests, files, is_table=shard.is_whole_table)
     under_key = paired(hashes_of([row.key for row in rows]), contents)
     stores = job.results_to_reuse(shard)
     ways: list[tuple[StoredResults, By]] = [(results, "content") for results in stores]

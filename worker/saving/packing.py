@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -97,14 +98,16 @@ def _entries_of(
     hashes: Iterable[np.ndarray],
     column: Callable[[str], Sequence[str]],
     parts: Sequence[bytes],
+    files: Sequence[str | None] = (),
 ) -> Entries:
     """`hashes` are of the records' keys and digests, and `column` gives any field of theirs."""
     entries = Entries.blank(len(parts))
     entries.fields["key"], entries.fields["digest"] = hashes
+    is_table = shard.is_whole_table
     entries.fields["content"] = (
         entries.fields["digest"]
-        if shard.is_whole_table
-        else content_hashes(job.task, column("data"), column("digest"), is_table=False)
+        if is_table and not any(files)
+        else content_hashes(job.task, column("data"), column("digest"), files, is_table=is_table)
     )
     entries.describe(parts)
     return entries
@@ -115,10 +118,11 @@ def _results_of(job: JobContext, shard: ShardRow, items: Sequence[ClaimedItem]) 
     done = [(item.row, item.outcome) for item in in_order if type(item.outcome) is Done]
     parts, rows = [outcome.part or b"" for _, outcome in done], [row for row, _ in done]
 
-    def column(name: str) -> list[str]:
+    def column(name: str) -> list[Any]:
         return [getattr(row, name) for row in rows]
 
-    entries = _entries_of(job, shard, map(hashes_of, map(column, ["key", "digest"])), column, parts)
+    hashes = map(hashes_of, map(column, ["key", "digest"]))
+    entries = _entries_of(job, shard, hashes, column, parts, column("files"))
     entries.notes[:] = [outcome.result for _, outcome in done]
     fields, labels = entries.fields, entries.hashes("digest")
     # No other record has this for its content.
