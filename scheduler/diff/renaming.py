@@ -82,7 +82,7 @@ class Renaming(Renumbering):
     def _staying(self, unmet: set[str]) -> set[str]:
         """Of some keys that the input lacks, those whose files stay in the output."""
         settings = self._spec.settings
-        if not settings.selects_all:
+        if not (unmet and settings.selects_all):
             return unmet
         if not settings.append:
             kept = (row.key for row in self._rows_with_results() if row.is_kept)
