@@ -411,8 +411,7 @@ class InputDiff(ABC):
 
     def _read_files(self, entries: list[Entry], rows: dict[str, RecordRow], source: Source) -> None:
         def read(entry: Entry) -> None:
-            row = rows.get(entry.key)
-            read_files(entry, (row.signature, row.digest) if row else None, source)
+            read_files(entry, rows.get(entry.key), source)
 
         fan_out(read, [entry for entry in entries if not entry.problem])
 

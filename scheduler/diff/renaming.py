@@ -98,6 +98,5 @@ class Renaming(Renumbering):
                 with_files = [entry for entry in some if entry.paths]
                 rows = self._ledger.read(records.by_key, self._job_id, [e.key for e in with_files])
                 for entry in with_files:
-                    row = rows.get(entry.key)
-                    read_files(entry, row and (row.signature, row.digest), source)
+                    read_files(entry, rows.get(entry.key), source)
                 yield from some

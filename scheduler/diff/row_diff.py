@@ -230,8 +230,7 @@ class RowDiff:
         before = self._earlier(with_files)
 
         def read(entry: Entry) -> None:
-            known = before.get(entry.key)
-            read_files(entry, known and (known.signature, known.digest), source)
+            read_files(entry, before.get(entry.key), source)
 
         fan_out(read, with_files)
 

@@ -185,12 +185,14 @@ def with_contents(digest: str, paths: Sequence[Path]) -> str:
     return f"{without_contents(digest)}+{digest_files(paths)}"
 
 
-def read_files(entry: Entry, known: tuple[str | None, str] | None, source: Source) -> None:
-    """Bring an entry's files into its digest, unless a known (signature, digest) holds."""
+def read_files(entry: Entry, known: Any, source: Source) -> None:
+    """Bring an entry's files into its digest, unless that of its `known` record still holds."""
     try:
         entry.signature = signature_of_files(entry.paths)
-        if known and known[0] == entry.signature and known[1].startswith(entry.digest):
-            entry.digest = known[1]
+        # Another file may have the same size and times.
+        is_untouched = known and (known.files, known.signature) == (entry.files, entry.signature)
+        if is_untouched and known.digest.startswith(entry.digest):
+            entry.digest = known.digest
         else:
             entry.digest = with_contents(entry.digest, entry.paths)
     except (FileNotFoundError, PermissionError, NotADirectoryError) as error:

@@ -320,6 +320,22 @@ def test_rows_without_ids_keep_the_results_for_their_paths_as_they_move(output):
     assert [row["name"] for row in rows] == [*"cab"]
 
 
+@pytest.mark.parametrize("output", ["read.parquet", "read", "read/{id}.json"])
+def test_a_row_that_names_another_file_of_the_same_size_and_times_is_computed(output, monkeypatch):
+    @task
+    def read(path: Path):
+        return {"said": path.read_text()}
+
+    for module in ("scheduler.scan.entries", "worker.attempt.stages"):  # As within one tick.
+        monkeypatch.setattr(f"batchmill.{module}.signature_of_files", lambda _: "equal")
+    for name in "ab":
+        Path(name).write_text(name)
+        write({"r": ""}, path=name)
+        run(read(input="rows.jsonl", output=output))
+        files = [json.loads(file.read_text()) for file in Path().glob("read/*.json")]
+        assert [row["said"] for row in files or rows_in(Path(output))] == [name]
+
+
 @pytest.mark.parametrize("appends_again", [False, True])
 def test_a_row_that_stays_by_append_keeps_its_file_from_an_equal_one(appends_again):
     last = drawing_files()
