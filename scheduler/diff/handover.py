@@ -47,10 +47,10 @@ class Handover:
         data, digests = [e.data for e in entries], [e.digest for e in entries]
         files = [entry.files for entry in entries]
         contents = content_hashes(self._task, data, digests, files, is_table=self._is_table)
-        if self._is_table and any(files):
+        if any(files):
             # Adopted and migrated results lack their paths. They still follow rows without ids.
-            bare = hashes_of(digests)
-            is_numbered = [entry.key == str(entry.position + 1) for entry in entries]
+            bare = content_hashes(self._task, data, digests, (), is_table=self._is_table)
+            is_numbered = [e.is_numbered or e.key == str(e.position + 1) for e in entries]
             is_adopted = (self._results.find(bare, "content alone") >= 0) & is_numbered
             contents = np.where(is_adopted, bare, contents)
         return hashes_of([entry.key for entry in entries]), contents

@@ -39,8 +39,12 @@ def _copy_parts(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None
     data, digests = [row.data for row in rows], [row.digest for row in rows]
     files = [row.files for row in rows]
     contents = content_hashes(job.task, data, digests, files, is_table=shard.is_whole_table)
-    under_key = paired(hashes_of([row.key for row in rows]), contents)
-    stores = job.results_to_reuse(shard)
+    keys, stores = hashes_of([row.key for row in rows]), job.results_to_reuse(shard)
+    if any(files):  # The scan may have given a row a migrated result, which lacks its path.
+        bare = content_hashes(job.task, data, digests, (), is_table=shard.is_whole_table)
+        for results in stores:
+            contents = np.where(results.find(paired(keys, bare), "content") >= 0, bare, contents)
+    under_key = paired(keys, contents)
     ways: list[tuple[StoredResults, By]] = [(results, "content") for results in stores]
     if job.task.is_pure:
         ways.extend((results, "content alone") for results in stores)
