@@ -6,7 +6,8 @@ import itertools
 import operator
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class WholeTable(Table):
             pickle.dump(portion, self._spool, pickle.HIGHEST_PROTOCOL)
             whole_columns.append(portion.made.keys() - portion.lacking.keys())
             self._count += 1
+        self.made_bytes = self._spool.tell()
         self._listings = {name: s.table for name, s in step.first.sources.items() if s.table}
         given = ["id", "path"] if self._listings else ["id"]
         given = step.table.given if self._has_table() else given
@@ -105,6 +107,14 @@ class WholeTable(Table):
         first, *others = [table and table.arrow_schema() for table in tables] or [None]
         is_kept = first and self._types.keys().isdisjoint(first.names) and not self._has_new_ids
         return first if is_kept and all(other == first for other in others) else None
+
+    @property
+    def parquet_files(self) -> Sequence[Path]:
+        """Without pieces, it has each of their rows at most once."""
+        tables = list(map(table_of, self._step.first.sources.values()))
+        each = [table.parquet_files if table else () for table in tables]
+        is_as_given = all(each) and self.arrow_schema() and not self._has_pieces
+        return [file for files in each for file in files] if is_as_given else ()
 
     def made_types(self) -> dict[str, Any]:
         return {name: made for name, made in self._types.items() if made and name != "id"}
@@ -173,15 +183,14 @@ class WholeTable(Table):
             for cells in zip(*map(as_list, frame.values()), strict=True):
                 yield Row(None, (), header, cells)
 
-    def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
+    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
         self._spool.seek(0)
         portions = (pickle.load(self._spool) for _ in range(self._count))
         sections = self._deriver.origins.sections
         for name, own in itertools.groupby(portions, lambda each: sections[each.section].source):
             source = self._step.first.sources[name]
-            input_ = (
-                _Input(table.frames(source.columns), name) if (table := table_of(source)) else None
-            )
+            table = table_of(source)
+            input_ = _Input(table.frames(source.columns, unread), name) if table else None
             for portion in own:
                 yield from self._frames_of(portion, input_)
 

@@ -1,4 +1,4 @@
-"""Arrow tables as a Parquet file. Every Parquet output is written here."""
+"""Arrow tables as a Parquet file."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -30,9 +30,7 @@ def parquet_bytes(
 ) -> Iterator[bytes]:
     """Tables of arrays are a row group each. `footer` is asked once the last row is written."""
     sink = Sink()
-    settings: dict[str, Any] = _FOR_ARRAYS if holds_arrays else {}
-    if not holds_arrays and any(map(is_list_of_floats, schema.types)):
-        settings = {"use_dictionary": schema.names}  # Which names no nested column.
+    settings = _FOR_ARRAYS if holds_arrays else settings_for(schema)
     with (
         pyarrow.parquet.ParquetWriter(sink, schema, **settings) as writer,
         ThreadPoolExecutor(1, "parquet") as encoder,
@@ -47,6 +45,12 @@ def parquet_bytes(
         if metadata := footer():
             writer.add_key_value_metadata(metadata)
     yield from sink.take()
+
+
+def settings_for(schema: Any) -> dict[str, Any]:
+    if any(map(is_list_of_floats, schema.types)):
+        return {"use_dictionary": schema.names}  # Which names no nested column.
+    return {}
 
 
 def is_list_of_floats(kind: Any) -> bool:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,9 +93,14 @@ class _WholeRows:
         yield from (python_cells(column.slice(index, 1))[0] for column in batch.columns)
 
 
-def arrow_frames(path: Path) -> Iterator[Frame]:
+def arrow_frames(path: Path, unread: Collection[str]) -> Iterator[Frame]:
+    import pyarrow
+
     names = distinct_names(schema_of(path).names)
-    return (dict(zip(names, batch.columns, strict=True)) for _, batch in batches_of(path))
+    wanted = [name for name in names if name not in unread]
+    for _, batch in batches_of(path, wanted if unread else None):
+        blank = dict.fromkeys(names, pyarrow.nulls(len(batch)))
+        yield blank | dict(zip(wanted, batch.columns, strict=True))
 
 
 def arrow_media_columns(path: Path, kind: Media) -> list[str]:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import urllib.parse
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,10 @@ class Partition(Table):
     def files(self) -> Sequence[Path]:
         return self._table.files
 
+    @property
+    def parquet_files(self) -> Sequence[Path]:
+        return self._table.parquet_files
+
     def skipped(self) -> Iterable[Skipped]:
         return self._beside
 
@@ -94,8 +98,8 @@ class Partition(Table):
 
         return widen
 
-    def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
-        for frame in self._table.frames(self._own(columns)):
+    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
+        for frame in self._table.frames(self._own(columns), unread):
             count = length_of(frame)
             yield frame | {n: [cell] * count for n, cell in self._shared.items() if n not in frame}
 
@@ -122,6 +126,10 @@ class Concatenation(Table):
         return [file for table in self._tables for file in table.files]
 
     @property
+    def parquet_files(self) -> Sequence[Path]:
+        return self.files if all(table.parquet_files for table in self._tables) else ()
+
+    @property
     def listed(self) -> Sequence[Path]:
         return [file for table in self._tables for file in table.listed]
 
@@ -140,8 +148,8 @@ class Concatenation(Table):
     def rows(self, columns: Sequence[Column]) -> Iterator[Row]:
         return (row for table in self._tables for row in table.rows(columns))
 
-    def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
-        return (frame for table in self._tables for frame in table.frames(columns))
+    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
+        return (frame for table in self._tables for frame in table.frames(columns, unread))
 
     def arrow_schema(self) -> Any:
         return self._unified_schema

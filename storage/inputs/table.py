@@ -3,7 +3,7 @@
 import collections
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +25,8 @@ class Table(ABC):
     path: Path
     column_for_pieces: str | None = None
     """In a chain, the column that gets the ids of pieces."""
+    made_bytes = 0
+    """The size of the cells that earlier steps of a chain have made."""
 
     @property
     @abstractmethod
@@ -46,6 +48,11 @@ class Table(ABC):
     @property
     def files(self) -> Sequence[Path]:
         """The files that the rows come from. Empty if the table must be listed at each scan."""
+        return ()
+
+    @property
+    def parquet_files(self) -> Sequence[Path]:
+        """Parquet files that have its rows in their order, if it has not left some out."""
         return ()
 
     @property
@@ -95,8 +102,11 @@ class Table(ABC):
     def media_columns(self, kind: Media) -> list[str]:
         return []
 
-    def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
-        """The rows with all their cells, for an output table that keeps the input's columns."""
+    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
+        """The rows with all their cells, for an output table that keeps the input's columns.
+
+        The `unread` columns of its `parquet_files` come as nulls.
+        """
         rows, size = [], 0
         for row in self.rows(columns):
             rows.append((row.header, cells := list(row.cells)))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -94,6 +94,10 @@ class TableFile(Table):
     def files(self) -> Sequence[Path]:
         return [self.path]
 
+    @property
+    def parquet_files(self) -> Sequence[Path]:
+        return [self.path] if self.format == "parquet" else ()
+
     def arrow_schema(self) -> Any:
         return schema_of(self.path) if self.format in ("parquet", "arrow") else None
 
@@ -108,9 +112,9 @@ class TableFile(Table):
             return tar_media_columns(self.path, kind)
         return arrow_media_columns(self.path, kind) if self.format in ("parquet", "arrow") else []
 
-    def frames(self, columns: Sequence[Column]) -> Iterator[Frame]:
+    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
         if self.format in ("parquet", "arrow"):
-            return arrow_frames(self.path)
+            return arrow_frames(self.path, unread)
         return super().frames(columns)
 
     @functools.cached_property

@@ -94,6 +94,8 @@ class MadeRows:
         for keys, parts in members.chunks():
             pickle.dump(self._observe(keys, parts)[1:], self._spool, pickle.HIGHEST_PROTOCOL)
             self.key_groups.append(keys)
+        self.size = self._spool.tell()
+        """Roughly, in bytes."""
         self.has_split = any(count > 0 for count, _ in self.counts)
         if self.has_split:
             keys = functools.partial(itertools.chain.from_iterable, self.key_groups)

@@ -6,7 +6,7 @@ import csv
 import io
 import itertools
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from ...storage.formats.column_types import (
     stored_type,
 )
 from ...storage.formats.parquet import is_list_of_floats, parquet_bytes
+from ...storage.formats.parquet_copying import CopiedColumns, are_worth_copying
 from ...storage.formats.tables import as_text, packed_as_named, table_bytes
 from ...storage.inputs.arrow_files import batches_of
 from ...storage.inputs.compression import open_bytes, open_seekable
@@ -60,11 +61,15 @@ def write_table(
                 made[SOURCE_ID] = pyarrow.string()
         given = ({SOURCE_ID: pyarrow.string()} if results.has_split else {}) | types
         members.layout = results.layout(suffix_of(Path(name)), None, given)
-        listed = (listing_of(table, keys) for keys in results.key_groups)
-        frames = results.beside(listed if is_listing else table.frames(columns), id_column)
+
+        def frames(unread: Collection[str] = ()) -> Iterator[Frame]:
+            listed = (listing_of(table, keys) for keys in results.key_groups)
+            given = listed if is_listing else table.frames(columns, unread)
+            return results.beside(given, id_column)
+
         if suffix_of(Path(name)) != "parquet":
             header = list(types | made)
-            yield from table_bytes(name, _rows(frames, header), header=header)
+            yield from table_bytes(name, _rows(frames(), header), header=header)
             return
         for column in made.keys() & given.keys() & results.types.keys():
             if results.keeps_input_cells(column) and not (
@@ -73,9 +78,25 @@ def write_table(
                 made[column] = results.types[column].holding(_type_of(given[column]))
         metadata = _without_columns((schema and schema.metadata) or {}, made)
         earlier = {name: kind for name, kind in types.items() if name not in made}
-        metadata = _with_features(metadata, earlier | results.types)
-        chunks = _parquet(frames, types | made, metadata, lambda: {_LAYOUT: members.layout})
+        types, footer = types | made, {_LAYOUT: members.layout}
+        schema = _schema_of(types, _with_features(metadata, earlier | results.types))
+        if copied := _columns_to_copy(table, results, schema, earlier):
+            new_cells = _tables(frames(copied.names), copied.new_schema, types)
+            chunks = copied.bytes_beside(new_cells, footer)
+        else:
+            chunks = parquet_bytes(schema, _tables(frames(), schema, types), lambda: footer)
         yield from packed_as_named(name, chunks)
+
+
+def _columns_to_copy(
+    table: Table, results: MadeRows, schema: Any, unchanged: Collection[str]
+) -> CopiedColumns | None:
+    files, rows = table.parquet_files, sum(map(len, results.key_groups))
+    if not (files and results.types and results.counts == [[ONE_ROW, rows]]):
+        return None
+    if not are_worth_copying(files, rows, results.size + table.made_bytes):
+        return None
+    return copied if (copied := CopiedColumns(files, schema, unchanged)).names else None
 
 
 def write_shard(members: Members, text_columns: Collection[str]) -> Iterator[bytes]:
@@ -95,9 +116,11 @@ def write_shard(members: Members, text_columns: Collection[str]) -> Iterator[byt
         frames = results.beside(({"id": list(keys)} for keys in results.key_groups), "id")
         if types["id"] == pyarrow.string() and "id" in results.types:
             frames = (f | {"id": list(map(cell_text, as_list(f["id"])))} for f in frames)
-        metadata = _with_features({}, results.types)
-        yield from _parquet(
-            frames, types, metadata, lambda: {_LAYOUT: members.layout, LABEL: members.label()}
+        schema = _schema_of(types, _with_features({}, results.types))
+        yield from parquet_bytes(
+            schema,
+            _tables(frames, schema, types),
+            lambda: {_LAYOUT: members.layout, LABEL: members.label()},
         )
 
 
@@ -159,24 +182,18 @@ def _rows(frames: Iterator[Frame], header: list[str]) -> Iterator[list[tuple[str
             yield list(zip(header, row, strict=True))
 
 
-def _parquet(
-    frames: Iterator[Frame],
-    types: Mapping[str, Any],
-    metadata: Mapping[bytes, bytes],
-    last_words: Callable[[], Mapping[bytes, Any]],
-) -> Iterator[bytes]:
+def _schema_of(types: Mapping[str, Any], metadata: Mapping[bytes, bytes]) -> Any:
     """Each of the `types` is an Arrow type, or has one."""
     fields = [
         kind if isinstance(kind, pyarrow.Field) else (name, stored_type(_type_of(kind)))
         for name, kind in types.items()
     ]
-    schema = pyarrow.schema(fields, dict(metadata))
-    tables = (
-        pyarrow.table([_array(frame, field, types[field.name]) for field in schema], schema=schema)
-        for frame in frames
-        if frame
-    )
-    return parquet_bytes(schema, tables, last_words)
+    return pyarrow.schema(fields, dict(metadata))
+
+
+def _tables(frames: Iterator[Frame], schema: Any, types: Mapping[str, Any]) -> Iterator[Any]:
+    for frame in filter(None, frames):
+        yield pyarrow.table([_array(frame, f, types[f.name]) for f in schema], schema=schema)
 
 
 def _type_of(kind: Any) -> Any:

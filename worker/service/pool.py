@@ -5,11 +5,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from ...db import Ledger, Scope, jobs, progress, workers, writes
+from ...db import Ledger, Scope, progress, workers, writes
 from ...scheduler.task_spec import pack_class
 from ...tasks import Task, task_secrets
 from .child import EXIT_LEDGER_FULL, ChildConfig
@@ -19,16 +19,13 @@ from .supervisor import Supervisor
 _FAILED_STARTS = 3
 _EXIT_SECONDS = 10
 _START_SECONDS = 1.5
-_ROWS_WRITTEN_IN_A_START = 300_000
 
 
 class LocalPool:
     def __init__(self, ledger: Ledger, kinds: Mapping[int, type[Task]]) -> None:
         self._ledger = ledger
         self._tasks = {job_id: pack_class(kind) for job_id, kind in kinds.items()}
-        earlier = ledger.read(jobs.progress_of, kinds)
-        self._large = [job.id for job in earlier if job.done > _ROWS_WRITTEN_IN_A_START]
-        """After an edit, their outputs are all due at once. Those of new jobs come in turn."""
+        self._writes_waited_since: float | None = None
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._died_at_work: set[int] = set()
         self._failed_starts = 0
@@ -61,13 +58,20 @@ class LocalPool:
     ) -> list[int]:
         read, most = self._ledger.read, supervisor.worker_info.concurrency
         free = [index for index in range(most) if index not in self._children]
-        if (writers := read(_long_writes, self._large, scopes)) > max(len(self._children), 1):
-            return free[: writers - len(self._children)]
-        if self._children and not read(_would_outlast_a_start, scopes):
+        if self._children and not (
+            self._have_writes_waited(scopes) or read(_would_outlast_a_start, scopes)
+        ):
             return []
         wanted = sum(read(progress.claimable, id_, scope, most) for id_, scope in scopes.items())
         idle = len(self._children) - supervisor.busy_children()
         return [index for index in free if index < most - held_back][: max(0, wanted - idle)]
+
+    def _have_writes_waited(self, scopes: Mapping[int, Scope]) -> bool:
+        """For as long as a child takes to start. How long a write will take is not known."""
+        now, since = time.monotonic(), self._writes_waited_since
+        is_any_due = any(self._ledger.read(writes.due, *each, 1) for each in scopes.items())
+        self._writes_waited_since = (since or now) if is_any_due else None
+        return is_any_due and now - (since or now) > _START_SECONDS
 
     def exit_code_of(self, pid: int) -> int | None:
         self._died_at_work.add(pid)
@@ -96,12 +100,6 @@ def _would_outlast_a_start(db: Connection, scopes: Mapping[int, Scope]) -> bool:
         if progress.claimable(db, job_id, scope, done_meanwhile + 1) > done_meanwhile:
             return True
     return False
-
-
-def _long_writes(db: Connection, large: Sequence[int], scopes: Mapping[int, Scope]) -> int:
-    """How many large outputs are to be written, if the steps after a changed one change too."""
-    own = [job_id for job_id in large if job_id in scopes]
-    return len(own) * any(writes.any_owed(db, job_id, scopes[job_id]) for job_id in own)
 
 
 def _start(config: ChildConfig) -> subprocess.Popen[bytes]:
