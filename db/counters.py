@@ -11,13 +11,19 @@ A row counts for its `size`, which is 1 unless it is a run.
 `computed` is no sum over records. It counts work that was done, and only grows.
 """
 
-import collections
 from collections.abc import Collection, Iterable
 
-from sqlalchemy import Connection, delete, update
+from sqlalchemy import Connection, bindparam, delete, update
 
 from .schema import COUNTED, State, jobs, records, workers
 from .sql import among
+
+_SUMS = ("total", "done", "failed", "differs")
+_ADD = (
+    update(jobs)
+    .filter_by(id=bindparam("job"))
+    .values({name: jobs.c[name] + bindparam(f"more_{name}") for name in _SUMS})
+)
 
 
 def _counted_in(state: str, differs: int) -> list[str]:
@@ -30,12 +36,11 @@ def _counted_in(state: str, differs: int) -> list[str]:
 
 def count_inserted(db: Connection, job_id: int, groups: Iterable[tuple[str, int, int]]) -> None:
     """Each group is a state, a value of `differs`, and the number of new records that have both."""
-    added = collections.Counter(total=0)
+    added = dict.fromkeys(_SUMS, 0)
     for state, differs, size in groups:
         for name in _counted_in(state, differs):
             added[name] += size
-    sums = {name: jobs.c[name] + count for name, count in added.items()}
-    db.execute(update(jobs).filter_by(id=job_id).values(sums))
+    db.execute(_ADD, {"job": job_id} | {f"more_{name}": count for name, count in added.items()})
 
 
 def delete_records(db: Connection, ids: Collection[int]) -> set[int]:

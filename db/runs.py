@@ -26,6 +26,7 @@ _HAS_RUNS = exists().where(records.c.chunk_id == chunks.c.id)
 _HAS_WINDOW = exists().where(
     chunk_hashes.c.chunk_id == chunks.c.id, chunk_hashes.c.window.is_not(None)
 )
+_ADD_CHUNK, _ADD_HASHES = insert(chunks).returning(chunks.c.id), insert(chunk_hashes)
 _RUNS_PER_PAGE = 256
 _COPIED_ON_SPLIT = [column.key for column in records.c if not column.primary_key]
 _IN_CHUNKS = (
@@ -134,10 +135,9 @@ def add(
     runs: Sequence[NewRun],
 ) -> None:
     place = {"source_id": source_id, "chunk_number": chunk.chunk_number}
-    row = insert(chunks).values(**place, listing=chunk.listing, data=chunk.data)
-    chunk_id = db.scalar(row.returning(chunks.c.id))
+    chunk_id = db.scalar(_ADD_CHUNK, place | {"listing": chunk.listing, "data": chunk.data})
     if chunk.plain:
-        db.execute(insert(chunk_hashes).values(chunk_id=chunk_id, **chunk.plain._asdict()))
+        db.execute(_ADD_HASHES, {"chunk_id": chunk_id, **chunk.plain._asdict()})
     _add_runs(db, job_id, runs, source_id=source_id, chunk_id=chunk_id, chars=chunk.chars)
 
 

@@ -12,7 +12,7 @@ from ..db.rows import JobRow, PackRow, RunRow
 from ..storage.formats.chunk import order_of
 from ..storage.formats.entries import ERASED, Entries
 from ..storage.formats.pack import ArrowParts, rows_of
-from ..storage.hashing import HashIndex, hashes_of, paired
+from ..storage.hashing import HashIndex, as_slice, hashes_of, paired
 from ..tasks import Task
 from .reading import PartReader, Parts
 
@@ -174,7 +174,7 @@ class StoredResults:
         """For -1, the entry is blank."""
         found = Entries.blank(len(numbers))
         for loaded, rows, places in self.by_pack(numbers):
-            found.put(places, loaded.entries.only(rows))
+            found.put(as_slice(places), loaded.entries.only(as_slice(rows)))
         return found
 
     def read(self, numbers: np.ndarray) -> Parts:

@@ -1,7 +1,7 @@
 """Finding rows by 64-bit hashes, a whole column at a time."""
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import xxhash
@@ -10,8 +10,8 @@ _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _STRETCH = 64
 
 
-def hashes_of(texts: Collection[str]) -> np.ndarray:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, texts)), np.uint64, len(texts))
+def hashes_of(texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, texts)), np.uint64)
 
 
 def paired(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -26,6 +26,12 @@ def index_at(known: np.ndarray, positions: np.ndarray) -> np.ndarray:
     inside = np.flatnonzero((known >= low) & (known <= high))[::-1]
     found[known[inside] - low] = inside
     return found[positions - low]
+
+
+def as_slice(indexes: np.ndarray) -> np.ndarray | slice:
+    """Neighbours in order become a slice, which copies far faster."""
+    are_neighbours = len(indexes) and indexes[0] >= 0 and (np.diff(indexes) == 1).all()
+    return slice(int(indexes[0]), int(indexes[-1]) + 1) if are_neighbours else indexes
 
 
 class HashIndex:

@@ -1,19 +1,20 @@
 """Working space on disk, so that memory does not grow with the number of records."""
 
 import collections
-import io
 import itertools
 import pickle
 import sqlite3
 import tempfile
 import weakref
 from collections.abc import Collection, Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import orjson
 import xxhash
 
+from .hashing import as_slice
 from .inputs.table import as_list
 
 _ROWS_PER_INSERT = 1024
@@ -69,19 +70,22 @@ class ColumnSpool:
         weakref.finalize(self, self._file.close)
         self._ends: dict[str, list[int]] = collections.defaultdict(list)
         self._offsets: dict[str, list[list[int]]] = collections.defaultdict(list)
-        self._loaded: dict[int, tuple[int, list[Any]]] = {}
+        self._loaded: dict[int, tuple[int, Any]] = {}
         self._end = 0
 
     def add(self, table: str, columns: Sequence[Any]) -> str:
         """A column is a list or an Arrow array. Gives the digest of the cells."""
         offsets, hasher = [], xxhash.xxh3_64()
+
+        def write(content: bytes) -> None:
+            self._end += self._file.write(content)
+            hasher.update(content)
+
         for column in columns:
-            pickler = pickle.Pickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+            offsets.append(self._file.seek(self._end))
+            pickler = pickle.Pickler(SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL)
             pickler.fast = True  # Equal cells then give equal bytes, whichever are one object.
             pickler.dump(column)
-            offsets.append(self._file.seek(self._end))
-            self._end += self._file.write(content.getbuffer())
-            hasher.update(content.getbuffer())
         self._offsets[table].append(offsets)
         self._ends[table].append(sum(self._ends[table][-1:]) + len(columns[0]))
         return hasher.hexdigest()
@@ -99,17 +103,13 @@ class ColumnSpool:
         for offsets, start, end in zip(self._offsets[table], [0, *ends], ends, strict=False):
             own = rows[slice(*rows.searchsorted([start, end]))] - start
             if len(own):
-                cells = self._load(column, offsets[column])
-                is_stretch = np.array_equal(own, np.arange(own[0], own[0] + len(own)))
-                found += (
-                    cells[own[0] : own[-1] + 1]
-                    if is_stretch
-                    else map(cells.__getitem__, own.tolist())
-                )
+                cells = as_list(self._load(column, offsets[column])[own[0] : own[-1] + 1])
+                is_stretch = isinstance(as_slice(own), slice)
+                found += cells if is_stretch else map(cells.__getitem__, (own - own[0]).tolist())
         return found
 
-    def _load(self, column: int, offset: int) -> list[Any]:
+    def _load(self, column: int, offset: int) -> Any:
         if self._loaded.get(column, (None,))[0] != offset:
             self._file.seek(offset)
-            self._loaded[column] = offset, as_list(pickle.load(self._file))
+            self._loaded[column] = offset, pickle.load(self._file)
         return self._loaded[column][1]

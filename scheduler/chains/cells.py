@@ -39,6 +39,13 @@ class RowCells:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def in_parts(self, length: int) -> Iterator["RowCells"]:
+        for first in range(0, len(self), length):
+            own = slice(first, first + length)
+            part = RowCells(self.section, self.rows.take(own), self._way)
+            part.is_lost = self.is_lost[own]
+            yield part
+
     def given(self, column: Column) -> list[Any]:
         return self._way.given(column, self.rows.origins)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import orjson
 
 from ...storage.digests import signature_of_files
 from ...storage.hashing import hashes_of
@@ -19,22 +20,34 @@ from .records import content_hashes
 from .rows import RowState
 from .steps import Step
 
+_ROWS_IN_CACHE = 4096
+"""Each cell is gone through several times, which is quicker while the processor still has it."""
+
 
 def window_of(step: Step, cells: RowCells, places: np.ndarray) -> Window:
     """`places` are those of the rows among all of their section's."""
     section, source = cells.section, step.source
     positions = section.first_position + places
     if source.read_many and len(cells.rows.places_of(RowState.READY)) == len(cells):
-        show(step, cells)
-        match list(as_json(source.read_many())):
-            case [PlainRecords() as plain]:
-                return PlainRows.of(plain, positions)
-            case listed:
-                records = (item for item in listed if isinstance(item, Record))
+        listed = []
+        for part in cells.in_parts(_ROWS_IN_CACHE):
+            show(step, part)
+            listed += as_json(source.read_many())
+        if all(type(item) is PlainRecords for item in listed):
+            return PlainRows.of(PlainRecords.joined(listed), positions)
+        records = _each_record(listed)
     else:
         records = records_of(step, cells)
     source = dataclasses.replace(source, name=section.source)
     return [entry_of(r, at, source) for r, at in zip(records, positions.tolist(), strict=True)]
+
+
+def _each_record(listed: list[Any]) -> Iterator[Record]:
+    for item in listed:
+        if type(item) is PlainRecords:
+            yield from item._replace(data=list(map(orjson.Fragment, item.data))).each()
+        elif isinstance(item, Record):
+            yield item
 
 
 def show(step: Step, cells: RowCells) -> None:

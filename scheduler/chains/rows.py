@@ -12,7 +12,7 @@ from isal import isal_zlib
 
 from ...storage import cells
 from ...storage.formats.flat_parts import pack_columns, unpack_columns
-from ...storage.hashing import paired
+from ...storage.hashing import as_slice, paired
 from ...storage.inputs.table import Frame
 
 ONE_ROW = -1
@@ -84,7 +84,9 @@ class SectionRows:
     def places_of(self, *states: RowState) -> np.ndarray:
         return np.flatnonzero(np.isin(self.states, states))
 
-    def take(self, places: np.ndarray) -> "SectionRows":
+    def take(self, places: np.ndarray | slice) -> "SectionRows":
+        """The arrays may be shared with these rows."""
+        places = places if isinstance(places, slice) else as_slice(places)
         links = {step: link[places] for step, link in self.links.items()}
         columns = {name: getattr(self, name)[places] for name in _COLUMNS}
         return dataclasses.replace(self, **columns, links=links)
@@ -127,12 +129,14 @@ class SectionRows:
         rows = rows.take(places)
         is_ready = rows.states == RowState.READY
         pieces = np.where(counts[places] > 0, np.arange(len(rows)) - starts[places], ONE_ROW)
+        ids = rows.ids.copy()
         for place in np.flatnonzero(is_done & shape.ids.astype(bool)).tolist():
             for offset, id_ in enumerate(shape.ids[place]):
-                rows.ids[starts[place] + offset] = id_
+                ids[starts[place] + offset] = id_
         link = np.stack([np.where(is_ready, places, NO_RECORD), pieces], axis=1)
         return dataclasses.replace(
             rows,
+            ids=ids,
             lineages=rows.lineages + (pieces - ONE_ROW).astype(np.uint64),
             sizes=rows.sizes + (endings.sizes // widths)[places].astype(np.uint64),
             links={**rows.links, number: link},

@@ -1,6 +1,5 @@
 """A task's records in the form in which the ledger keeps them."""
 
-import functools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -74,9 +73,10 @@ class PlainRows:
     positions: np.ndarray
     """In ascending order."""
     keys: list[str]
-    digests: list[str]
     lines: Sequence[int | None]
     data: list[bytes]
+    hashes: np.ndarray
+    """Two rows: the hashes of the keys, and of the digests."""
     window: UnreadWindow | None = None
     """The one that they were read with, by whose digest a later scan may skip it."""
 
@@ -85,16 +85,12 @@ class PlainRows:
         cls, records: PlainRecords, positions: np.ndarray, window: UnreadWindow | None = None
     ) -> Self:
         """The data of the `records` is JSON."""
-        digests = list(map(digest_bytes, records.data))
-        return cls(positions, records.keys, digests, records.lines, records.data, window)
+        keys, data, lines = records
+        hashes = np.stack([hashes_of(keys), hashes_of(map(digest_bytes, data))])
+        return cls(positions, keys, lines, data, hashes, window)
 
     def __len__(self) -> int:
         return len(self.keys)
-
-    @functools.cached_property
-    def hashes(self) -> np.ndarray:
-        """Two rows: the hashes of the keys, and of the digests."""
-        return np.stack([hashes_of(self.keys), hashes_of(self.digests)])
 
     def by_chunk(self, chosen: np.ndarray) -> Iterator["PlainRows"]:
         """The rows at the `chosen` indexes, a chunk at a time."""
@@ -108,14 +104,13 @@ class PlainRows:
                 return column[first:end]
             return [column[index] for index in chosen.tolist()]
 
-        columns = map(taken, (self.keys, self.digests, self.lines, self.data))
-        rows = PlainRows(self.positions[chosen], *columns, window=self.window)
-        rows.hashes = self.hashes[:, chosen]
-        return rows
+        keys, lines, data = map(taken, (self.keys, self.lines, self.data))
+        hashes = self.hashes[:, chosen]
+        return PlainRows(self.positions[chosen], keys, lines, data, hashes, self.window)
 
     def entries(self) -> list[Entry]:
-        data = map(bytes.decode, self.data)
-        columns = (self.keys, self.positions.tolist(), self.lines, data, self.digests)
+        data, digests = map(bytes.decode, self.data), map(digest_bytes, self.data)
+        columns = (self.keys, self.positions.tolist(), self.lines, data, digests)
         return [Entry(*fields, None, 0) for fields in zip(*columns, strict=True)]
 
 

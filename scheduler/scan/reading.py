@@ -256,7 +256,7 @@ def as_json(items: Iterable[Any]) -> Iterator[Any]:
         try:
             dumped = [item._replace(data=compact_json(item.data))]
         except TypeError:
-            dumped = [Record(key, data, line=line) for key, data, line in zip(*item, strict=True)]
+            dumped = item.each()
         yield from dumped
 
 

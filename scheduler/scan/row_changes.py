@@ -216,11 +216,9 @@ def _chunk_of(findings: list[Finding], settings: Settings) -> _PlannedChunk:
 
 
 def _chunk_of_plain_rows(rows: PlainRows, shard_id: int, state: State, mode: Mode) -> _PlannedChunk:
-    positions, nothing = rows.positions.tolist(), [None] * len(rows)
-    columns = [positions, rows.keys, rows.digests, rows.lines, nothing, nothing, nothing]
-    chunk = NewChunk.of(columns, b"\n".join(rows.data))
-    first = positions[0] if positions[-1] - positions[0] < len(rows) else None
+    first, last = int(rows.positions[0]), int(rows.positions[-1])
     window = (rows.window.digest, rows.window.positions.start) if rows.window else (None, None)
-    chunk = chunk._replace(plain=PlainFacts(rows.hashes.tobytes(), first, *window))
+    facts = PlainFacts(rows.hashes.tobytes(), first if last - first < len(rows) else None, *window)
+    chunk = NewChunk.of_plain_rows(rows.positions, rows.keys, rows.lines, rows.data, facts)
     common = RunState(state.value, mode.value, None, None, 0)
     return _PlannedChunk(chunk, [(shard_id, common, rows.positions)])

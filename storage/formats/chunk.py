@@ -10,6 +10,7 @@ import orjson
 from isal import isal_zlib
 
 from ...common import chunk_size
+from ..digests import digest_bytes
 from ..hashing import hashes_of
 
 Positioned = Sequence[int] | np.ndarray
@@ -69,9 +70,28 @@ class NewChunk(NamedTuple):
     @classmethod
     def of(cls, columns: Sequence[Sequence[Any]], data: bytes) -> "NewChunk":
         """Of a list for each field of `Listed`, by ascending position, and a line of data each."""
-        listing, lines = (isal_zlib.compress(each, 1) for each in (orjson.dumps(columns), data))
+        listing, lines = _compressed(orjson.dumps(columns)), _compressed(data)
         positions = columns[0]
         return cls(positions[0] // chunk_size.ROWS, listing, lines, len(data) // len(positions))
+
+    @classmethod
+    def of_plain_rows(
+        cls,
+        positions: np.ndarray,
+        keys: Sequence[str],
+        lines: Sequence[int | None],
+        data: Sequence[bytes],
+        facts: PlainFacts,
+    ) -> "NewChunk":
+        """Its listing leaves out what follows from the `facts` and the data."""
+        gapped = positions.tolist() if facts.first_position is None else None
+        listing, joined = orjson.dumps([gapped, keys, None, lines]), b"\n".join(data)
+        number, chars = int(positions[0]) // chunk_size.ROWS, len(joined) // len(keys)
+        return cls(number, _compressed(listing), _compressed(joined), chars, facts)
+
+
+def _compressed(content: bytes) -> bytes:
+    return isal_zlib.compress(content, 1)
 
 
 class Chunk:
@@ -91,9 +111,24 @@ class Chunk:
         return self._stored[name]
 
     @functools.cached_property
-    def _columns(self) -> dict[str, list[Any]]:
+    def _columns(self) -> dict[str, list[Any] | None]:
         listing = orjson.loads(isal_zlib.decompress(self._read("listing")))
         return dict(zip(Listed._fields, listing, strict=False))
+
+    def _whole(self, name: str) -> list[Any]:
+        """A field of all its records."""
+        if name == "data":
+            return self._lines
+        if (column := self._columns.get(name)) is None:
+            column = self._columns[name] = self._left_out(name)
+        return column
+
+    def _left_out(self, name: str) -> list[Any]:
+        if name == "position":
+            return self.positions.tolist()
+        if name == "digest":
+            return list(map(digest_bytes, isal_zlib.decompress(self._read("data")).split(b"\n")))
+        return [None] * len(self.positions)
 
     @functools.cached_property
     def _lines(self) -> list[str]:
@@ -101,9 +136,9 @@ class Chunk:
 
     @functools.cached_property
     def _listed(self) -> dict[int, Listed]:
-        rows = zip(*self._columns.values(), strict=True)
+        rows = zip(*map(self._whole, Listed._fields), strict=True)
         listed = map(tuple.__new__, itertools.repeat(Listed), rows)  # Quicker than `_make`.
-        return dict(zip(self._columns["position"], listed, strict=True))
+        return dict(zip(self._whole("position"), listed, strict=True))
 
     @functools.cached_property
     def _plain(self) -> PlainFacts:
@@ -133,7 +168,7 @@ class Chunk:
 
     @property
     def has_files(self) -> bool:
-        return not self.is_plain and any(self._columns["files"])
+        return not self.is_plain and any(self._whole("files"))
 
     def members(self, run: Any) -> list[Listed]:
         listed = list(map(self._listed.__getitem__, (positions_in(run) - run.shift).tolist()))
@@ -152,7 +187,7 @@ class Chunk:
             return [getattr(run, name)] * run.size
         if name == "position":
             return sorted(positions_of(run))
-        whole = self._lines if name == "data" else self._columns[name]
+        whole = self._whole(name)
         return whole if len(whole) == run.size else [whole[n] for n in self._rows_of(run).tolist()]
 
     def data(self, run: Any) -> dict[int, str]:

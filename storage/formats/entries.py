@@ -59,7 +59,7 @@ class Entries(NamedTuple):
     def only(self, chosen: np.ndarray | slice) -> "Entries":
         return Entries(self.fields.view(_WHOLE)[chosen].view(FIELDS), self.notes[chosen])
 
-    def put(self, places: np.ndarray, entries: "Entries") -> None:
+    def put(self, places: np.ndarray | slice, entries: "Entries") -> None:
         self.fields.view(_WHOLE)[places] = entries.fields.view(_WHOLE)
         self.notes[places] = entries.notes
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..hashing import as_slice
 from ..paths import is_url
 from .entries import Entries
 
@@ -61,8 +62,8 @@ def rows_of(array: Any, rows: np.ndarray) -> Any:
     """Mostly the rows are neighbours, and nothing is copied."""
     import pyarrow
 
-    if np.array_equal(rows, np.arange(rows[0], rows[0] + len(rows))):
-        return array.slice(int(rows[0]), len(rows))
+    if isinstance(neighbours := as_slice(rows), slice):
+        return array[neighbours]
     # Any other way to an Arrow array would import pandas, where that is installed.
     indexes = [None, pyarrow.py_buffer(rows.astype(np.int64))]
     return array.take(pyarrow.Array.from_buffers(pyarrow.int64(), len(rows), indexes))

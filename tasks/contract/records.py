@@ -63,6 +63,17 @@ class PlainRecords(NamedTuple):
     data: list[Any]
     lines: list[int | None]
 
+    @classmethod
+    def joined(cls, some: Iterable["PlainRecords"]) -> Self:
+        whole = cls([], [], [])
+        for each in some:
+            for column, more in zip(whole, each, strict=True):
+                column.extend(more)
+        return whole
+
+    def each(self) -> list[Record]:
+        return [Record(key, data, line=line) for key, data, line in zip(*self, strict=True)]
+
 
 class Unread(NamedTuple):
     """Rows of a table that are still in Arrow, and become records only on demand."""
