@@ -8,6 +8,7 @@ import numpy as np
 from ..storage.cells import for_digest
 from ..storage.digests import digest_bytes
 from ..storage.hashing import hashes_of
+from ..storage.record_digests import contents_part, without_paths
 from ..tasks import Task
 
 
@@ -20,12 +21,13 @@ def content_hashes(
     is_table: bool,
 ) -> np.ndarray:
     """A record has the same in a table, in shards, under any key and with any kept columns."""
-    contents = digests  # In a table, a digest covers nothing else.
-    if not is_table:
+    if is_table:  # There, a digest covers nothing else.
+        contents = list(map(without_paths, digests))
+    else:
         own = task.without_kept_cells(data)
         contents = [digest_bytes(for_digest(each.encode())) for each in own]
         if "+" in "".join(digests):
-            contents = [a + _of_files(b) for a, b in zip(contents, digests, strict=True)]
+            contents = [a + contents_part(b) for a, b in zip(contents, digests, strict=True)]
     if any(files):
         each = zip(contents, data, files, strict=True)
         contents = [content + _paths(task, cells, packed) for content, cells, packed in each]
@@ -35,12 +37,8 @@ def content_hashes(
 def content_of(task: Task, record: Any) -> str:
     """The same for a record with files of its own, as text."""
     paths = _paths(task, record.data, record.files)
-    return digest_bytes((record.data + paths).encode()) + _of_files(record.digest)
-
-
-def _of_files(digest: str) -> str:
-    return "".join(digest.partition("+")[1:])
+    return digest_bytes((record.data + paths).encode()) + contents_part(record.digest)
 
 
 def _paths(task: Task, data: str, files: str | None) -> str:
-    return task.paths_seen(data, files) if files else ""
+    return "".join(f"\0{path}" for path in task.paths_seen(data, files)) if files else ""

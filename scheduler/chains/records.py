@@ -18,7 +18,8 @@ from ...db.rows import RecordOrRun, SourceRow
 from ...db.schema import State
 from ...storage.formats.chunk import positions_in
 from ...storage.hashing import HashIndex, hashes_of, index_at, paired
-from ..scan.entries import without_contents, without_row_number
+from ...storage.record_digests import without_contents
+from ..scan.entries import without_row_number
 from .rows import as_objects
 
 _CACHED_OF_RECORDS, _CACHED_OF_RUNS = 16, 32

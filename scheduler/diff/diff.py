@@ -24,7 +24,7 @@ from ...storage.inputs.embedded import Embedded
 from ...tasks import Source
 from ..job_spec import JobSpec
 from ..scan.cutting import UnreadWindow
-from ..scan.entries import Entry, PlainRows, read_files
+from ..scan.entries import Entry, PlainRows, keep_digests_without_paths, read_files
 from ..scan.reading import InputReader, signature_of
 from ..status.status_reader import is_at_work
 from .findings import Finding, Reason
@@ -299,7 +299,7 @@ class InputDiff(ABC):
         if resolution.conflicts:
             taken = sorted(taken + resolution.conflicts, key=lambda entry: entry.position)
         if self.reads_files(reading.root):
-            self.row_diff.read_files(taken, reading.source)
+            self.row_diff.read_files(taken, reading.source, table)
         later: set[int] | None = None if self.looks_for_results else set()
         if self.looks_for_results:
             keys = hashes_of([entry.key for entry in taken])
@@ -350,7 +350,7 @@ class InputDiff(ABC):
                 {conflict.key: conflict for conflict in resolution.conflicts}.values()
             )
             if self.reads_files(reading.root):
-                self._read_files([entry for entry in taken if entry.paths], rows, reading.source)
+                self._read_files([entry for entry in taken if entry.paths], rows, reading)
             may_copy = self.origins.looks_elsewhere or self.origins.has_stored_files(reading.root)
             if not (rows or may_copy) and self.freshness.all_new(reading.root):
                 findings = [Finding(e, None, Reason.NEW, e.outputs) for e in taken if e.problem]
@@ -409,11 +409,20 @@ class InputDiff(ABC):
     def was_seen(self, record_id: int) -> bool:
         return record_id > self._last_old_id or bool(self._seen[record_id])
 
-    def _read_files(self, entries: list[Entry], rows: dict[str, RecordRow], source: Source) -> None:
+    def _read_files(
+        self, entries: list[Entry], rows: dict[str, RecordRow], reading: Reading
+    ) -> None:
         def read(entry: Entry) -> None:
-            read_files(entry, rows.get(entry.key), source)
+            read_files(entry, rows.get(entry.key), reading.source)
+
+        def have_results(some: list[Entry], digests: list[str]) -> list[bool]:
+            paths = [entry.outputs or "" for entry in some]
+            known = self.ledger.read(artifacts.at, reading.root.id or 0, paths).values()
+            made_for = {file.digest for file in known}
+            return [digest in made_for for digest in digests]
 
         fan_out(read, [entry for entry in entries if not entry.problem])
+        keep_digests_without_paths((e for e in entries if e.key not in rows), have_results)
 
     def check_unchanged(self, unchanged: dict[int, Root]) -> None:
         """Find what failed, or whose output is lost or edited, without reading the sources."""

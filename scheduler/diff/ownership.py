@@ -9,8 +9,9 @@ import numpy as np
 from ...db.rows import RecordRow
 from ...db.schema import State
 from ...storage.digests import digest_bytes
+from ...storage.record_digests import without_contents
 from ...tasks import Record, Source
-from ..scan.entries import Entry, entry_of, place, without_contents
+from ..scan.entries import Entry, entry_of, place
 
 REPEATS = "repeats of a record"
 

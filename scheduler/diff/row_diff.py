@@ -25,6 +25,7 @@ from ...results.lookup import labels_of
 from ...results.notes import has_files
 from ...storage.formats.chunk import Listed, MovedChunk, positions_in
 from ...storage.hashing import HashIndex, hashes_of, paired
+from ...storage.record_digests import without_contents, without_paths
 from ...storage.scratch import Scratch
 from ...tasks import Source
 from ..scan.cutting import UnreadWindow
@@ -32,10 +33,10 @@ from ..scan.entries import (
     NOT_YET_KNOWN,
     Entry,
     PlainRows,
+    keep_digests_without_paths,
     place,
     read_files,
     with_row_number,
-    without_contents,
 )
 from ..settings import Settings
 from .findings import Evidence, Finding, History, Reason, reason_to_run
@@ -225,14 +226,18 @@ class RowDiff:
         listed = with_members(self._ledger, (run for run in around if run.state != State.GONE))
         return {member.position: (run, member) for run, members in listed for member in members}
 
-    def read_files(self, entries: Sequence[Entry], source: Source) -> None:
+    def read_files(self, entries: Sequence[Entry], source: Source, table: TableView) -> None:
         with_files = [entry for entry in entries if entry.paths and not entry.problem]
         before = self._earlier(with_files)
 
         def read(entry: Entry) -> None:
             read_files(entry, before.get(entry.key), source)
 
+        def have_results(some: list[Entry], digests: list[str]) -> np.ndarray:
+            return table.results.find(labels_of([entry.key for entry in some], digests)) >= 0
+
         fan_out(read, with_files)
+        keep_digests_without_paths((e for e in with_files if e.key not in before), have_results)
 
     def compare_plain(
         self, rows: PlainRows, source_id: int, table: TableView
@@ -501,7 +506,7 @@ class RowDiff:
             return
         if entry.paths and not (entry.signature or entry.problem):
             read_files(entry, None, source)
-        if entry.digest != digest:
+        if digest not in (entry.digest, without_paths(entry.digest)):
             finding.conflict = finding.conflict or Reason.OTHER_INPUT
 
 

@@ -1,7 +1,8 @@
 """A task's records in the form in which the ledger keeps them."""
 
+import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -12,11 +13,17 @@ import orjson
 from ...db import bad_input
 from ...db.sql import storable, storable_message
 from ...storage.cells import for_digest
-from ...storage.digests import digest_bytes, digest_files, signature_of_files
+from ...storage.digests import digest_bytes, signature_of_files
 from ...storage.formats.chunk import by_chunk_number
 from ...storage.hashing import hashes_of
 from ...storage.inputs.embedded import listed_files, pack_files
 from ...storage.paths import path_problem
+from ...storage.record_digests import (
+    contents_part,
+    paths_part,
+    with_contents,
+    without_paths,
+)
 from ...tasks import Record, Source
 from ...tasks.contract.records import PlainRecords
 from .cutting import UnreadWindow
@@ -46,6 +53,8 @@ class Entry:
     signature: str | None = None
     selected: bool = True
     is_numbered: bool = False
+    of_paths: str = ""
+    """What its digest gains for the paths of its files, once those are read."""
 
     @property
     def declared(self) -> int | None:
@@ -156,6 +165,8 @@ def entry_of(record: Record, position: int, source: Source) -> Entry:
             entry.paths = record.files
         except TypeError:
             problem = "the name of its file is not valid Unicode. Rename the file"
+        if entry.files and source.of_paths:
+            entry.of_paths = source.of_paths(entry.data, entry.files)
     if problem:
         entry.reject(problem, source)
     return entry
@@ -170,28 +181,31 @@ def without_row_number(key: str, position: int) -> str:
     return key.removesuffix(with_row_number("", position))
 
 
-def without_contents(digest: str) -> str:
-    """A record's digest before its files are read."""
-    return digest.partition("+")[0]
-
-
-def with_contents(digest: str, paths: Sequence[Path]) -> str:
-    """A record's digest once its files are read. The first part stays that of its data."""
-    return f"{without_contents(digest)}+{digest_files(paths)}"
-
-
 def read_files(entry: Entry, known: Any, source: Source) -> None:
     """Bring an entry's files into its digest, unless that of its `known` record still holds."""
     try:
         entry.signature = signature_of_files(entry.paths)
         # Another file may have the same size and times.
-        is_untouched = known and (known.files, known.signature) == (entry.files, entry.signature)
+        has_same_files = known and known.files == entry.files and contents_part(known.digest)
+        is_untouched = has_same_files and known.signature == entry.signature
         if is_untouched and known.digest.startswith(entry.digest):
             entry.digest = known.digest
         else:
-            entry.digest = with_contents(entry.digest, entry.paths)
+            of_paths = paths_part(known.digest) if has_same_files else entry.of_paths
+            entry.digest = with_contents(entry.digest, entry.paths) + of_paths
     except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
         entry.reject(f"it cannot be read ({error.strerror or 'not found'})", source)
+
+
+def keep_digests_without_paths(
+    entries: Iterable[Entry], have_results: Callable[[list[Entry], list[str]], Iterable[Any]]
+) -> None:
+    """For records that are new to their job, since adopted and migrated results name no paths."""
+    if with_paths := [entry for entry in entries if paths_part(entry.digest)]:
+        shorter = [without_paths(entry.digest) for entry in with_paths]
+        found = have_results(with_paths, shorter)
+        for entry, digest in itertools.compress(zip(with_paths, shorter, strict=True), found):
+            entry.digest = digest
 
 
 def in_batch_order(items: Sequence[Item], path: str = "") -> Sequence[Item]:

@@ -136,6 +136,8 @@ class Source:
     """The columns of `table` that the records are made from."""
     read_many: Callable[[], Iterable[Unread | PlainRecords | Record | Skipped]] | None = None
     """For a single table: what `read` gives, with many records at a time where it can."""
+    of_paths: Callable[[str, str], str] | None = None
+    """Given a record's data and files as JSON, what its digest gains for `Task.paths_seen`."""
 
     @property
     def deciding_files(self) -> Sequence[Path]:

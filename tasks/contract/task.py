@@ -162,9 +162,9 @@ class Task(Introspection):
         """The data of some records, as JSON, without the cells that only pass into a shard."""
         return data
 
-    def paths_seen(self, data: str, files: str, /) -> str:
+    def paths_seen(self, data: str, files: str, /) -> Sequence[str]:
         """The paths of a record's files, if they may shape its result as their bytes do."""
-        return ""
+        return ()
 
     def reused_part(self, record: Record, part: bytes, kept: Sequence[str] | None, /) -> bytes:
         """An equal record's part, for this one. That has `kept` columns, or None if of a table."""

@@ -23,6 +23,7 @@ from ...storage.inputs.media import file_in
 from ...storage.inputs.table import Table
 from ...storage.inputs.tables import cell_text
 from ...storage.paths import PLACEHOLDER, is_url
+from ...storage.record_digests import part_for_paths
 from .. import (
     Artifact,
     Column,
@@ -222,7 +223,11 @@ class RowTask(ReadsTables):
         read = functools.partial(self._records, table, columns, numbers, media)
         if self.form == "table":
             fields["read_many"] = functools.partial(read, many=True)
-        return Source.of_table(table, columns, read, name=name, **fields)
+
+        def of_paths(data: str, files: str) -> str:
+            return part_for_paths(self.paths_seen(data, files), table.path)
+
+        return Source.of_table(table, columns, read, name=name, of_paths=of_paths, **fields)
 
     def _columns(self, table: Table) -> list[Column]:
         """Those of the parameters, then those that are kept, then the id."""

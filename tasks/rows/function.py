@@ -80,12 +80,12 @@ class FunctionTask(RowTask, CallingTask):  # Pydantic takes model_post_init from
         is_file = self.form == "files" and self._output.suffix.lower() != ".json"
         return [self.name] if is_file else returned_columns(type(self).function)
 
-    def paths_seen(self, data: str, files: str, /) -> str:
+    def paths_seen(self, data: str, files: str, /) -> Sequence[str]:
         pairs = zip(self._parameters, orjson.loads(data) or (), strict=False)
         stored = [cell for each, cell in pairs if not (each.media or each.kind is bytes)]
         # A file within a table has no path, and its place there moves.
         paths = [each if type(each) is str else "" for each in orjson.loads(files)]
-        return "".join(f"\0{paths[place]}" for place in cells.files_in(stored) if paths[place])
+        return [paths[place] for place in cells.files_in(stored) if paths[place]]
 
     def load_key(self) -> Any:
         options = self.options()

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import make_samples
 import numpy as np
@@ -286,6 +287,54 @@ def test_work_stays_current_although_more_is_watched_and_paragraphs_can_be_redon
     assert computed("two") == [1]
     (model / "chat_template.jinja").write_text("new")
     assert computed("two") == [1]
+
+
+LABELLING = """
+import sys
+from pathlib import Path
+from batchmill import api
+from batchmill.tasks import task
+
+@task
+def labelled(path: Path):
+    with open("calls", "a") as calls:
+        calls.write(".")
+    return {"label": path.parent.name}
+
+for output in ("table.jsonl", "shards", "files/{id}.json"):
+    job = api.run(labelled(input=sys.argv[1], output=output), workers=0)
+    assert job.outcome.exit_code == 0
+"""
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_results_for_paths_stay_current_until_a_row_names_another(mill, second_release, has_ids):
+    def calls(table, paths, **settings):
+        rows = ({"path": path} | ({"id": Path(path).name} if has_ids else {}) for path in paths)
+        (folder / table).write_text("\n".join(map(json.dumps, rows)))
+        (folder / "calls").write_text("")
+        mill.spawn(sys.executable, "labelling.py", table, **settings).finish()
+        expected = [Path(path).parent.name for path in paths]
+        assert list(pd.read_json(folder / "table.jsonl", lines=True)["label"]) == expected
+        assert sorted(pd.read_parquet(folder / "shards")["label"]) == sorted(expected)
+        in_files = (json.loads(file.read_text()) for file in folder.glob("files/*.json"))
+        assert sorted(each["label"] for each in in_files) == sorted(expected)
+        return len((folder / "calls").read_text())
+
+    folder, mill.settings["BATCHMILL_TASKS"] = mill.folder, ""
+    (folder / "labelling.py").write_text(LABELLING)
+    for file in (folder / kind / name for kind in ("cats", "dogs") for name in "abc"):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(file.name)
+    assert calls("rows.jsonl", ["cats/a", "cats/b"], PYTHONPATH=str(second_release)) == 6
+    (folder / "cats/a").touch()
+    assert calls("rows.jsonl", ["cats/a", "cats/b"]) == 0
+    assert calls("rows.jsonl", ["cats/c", "cats/a", "cats/b"]) == 3
+    if has_ids:
+        (folder / "rows.jsonl").unlink()
+        assert calls("renamed.jsonl", ["cats/c", "cats/a", "cats/b"]) == 0
+        assert calls("renamed.jsonl", ["cats/c", "dogs/a", "cats/b"]) == 3
+        assert calls("renamed.jsonl", ["cats/c", "cats/b", "dogs/a"]) == 0
 
 
 BUILT_IN_JOBS = """

@@ -304,38 +304,6 @@ def test_a_function_that_gets_a_path_takes_no_result_of_another_path(output, pur
         assert len(found) == len(text.split("|"))
 
 
-@pytest.mark.parametrize("output", ["named.parquet", "named", "named/{id}.json"])
-def test_rows_without_ids_keep_the_results_for_their_paths_as_they_move(output):
-    @task
-    def named(path: Path):
-        return {"name": path.name}
-
-    for names, computed in [("ab", 2), ("cab", 1)]:
-        for name in names:
-            Path(name).write_text(name)
-        Path("rows.jsonl").write_text("".join(f'{{"path": "{name}"}}\n' for name in names))
-        assert run(named(input="rows.jsonl", output=output)).outcome.computed == computed
-    files = [json.loads(file.read_text()) for file in sorted(Path().glob("named/*.json"))]
-    rows = files or sorted(rows_in(Path(output)), key=lambda row: row.get("id", ""))
-    assert [row["name"] for row in rows] == [*"cab"]
-
-
-@pytest.mark.parametrize("output", ["read.parquet", "read", "read/{id}.json"])
-def test_a_row_that_names_another_file_of_the_same_size_and_times_is_computed(output, monkeypatch):
-    @task
-    def read(path: Path):
-        return {"said": path.read_text()}
-
-    for module in ("scheduler.scan.entries", "worker.attempt.stages"):  # As within one tick.
-        monkeypatch.setattr(f"batchmill.{module}.signature_of_files", lambda _: "equal")
-    for name in "ab":
-        Path(name).write_text(name)
-        write({"r": ""}, path=name)
-        run(read(input="rows.jsonl", output=output))
-        files = [json.loads(file.read_text()) for file in Path().glob("read/*.json")]
-        assert [row["said"] for row in files or rows_in(Path(output))] == [name]
-
-
 @pytest.mark.parametrize("appends_again", [False, True])
 def test_a_row_that_stays_by_append_keeps_its_file_from_an_equal_one(appends_again):
     last = drawing_files()

@@ -12,10 +12,10 @@ from ...common.errors import InputError
 from ...common.parallel import fan_out
 from ...db import jobs
 from ...db.schema import Mode
-from ...scheduler.scan.entries import with_contents
 from ...scheduler.status.model_use import Stage
 from ...storage.digests import signature_of_files
 from ...storage.inputs.embedded import unpack_files
+from ...storage.record_digests import with_contents
 from ...tasks import Note, Part
 from ...tasks.contract.calls import CallingTask
 from ...tasks.models.devices import allotted_cores
