@@ -81,9 +81,10 @@ class ColumnSpool:
             self._end += self._file.write(content)
             hasher.update(content)
 
+        sink: Any = SimpleNamespace(write=write)
         for column in columns:
             offsets.append(self._file.seek(self._end))
-            pickler = pickle.Pickler(SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL)
+            pickler = pickle.Pickler(sink, pickle.HIGHEST_PROTOCOL)
             pickler.fast = True  # Equal cells then give equal bytes, whichever are one object.
             pickler.dump(column)
         self._offsets[table].append(offsets)

@@ -66,9 +66,10 @@ class PlainRecords(NamedTuple):
     @classmethod
     def joined(cls, some: Iterable["PlainRecords"]) -> Self:
         whole = cls([], [], [])
-        for each in some:
-            for column, more in zip(whole, each, strict=True):
-                column.extend(more)
+        for keys, data, lines in some:
+            whole.keys.extend(keys)
+            whole.data.extend(data)
+            whole.lines.extend(lines)
         return whole
 
     def each(self) -> list[Record]:
