@@ -36,7 +36,7 @@ def _counted_in(state: str, differs: int) -> list[str]:
 
 def count_inserted(db: Connection, job_id: int, groups: Iterable[tuple[str, int, int]]) -> None:
     """Each group is a state, a value of `differs`, and the number of new records that have both."""
-    added = dict.fromkeys(_SUMS, 0)
+    added: dict[str, int] = dict.fromkeys(_SUMS, 0)
     for state, differs, size in groups:
         for name in _counted_in(state, differs):
             added[name] += size
