@@ -31,7 +31,6 @@ def with_contents(digest: str, files: Sequence[Path]) -> str:
 
 
 def part_for_paths(paths: Iterable[str], input_: Path) -> str:
-    """They count from the input's folder, so that a dataset can move."""
-    folders = (f"{input_}/", f"{input_.parent}/")
-    relative = [path.removeprefix(next(filter(path.startswith, folders), "")) for path in paths]
+    """They count from the folder that holds the input, so that this can move."""
+    relative = [path.removeprefix(f"{input_.parent}/") for path in paths]
     return f"@{digest_value(relative)}" if relative else ""

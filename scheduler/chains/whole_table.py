@@ -183,14 +183,14 @@ class WholeTable(Table):
             for cells in zip(*map(as_list, frame.values()), strict=True):
                 yield Row(None, (), header, cells)
 
-    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
+    def frames(self, columns: Sequence[Column], copied: Collection[str] = ()) -> Iterator[Frame]:
         self._spool.seek(0)
         portions = (pickle.load(self._spool) for _ in range(self._count))
         sections = self._deriver.origins.sections
         for name, own in itertools.groupby(portions, lambda each: sections[each.section].source):
             source = self._step.first.sources[name]
             table = table_of(source)
-            input_ = _Input(table.frames(source.columns, unread), name) if table else None
+            input_ = _Input(table.frames(source.columns, copied), name) if table else None
             for portion in own:
                 yield from self._frames_of(portion, input_)
 

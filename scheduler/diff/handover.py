@@ -52,6 +52,7 @@ class Handover:
             bare = content_hashes(self._task, data, digests, (), is_table=self._is_table)
             is_numbered = [e.is_numbered or e.key == str(e.position + 1) for e in entries]
             is_adopted = (self._results.find(bare, "content alone") >= 0) & is_numbered
+            is_adopted &= [not entry.has_new_files for entry in entries]
             contents = np.where(is_adopted, bare, contents)
         return hashes_of([entry.key for entry in entries]), contents
 

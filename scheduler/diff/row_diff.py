@@ -107,6 +107,7 @@ class RowDiff:
         self._source_names, self._ownership = source_names, ownership
         self._known_sources = list(source_names)
         self._before: Scratch | None = None
+        self._files_before: set[int] = set()
         self._seen = Scratch(5)
         self._seen_in_table = HashIndex()
         self._chunks = ChunkReader(ledger)
@@ -209,6 +210,7 @@ class RowDiff:
                 self._ledger, runs.of_source(self._ledger, source_id, COUNTED)
             ):
                 where = (source_id, run.shard_id, run.state)
+                self._files_before.update(hash(m.files) for m in members if m.files)
                 for m in members:
                     yield m.key, *where, m.position, m.digest, m.line, m.files, m.signature
 
@@ -237,6 +239,8 @@ class RowDiff:
             return table.results.find(labels_of([entry.key for entry in some], digests)) >= 0
 
         fan_out(read, with_files)
+        for entry in with_files if self._known_sources else ():
+            entry.has_new_files = hash(entry.files) not in self._files_before
         keep_digests_without_paths((e for e in with_files if e.key not in before), have_results)
 
     def compare_plain(

@@ -55,6 +55,8 @@ class Entry:
     is_numbered: bool = False
     of_paths: str = ""
     """What its digest gains for the paths of its files, once those are read."""
+    has_new_files: bool = False
+    """Whether the job has had records before, and none with these files."""
 
     @property
     def declared(self) -> int | None:

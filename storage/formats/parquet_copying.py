@@ -1,7 +1,7 @@
 """A Parquet table whose rows are those of Parquet inputs, with new columns beside theirs.
 
-The input's columns are copied as they are encoded. Decoding and encoding them again would be most
-of the cost of writing the table.
+The input's columns are copied as they are encoded. Encoding them again would be most of the cost
+of writing the table.
 """
 
 import io

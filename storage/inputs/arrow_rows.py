@@ -93,12 +93,13 @@ class _WholeRows:
         yield from (python_cells(column.slice(index, 1))[0] for column in batch.columns)
 
 
-def arrow_frames(path: Path, unread: Collection[str]) -> Iterator[Frame]:
+def arrow_frames(path: Path, columns: Sequence[Column], copied: Collection[str]) -> Iterator[Frame]:
     import pyarrow
 
     names = distinct_names(schema_of(path).names)
-    wanted = [name for name in names if name not in unread]
-    for _, batch in batches_of(path, wanted if unread else None):
+    scanned = {find_nested(column, names, path)[0] for column in columns if copied}
+    wanted = [name for n, name in enumerate(names) if not (name in copied and n in scanned)]
+    for _, batch in batches_of(path, wanted if copied else None):
         blank = dict.fromkeys(names, pyarrow.nulls(len(batch)))
         yield blank | dict(zip(wanted, batch.columns, strict=True))
 

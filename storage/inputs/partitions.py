@@ -98,8 +98,8 @@ class Partition(Table):
 
         return widen
 
-    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
-        for frame in self._table.frames(self._own(columns), unread):
+    def frames(self, columns: Sequence[Column], copied: Collection[str] = ()) -> Iterator[Frame]:
+        for frame in self._table.frames(self._own(columns), copied):
             count = length_of(frame)
             yield frame | {n: [cell] * count for n, cell in self._shared.items() if n not in frame}
 
@@ -148,8 +148,8 @@ class Concatenation(Table):
     def rows(self, columns: Sequence[Column]) -> Iterator[Row]:
         return (row for table in self._tables for row in table.rows(columns))
 
-    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
-        return (frame for table in self._tables for frame in table.frames(columns, unread))
+    def frames(self, columns: Sequence[Column], copied: Collection[str] = ()) -> Iterator[Frame]:
+        return (frame for table in self._tables for frame in table.frames(columns, copied))
 
     def arrow_schema(self) -> Any:
         return self._unified_schema

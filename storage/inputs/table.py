@@ -102,10 +102,11 @@ class Table(ABC):
     def media_columns(self, kind: Media) -> list[str]:
         return []
 
-    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
+    def frames(self, columns: Sequence[Column], copied: Collection[str] = ()) -> Iterator[Frame]:
         """The rows with all their cells, for an output table that keeps the input's columns.
 
-        The `unread` columns of its `parquet_files` come as nulls.
+        Columns that are `copied` from its `parquet_files` come as nulls if they are among the
+        `columns`, which the scan has decoded. The others are decoded now, so that damage shows.
         """
         rows, size = [], 0
         for row in self.rows(columns):

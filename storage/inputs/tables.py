@@ -112,9 +112,9 @@ class TableFile(Table):
             return tar_media_columns(self.path, kind)
         return arrow_media_columns(self.path, kind) if self.format in ("parquet", "arrow") else []
 
-    def frames(self, columns: Sequence[Column], unread: Collection[str] = ()) -> Iterator[Frame]:
+    def frames(self, columns: Sequence[Column], copied: Collection[str] = ()) -> Iterator[Frame]:
         if self.format in ("parquet", "arrow"):
-            return arrow_frames(self.path, unread)
+            return arrow_frames(self.path, columns, copied)
         return super().frames(columns)
 
     @functools.cached_property

@@ -62,9 +62,9 @@ def write_table(
         given = ({SOURCE_ID: pyarrow.string()} if results.has_split else {}) | types
         members.layout = results.layout(suffix_of(Path(name)), None, given)
 
-        def frames(unread: Collection[str] = ()) -> Iterator[Frame]:
+        def frames(copied: Collection[str] = ()) -> Iterator[Frame]:
             listed = (listing_of(table, keys) for keys in results.key_groups)
-            given = listed if is_listing else table.frames(columns, unread)
+            given = listed if is_listing else table.frames(columns, copied)
             return results.beside(given, id_column)
 
         if suffix_of(Path(name)) != "parquet":

@@ -330,7 +330,9 @@ def test_results_for_paths_stay_current_until_a_row_names_another(mill, second_r
     (folder / "cats/a").touch()
     assert calls("rows.jsonl", ["cats/a", "cats/b"]) == 0
     assert calls("rows.jsonl", ["cats/c", "cats/a", "cats/b"]) == 3
-    if has_ids:
+    if not has_ids:
+        assert calls("rows.jsonl", ["cats/c", "dogs/a", "cats/b"]) == 3
+    else:
         (folder / "rows.jsonl").unlink()
         assert calls("renamed.jsonl", ["cats/c", "cats/a", "cats/b"]) == 0
         assert calls("renamed.jsonl", ["cats/c", "dogs/a", "cats/b"]) == 3

@@ -78,6 +78,14 @@ def test_another_table_that_names_a_copy_gets_its_own_result(output):
 
 
 @each_output
+def test_another_folder_with_the_same_files_gets_its_own_results(output):
+    make("cats/1.png", "dogs/1.png")
+    for folder in ("cats", "dogs"):
+        run(labelled(input=folder, output=output), overwrite=True)
+        assert labels(output) == {"1.png": folder}
+
+
+@each_output
 def test_a_function_that_gets_an_image_keeps_its_result_for_a_copy(output):
     make("cats/1", "dogs/1")
     for folder, computed in [("cats", 1), ("dogs", 0)]:

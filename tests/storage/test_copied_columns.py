@@ -16,10 +16,12 @@ import pytest
 
 from batchmill import api
 from batchmill.common import chunk_size
+from batchmill.common.errors import InputError, ScanError
 from batchmill.storage.formats import parquet_copying, thrift
 from batchmill.tasks import Drop, task
 
 ROWS = 300
+USUAL_LEAST = parquet_copying._LEAST_BYTES_PER_FOOTER_BYTE
 
 
 @pytest.fixture(autouse=True)
@@ -154,6 +156,25 @@ def test_nothing_is_copied_where_pieces_make_up_for_dropped_rows():
         assert pq.read_table(file)["text"].to_pylist() == [texts[1], *texts[1:]]
 
 
+@pytest.mark.parametrize("is_chain", [False, True])
+@pytest.mark.parametrize("column", ["text", "blob"])
+def test_a_damaged_column_is_never_copied(column, is_chain):
+    save(rows())
+    group = pq.read_metadata("in.parquet").row_group(2)
+    chunks = map(group.column, range(group.num_columns))
+    with open("in.parquet", "r+b") as file:
+        file.seek(next(c.dictionary_page_offset for c in chunks if c.path_in_schema == column))
+        file.write(bytes(40))
+    first = words(input="in.parquet", output="shards") if is_chain else "in.parquet"
+    last = words(input=first, output="out.parquet")
+    if column == "text":
+        with pytest.raises((InputError, ScanError), match="cannot read"):
+            api.run(last, workers=0)
+    else:
+        assert api.run(last, workers=0).outcome.exit_code == 1
+    assert not Path("out.parquet").exists()
+
+
 def test_a_preview_has_only_the_first_rows():
     save(table := rows())
     api.run(words(input="in.parquet", output="out.parquet"), workers=0, limit=100)
@@ -176,6 +197,16 @@ def test_a_file_of_another_writer_is_encoded_anew():
     run(words(input="in.parquet", output="out.parquet"))
     assert not copied("out.parquet")
     assert_has("out.parquet", with_words(table))
+
+
+def test_only_a_file_that_is_large_beside_its_footer_is_copied_from(monkeypatch):
+    monkeypatch.setattr(parquet_copying, "_LEAST_BYTES_PER_FOOTER_BYTE", USUAL_LEAST)
+    for size, expected in [(10, set()), (10_000, {"text", "blob"})]:
+        blobs = [random.Random(n).randbytes(size) for n in range(ROWS)]
+        save(table := pa.table({"text": ["a b"] * ROWS, "blob": blobs}))
+        run(words(input="in.parquet", output="out.parquet"))
+        assert copied("out.parquet") == expected
+        assert_has("out.parquet", with_words(table))
 
 
 def test_a_footer_is_written_back_byte_for_byte():

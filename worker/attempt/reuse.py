@@ -40,19 +40,12 @@ def _copy_parts(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None
     files = [row.files for row in rows]
     contents = content_hashes(job.task, data, digests, files, is_table=shard.is_whole_table)
     keys, stores = hashes_of([row.key for row in rows]), job.results_to_reuse(shard)
-    if any(files):  # The scan may have given a row a migrated result, which lacks its path.
-        bare = content_hashes(job.task, data, digests, (), is_table=shard.is_whole_table)
-        for results in stores:
-            contents = np.where(results.find(paired(keys, bare), "content") >= 0, bare, contents)
-    under_key = paired(keys, contents)
-    ways: list[tuple[StoredResults, By]] = [(results, "content") for results in stores]
-    if job.task.is_pure:
-        ways.extend((results, "content alone") for results in stores)
     left, room = np.arange(len(items)), job.sizer.max_bytes
-    for results, by in ways:
-        if not len(left):
+
+    def copy_from(results: StoredResults, by: By, all_hashes: np.ndarray) -> None:
+        nonlocal left
+        if not len(hashes := all_hashes[left]):
             return
-        hashes = (under_key if by == "content" else contents)[left]
         # What does not fit into memory goes back, for a later batch.
         sizes = results.entries(results.find(hashes, by)).fields["size"].cumsum(dtype=np.int64)
         fitting = max(1, int(sizes.searchsorted(room)))
@@ -64,10 +57,19 @@ def _copy_parts(job: JobContext, batch: Batch, items: list[ClaimedItem]) -> None
             for place, notes in zip(places.tolist(), loaded.entries.notes[found], strict=True):
                 _take(job, items[left[place]], parts[place] or b"", kept, notes)
         left = left[numbers < 0]
+
+    for results in stores:
+        copy_from(results, "content", paired(keys, contents))
+    for results in stores if job.task.is_pure else ():
+        copy_from(results, "content alone", contents)
     # An equal record comes before each of these, and may have been computing until just now.
     if len(left) and job.task.is_pure and _is_too_early(job, batch, stores[0], contents[left]):
         for index in left:
             items[index].outcome = Postponed()
+    elif any(files):  # The scan may have given a row a migrated result, which lacks its path.
+        bare = content_hashes(job.task, data, digests, (), is_table=shard.is_whole_table)
+        for results in stores:
+            copy_from(results, "content", paired(keys, bare))
 
 
 def _take(

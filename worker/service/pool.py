@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from ...db import Ledger, Scope, progress, workers, writes
+from ...db import Ledger, Scope, jobs, progress, workers
 from ...scheduler.task_spec import pack_class
 from ...tasks import Task, task_secrets
 from .child import EXIT_LEDGER_FULL, ChildConfig
@@ -19,13 +19,16 @@ from .supervisor import Supervisor
 _FAILED_STARTS = 3
 _EXIT_SECONDS = 10
 _START_SECONDS = 1.5
+_FEW_RECORDS = 8
+"""So many get another child only once they have waited. After an edit they seldom do."""
 
 
 class LocalPool:
     def __init__(self, ledger: Ledger, kinds: Mapping[int, type[Task]]) -> None:
         self._ledger = ledger
         self._tasks = {job_id: pack_class(kind) for job_id, kind in kinds.items()}
-        self._writes_waited_since: float | None = None
+        self._state: object = None
+        self._state_since = 0.0
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._died_at_work: set[int] = set()
         self._failed_starts = 0
@@ -57,21 +60,18 @@ class LocalPool:
         self, supervisor: Supervisor, scopes: Mapping[int, Scope], held_back: int
     ) -> list[int]:
         read, most = self._ledger.read, supervisor.worker_info.concurrency
-        free = [index for index in range(most) if index not in self._children]
-        if self._children and not (
-            self._have_writes_waited(scopes) or read(_would_outlast_a_start, scopes)
-        ):
-            return []
         wanted = sum(read(progress.claimable, id_, scope, most) for id_, scope in scopes.items())
+        is_held_up = self._has_lasted_a_start((bool(wanted), read(jobs.progress_of, scopes)))
+        if self._children and not (is_held_up or read(_would_outlast_a_start, scopes)):
+            return []
+        free = [index for index in range(most - held_back) if index not in self._children]
         idle = len(self._children) - supervisor.busy_children()
-        return [index for index in free if index < most - held_back][: max(0, wanted - idle)]
+        return free[: max(0, wanted - idle)]
 
-    def _have_writes_waited(self, scopes: Mapping[int, Scope]) -> bool:
-        """For as long as a child takes to start. How long a write will take is not known."""
-        now, since = time.monotonic(), self._writes_waited_since
-        is_any_due = any(self._ledger.read(writes.due, *each, 1) for each in scopes.items())
-        self._writes_waited_since = (since or now) if is_any_due else None
-        return is_any_due and now - (since or now) > _START_SECONDS
+    def _has_lasted_a_start(self, state: object) -> bool:
+        if state != self._state:
+            self._state, self._state_since = state, time.monotonic()
+        return time.monotonic() - self._state_since > _START_SECONDS
 
     def exit_code_of(self, pid: int) -> int | None:
         self._died_at_work.add(pid)
@@ -96,7 +96,7 @@ class LocalPool:
 def _would_outlast_a_start(db: Connection, scopes: Mapping[int, Scope]) -> bool:
     """Whether any work would still be waiting by the time that another child is ready."""
     for job_id, scope in scopes.items():
-        done_meanwhile = int(_START_SECONDS * progress.rate(db, job_id))
+        done_meanwhile = max(int(_START_SECONDS * progress.rate(db, job_id)), _FEW_RECORDS)
         if progress.claimable(db, job_id, scope, done_meanwhile + 1) > done_meanwhile:
             return True
     return False
