@@ -20,19 +20,14 @@ from .records import content_hashes
 from .rows import RowState
 from .steps import Step
 
-_ROWS_IN_CACHE = 4096
-"""Each cell is gone through several times, which is quicker while the processor still has it."""
-
 
 def window_of(step: Step, cells: RowCells, places: np.ndarray) -> Window:
     """`places` are those of the rows among all of their section's."""
     section, source = cells.section, step.source
     positions = section.first_position + places
     if source.read_many and len(cells.rows.places_of(RowState.READY)) == len(cells):
-        listed = []
-        for part in cells.in_parts(_ROWS_IN_CACHE):
-            show(step, part)
-            listed += as_json(source.read_many())
+        show(step, cells)
+        listed = list(as_json(source.read_many()))
         if all(type(item) is PlainRecords for item in listed):
             return PlainRows.of(PlainRecords.joined(listed), positions)
         records = _each_record(listed)

@@ -21,12 +21,16 @@ def as_given(column: Column) -> Column:
 
 
 WHOLE_ROW = as_given(Column(ALL_COLUMNS, by_reference=True))
+_ROWS_IN_CACHE = 4096
+"""Each cell is gone through several times, which is quicker while the processor still has it."""
 
 
 class Shown(Protocol):
     """The cells of some rows, each read only when it is asked for."""
 
     def __len__(self) -> int: ...
+
+    def in_parts(self, length: int) -> Iterator["Shown"]: ...
 
     def ids(self) -> list[Any]: ...
 
@@ -86,8 +90,10 @@ class StepTable(Table):
                 yield Row(line, cells, self._header, (), problem)
 
     def row_groups(self, columns: Sequence[Column]) -> Iterator[RowGroup]:
-        if not (shown := self.shown):
-            return
+        for part in self.shown.in_parts(_ROWS_IN_CACHE) if self.shown else ():
+            yield self._group_of(part, columns)
+
+    def _group_of(self, shown: Shown, columns: Sequence[Column]) -> RowGroup:
         values = [self._cells_of(shown, column) for column in columns]
         problems: list[str | None] = [None] * len(shown)
         for column, cells in zip(columns, values, strict=True):
@@ -97,7 +103,7 @@ class StepTable(Table):
                 cells[index] = None
                 if column.required:
                     problems[index] = self._lack(shown.made()[index], column)
-        yield RowGroup([NO_LINE] * len(shown), values, problems)
+        return RowGroup([NO_LINE] * len(shown), values, problems)
 
     def _cells_of(self, shown: Shown, column: Column) -> list[Any]:
         name = column.name

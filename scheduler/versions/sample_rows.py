@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,6 +99,10 @@ class _Shown:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def in_parts(self, length: int) -> Iterator["_Shown"]:
+        """A sample is small."""
+        yield self
 
     def ids(self) -> list[Any]:
         return [self.input.ids[row.origin] if row.id is None else row.id for row in self.rows]

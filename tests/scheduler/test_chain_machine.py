@@ -16,7 +16,7 @@ from batchmill import api
 from batchmill.common import chunk_size
 from batchmill.db import Ledger
 from batchmill.results import lookup
-from batchmill.scheduler.chains import sections
+from batchmill.scheduler.chains import sections, step_table
 from batchmill.storage.formats import flat_parts
 
 FILES = "abc"
@@ -251,6 +251,7 @@ def test_the_files_end_equal_to_those_of_a_fresh_run(
     monkeypatch.setattr(sections, "CHUNKS_PER_SECTION", 2)
     monkeypatch.setattr(flat_parts, "FEWEST_PARTS", 1)
     monkeypatch.setattr(lookup, "_MANY", 3)
+    monkeypatch.setattr(step_table, "_ROWS_IN_CACHE", 3)
     examples = itertools.count()
     count = int(os.environ.get("STATE_MACHINE_EXAMPLES", count))
     chosen = settings(max_examples=count, stateful_step_count=3, phases=[Phase.generate])

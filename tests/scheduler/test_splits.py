@@ -10,6 +10,7 @@ from chain_tasks import clean, cut, double, draw, loud, rows_in
 
 from batchmill import api
 from batchmill.common import chunk_size
+from batchmill.scheduler.chains import step_table
 from batchmill.scheduler.chains.join import are_related, related_pairs
 from batchmill.tasks import InputError, Join, task
 
@@ -58,6 +59,22 @@ def test_a_table_names_the_row_that_each_piece_came_from(output):
     write({"a": "p q"}, source_id="the web")
     run(words(input="rows.jsonl", output=output))
     assert columns(output, "id", "source_id") == [("a#0", "the web"), ("a#1", "the web")]
+
+
+@task
+def priced(price: float):
+    return {"amount": price}
+
+
+def test_a_later_step_judges_a_number_by_all_the_rows_that_it_is_shown(monkeypatch):
+    monkeypatch.setattr(step_table, "_ROWS_IN_CACHE", 2)
+    prices = {"a": "1.200", "b": "7", "c": "3,5", "d": "8", "e": "9"}
+    rows = (json.dumps({"id": id_, "text": "", "price": price}) for id_, price in prices.items())
+    Path("rows.jsonl").write_text("\n".join(rows))
+    run(first := draw(input="rows.jsonl", output="drawn"))
+    job = api.run(priced(input=first, output="out.jsonl"), workers=0, max_failed=1)
+    assert [(each.key, "may mean" in each.error) for each in job.failures()] == [("a", True)]
+    assert columns("out.jsonl", "id", "amount") == [("b", 7), ("c", 3.5), ("d", 8), ("e", 9)]
 
 
 @task
